@@ -1,0 +1,120 @@
+"""Engine settings. Each field of `EngineConfig` is a command-line flag and a keyword of `Engine`."""
+
+import difflib
+import os
+import typing
+from dataclasses import Field, dataclass, field, fields
+from typing import Any
+
+from draftwood.errors import ConfigError
+
+PAGE_SIZE = 16  # Tokens in a cache page: the smallest that flash-attention accepts, and one AVX-512 vector.
+
+
+def _setting(default: Any, text: str, *, aliases: tuple[str, ...] = (), choices: tuple[str, ...] = ()) -> Any:
+    return field(default=default, metadata={"help": text, "aliases": aliases, "choices": choices})
+
+
+def flag(name: str) -> str:
+    return "--" + name.replace("_", "-")
+
+
+def value_type(setting: Field[Any]) -> type:
+    """A setting's type, without its `| None`."""
+    return (typing.get_args(setting.type) or (setting.type,))[0]
+
+
+def did_you_mean(name: str, known: typing.Iterable[str]) -> str:
+    close = difflib.get_close_matches(name, list(known), n=1)
+    return f" Did you mean {close[0]!r}?" if close else ""
+
+
+@dataclass(frozen=True, kw_only=True)
+class EngineConfig:
+    """Everything that decides how an engine starts. Invalid values raise `ConfigError`."""
+
+    model: str = _setting("HuggingFaceTB/SmolLM2-360M-Instruct", "Hub name or folder.", aliases=("model_path",))
+    revision: str | None = _setting(None, "Branch, tag or commit of the model on the Hub.")
+    tokenizer_path: str | None = _setting(None, "Hub name or folder of the tokenizer, if not the model's.")
+    chat_template: str | None = _setting(None, "A Jinja file that replaces the tokenizer's chat template.")
+    served_model_name: str | None = _setting(None, "The model's name in responses.")
+    trust_remote_code: bool = _setting(False, "Let the tokenizer run code that came with the checkpoint.")
+    load_format: str = _setting("auto", "`dummy` gives seeded random weights.", choices=("auto", "dummy"))
+
+    tp_size: int = _setting(1, "Verifier ranks.", aliases=("tp", "tensor_parallel_size"))
+    device: str = _setting("auto", "`auto` takes GPUs where there are some.", choices=("auto", "cpu", "cuda"))
+    dtype: str = _setting(
+        "auto",
+        "Type of the weights. `auto` is the checkpoint's 16-bit type; `float32` is for exact comparisons.",
+        choices=("auto", "bfloat16", "float16", "float32"),
+    )
+    kernel_backend: str = _setting("auto", "`reference` forces plain torch.", choices=("auto", "reference"))
+    cpu_threads: int | None = _setting(None, "Cores that the ranks divide and the drafter borrows. Default: all.")
+    executor: str = _setting("ray", "`local` is one process, one rank and no Ray.", choices=("ray", "local"))
+    ray_address: str | None = _setting(None, "Cluster to join. Default: RAY_ADDRESS, else a private one.")
+    name: str | None = _setting(None, "Name of the controller actor, in the Ray namespace `draftwood`.")
+
+    speculative_algorithm: str = _setting(
+        "auto",
+        "`auto` is STANDALONE with a draft model and NGRAM without.",
+        choices=("auto", "NONE", "NGRAM", "STANDALONE"),
+    )
+    speculative_draft_model_path: str | None = _setting(None, "Hub name or folder of the draft model.")
+    speculative_num_draft_tokens: int | None = _setting(None, "Largest tree, root included.")
+    speculative_num_steps: int | None = _setting(None, "Greatest depth of a tree.")
+    speculative_eagle_topk: int | None = _setting(None, "Branches that the drafter follows at each depth.")
+    speculative_disable_batch_threshold: int | None = _setting(None, "No drafts while more requests than this decode.")
+    speculative_fixed_budget: bool = _setting(False, "Always verify the largest tree, for measurements and tests.")
+
+    context_length: int | None = _setting(None, "Most tokens in a prompt plus its answer. Default: the model's.")
+    max_total_tokens: int | None = _setting(None, "Size of the cache in tokens. Default: from free memory.")
+    mem_fraction_static: float | None = _setting(None, "Share of a device's memory for weights and cache.")
+    max_running_requests: int = _setting(128, "Most requests in a batch.")
+    max_queued_requests: int | None = _setting(None, "Most requests waiting; further ones are refused.")
+    chunked_prefill_size: int | None = _setting(None, "Most prompt tokens in a step. Default: 256 (CPU), 4096 (GPU).")
+    disable_radix_cache: bool = _setting(False, "Never reuse a prefix.")
+    watchdog_timeout: float = _setting(300.0, "Seconds after which a step counts as hung.")
+    log_level: str = _setting("info", "Least severe message shown.", choices=("debug", "info", "warning", "error"))
+
+    def __post_init__(self) -> None:
+        for setting in fields(self):
+            object.__setattr__(self, setting.name, _checked(setting, getattr(self, setting.name)))
+        if self.mem_fraction_static is not None and self.mem_fraction_static > 1:
+            raise ConfigError(f"--mem-fraction-static is {self.mem_fraction_static}; give a share of at most 1.")
+        if self.max_total_tokens is not None and self.max_total_tokens < PAGE_SIZE:
+            raise ConfigError(f"--max-total-tokens is {self.max_total_tokens}; give at least one page, {PAGE_SIZE}.")
+        if self.executor == "local" and self.tp_size > 1:
+            raise ConfigError(f"--executor local runs one rank, not {self.tp_size}; use --executor ray or --tp-size 1.")
+
+    @staticmethod
+    def from_keywords(settings: dict[str, Any]) -> "EngineConfig":
+        """Like the constructor, but it takes each setting's aliases and explains an unknown one."""
+        names = {name: f.name for f in fields(EngineConfig) for name in (f.name, *f.metadata["aliases"])}
+        values: dict[str, Any] = {}
+        for name, value in settings.items():
+            if name not in names:
+                raise ConfigError(f"There is no setting {name!r}.{did_you_mean(name, names)}")
+            if values.setdefault(names[name], value) != value:
+                raise ConfigError(f"{names[name]} is set twice, the second time as {name!r}; keep one.")
+        return EngineConfig(**values)
+
+
+def _checked(setting: Field[Any], value: Any) -> Any:
+    if value is None and setting.default is None:
+        return None
+    kind, name = value_type(setting), flag(setting.name)
+    if isinstance(value, os.PathLike):
+        value = os.fspath(value)
+    if type(value) is not kind and not (kind is float and type(value) is int):
+        raise ConfigError(f"{name} takes a value of type {kind.__name__}, not {value!r}.")
+    if choices := setting.metadata["choices"]:
+        spellings = {choice.lower(): choice for choice in choices}
+        if value.lower() not in spellings:
+            raise ConfigError(f"{name} {value} is not supported; choose one of {', '.join(choices)}.")
+        return spellings[value.lower()]
+    if setting.name == "speculative_disable_batch_threshold":
+        if value < 0:
+            raise ConfigError(f"{name} is {value}; give 0 or more.")
+    elif kind in (int, float) and not value > 0:
+        raise ConfigError(f"{name} is {value}; give a number above 0.")
+    return value

@@ -1,0 +1,203 @@
+"""The records that cross processes, and their msgpack encoding. Decoding can build these types and no other."""
+
+from dataclasses import dataclass
+from typing import Any, TypeVar, dataclass_transform
+
+import msgpack
+
+from draftwood.tree import TokenTree
+
+_T = TypeVar("_T")
+_TYPES: list[Any] = [TokenTree]
+
+
+@dataclass_transform(frozen_default=True)
+def _record(cls: type[_T]) -> type[_T]:
+    _TYPES.append(dataclass(frozen=True, slots=True)(cls))
+    return _TYPES[-1]
+
+
+@_record
+class Hello:
+    """A worker's first message on any socket. The drafter has no rank."""
+
+    rank: int | None
+
+
+@_record
+class Loaded:
+    """A worker holds its weights. Workers with the same `memory_id` draw on the same memory."""
+
+    pid: int
+    node: str
+    device: str
+    kernels: str
+    warnings: tuple[str, ...]
+    weight_bytes: int
+    cache_bytes_per_token: int
+    memory_id: str
+    free_bytes: int
+    total_bytes: int
+
+
+@_record
+class Allocate:
+    num_pages: int
+
+
+@_record
+class Ready:
+    pass
+
+
+@_record
+class Failure:
+    """A worker's last words."""
+
+    message: str
+    is_config_error: bool
+
+
+@_record
+class Sampling:
+    """The fields of one choice that workers need, with every default filled in."""
+
+    noise_seed: int = 0
+    temperature: float = 0.0
+    top_k: int = 0  # 0: no limit
+    top_p: float = 1.0
+    min_p: float = 0.0
+    repetition_penalty: float = 1.0
+    frequency_penalty: float = 0.0
+    presence_penalty: float = 0.0
+    logit_bias: tuple[tuple[int, float], ...] = ()
+    min_tokens: int = 0
+    end_tokens: tuple[int, ...] = ()
+    top_logprobs: int | None = None  # None: no logprobs
+
+    @property
+    def filters(self) -> bool:
+        return self.temperature > 0 and (self.top_k > 0 or self.top_p < 1 or self.min_p > 0)
+
+
+@_record
+class Admission:
+    """Introduces a request, on arrival and again after preemption. Its tokens and pages follow in its rows."""
+
+    request_id: int
+    num_prompt_tokens: int
+    sampling: Sampling
+
+
+@_record
+class Row:
+    """One request's share of a step: run its tokens from `start` to `end`.
+
+    If those reach the newest token, that one is the root of a tree, which may be `depth` deep.
+    """
+
+    request_id: int
+    new_tokens: tuple[int, ...]  # Those added since its previous row.
+    first_page: int  # `pages` replaces its page table from this index on.
+    pages: tuple[int, ...]
+    start: int
+    end: int
+    depth: int
+
+
+@_record
+class Budget:
+    """How many nodes a step may verify, roots aside."""
+
+    nodes: int
+    row_nodes: int
+    min_worth: float  # A node less likely than this to be accepted is not worth its time.
+
+
+@_record
+class StepPlan:
+    epoch: int
+    step: int
+    released: tuple[int, ...]
+    admissions: tuple[Admission, ...]
+    rows: tuple[Row, ...]
+    budget: Budget | None  # None: drafting is off, and the drafter only follows the bookkeeping.
+    send_hidden: bool
+
+    @property
+    def wants_trees(self) -> bool:
+        return self.budget is not None and any(row.depth for row in self.rows)
+
+
+@_record
+class Proposal:
+    """Announces the drafter's trees: an int32 tensor [nodes, 4] of (row, parent, token, source), roots aside."""
+
+    epoch: int
+    step: int
+    pass_seconds: float
+
+
+@_record
+class Trees:
+    """Rank 0's final word on what a step verifies: one tree a row, or `None` for an unfinished prompt."""
+
+    epoch: int
+    step: int
+    trees: tuple[TokenTree | None, ...]
+
+
+@_record
+class TokenScore:
+    logprob: float
+    top_tokens: tuple[int, ...]
+    top_logprobs: tuple[float, ...]
+
+
+@_record
+class Run:
+    """What a row settled: its accepted drafts, then the target's own token. Empty for an unfinished prompt."""
+
+    tokens: tuple[int, ...] = ()
+    sources: tuple[int, ...] = ()
+    drafted: int = 0
+    scores: tuple[TokenScore, ...] = ()
+
+
+@_record
+class StepOutcome:
+    """Also announces hidden states to the drafter: [tokens, taps, width], each row's tokens and then its path."""
+
+    epoch: int
+    step: int
+    runs: tuple[Run, ...]
+    pass_seconds: float  # Host time inside the target's and the drafter's forward passes.
+
+
+@_record
+class TensorHeader:
+    """Precedes a tensor on the link."""
+
+    message: Proposal | StepOutcome
+    dtype: str
+    shape: tuple[int, ...]
+
+
+_TAGS = {cls: tag for tag, cls in enumerate(_TYPES)}
+
+
+def _flatten(record: Any) -> dict[int, list[Any]]:
+    return {_TAGS[type(record)]: [getattr(record, name) for name in record.__slots__]}
+
+
+def _rebuild(pairs: Any) -> Any:
+    ((tag, values),) = pairs
+    return _TYPES[tag](*values)
+
+
+def encode(message: Any) -> bytes:
+    return msgpack.packb(message, default=_flatten)
+
+
+def decode(data: bytes) -> Any:
+    return msgpack.unpackb(data, use_list=False, strict_map_key=False, object_pairs_hook=_rebuild)
