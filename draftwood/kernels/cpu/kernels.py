@@ -1,0 +1,174 @@
+"""The `Kernels` interface on the C library. Weights stay as stored, and all arithmetic is float32."""
+
+import contextlib
+import mmap
+from ctypes import addressof
+from dataclasses import dataclass
+from typing import cast
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from draftwood.config import PAGE_SIZE
+from draftwood.kernels.cpu import library
+from draftwood.kernels.layout import Batch
+from draftwood.kernels.reference import Draw, Filters, Kernels, KeyValues, Matrix, Norm
+
+_FORMATS = {torch.float32: 0, torch.float16: 1, torch.bfloat16: 2}
+_ARENA_BYTES = 256 << 20
+
+
+@dataclass(frozen=True, slots=True)
+class _PackedMatrix(Matrix):
+    struct: library.MatrixStruct
+
+
+@dataclass(frozen=True, slots=True)
+class _PackedCache(KeyValues):
+    struct: library.CacheStruct
+
+
+def _address(tensor: Tensor, dtype: torch.dtype = torch.float32) -> int:
+    assert tensor.dtype is dtype and tensor.is_contiguous()
+    return tensor.data_ptr()
+
+
+class CpuKernels(Kernels):
+    def __init__(self, target: str, dtype: torch.dtype, threads: int) -> None:
+        super().__init__(torch.device("cpu"), dtype)
+        self.name = target
+        self.library = library.load(target)
+        self.library.set_threads(threads)
+        # Keys and values are small enough for float16, which keeps three more bits of them than bfloat16.
+        self.cache_dtype = torch.float32 if dtype is torch.float32 else torch.float16
+        self._lanes = library.lanes(target)
+        self._arena = torch.empty(0, dtype=torch.uint8)
+        self._described: tuple[Batch, library.BatchStruct] | None = None
+
+    def pack(self, weight: Tensor, bias: Tensor | None = None, *, gated: bool = False) -> Matrix:
+        halves, in_features = 2 if gated else 1, weight.shape[1]
+        out_features, per_panel = len(weight) // halves, 2 * self._lanes // halves
+        panels = -(-out_features // per_panel)
+        packed = self._allocate(panels * in_features * 2 * self._lanes * self.dtype.itemsize).view(self.dtype)
+        if bias is not None:
+            bias = F.pad(self.vector(bias).view(halves, -1), (0, panels * per_panel - out_features))
+            bias = bias.view(halves, panels, per_panel).transpose(0, 1).contiguous()
+        struct = library.MatrixStruct(
+            packed.data_ptr(),
+            None if bias is None else bias.data_ptr(),
+            out_features,
+            in_features,
+            gated,
+            _FORMATS[self.dtype],
+        )
+        weight = weight.to(self.dtype).contiguous()
+        self.library.pack(addressof(struct), weight.data_ptr())
+        return _PackedMatrix(packed, bias, out_features, in_features, gated, struct)
+
+    def embed(self, tokens: Tensor, table: Matrix, first_token: int) -> Tensor:
+        out = torch.empty(tokens.shape[0], table.in_features, dtype=torch.float32)
+        struct = addressof(cast(_PackedMatrix, table).struct)
+        self.library.embed(struct, out.data_ptr(), _address(tokens, torch.int32), tokens.shape[0], first_token)
+        return out
+
+    def linear(self, x: Tensor, matrix: Matrix, norm: Norm | None = None, residual: Tensor | None = None) -> Tensor:
+        rows, width = x.shape
+        assert width == matrix.in_features
+        out = torch.empty(rows, matrix.out_features, dtype=torch.float32)
+        self.library.linear(
+            addressof(cast(_PackedMatrix, matrix).struct),
+            out.data_ptr(),
+            _address(x),
+            rows,
+            norm.weight.data_ptr() if norm else None,
+            norm.eps if norm else 0.0,
+            None if residual is None else _address(residual),
+        )
+        return out
+
+    def cache_bytes_per_token(self, heads: int, head_dim: int) -> int:
+        return heads * (head_dim + _padded(head_dim)) * self.cache_dtype.itemsize
+
+    def new_cache(self, num_pages: int, heads: int, head_dim: int) -> KeyValues:
+        keys = self._zeros((num_pages, heads, head_dim, PAGE_SIZE))
+        values = self._zeros((num_pages, heads, PAGE_SIZE, _padded(head_dim)))
+        struct = library.CacheStruct(keys.data_ptr(), values.data_ptr(), heads, head_dim, _FORMATS[self.cache_dtype])
+        return _PackedCache(keys, values, heads, head_dim, struct)
+
+    def attend(
+        self, qkv: Tensor, cache: KeyValues, batch: Batch, rotary: Tensor, qk_norms: tuple[Norm, Norm] | None
+    ) -> Tensor:
+        tokens, width = qkv.shape
+        query_heads = width // cache.head_dim - 2 * cache.heads
+        out = torch.empty(tokens, query_heads * cache.head_dim, dtype=torch.float32)
+        self.library.attend(
+            addressof(cast(_PackedCache, cache).struct),
+            addressof(self._describe(batch)),
+            out.data_ptr(),
+            _address(qkv),
+            query_heads,
+            _address(rotary),
+            qk_norms[0].weight.data_ptr() if qk_norms else None,
+            qk_norms[1].weight.data_ptr() if qk_norms else None,
+            qk_norms[0].eps if qk_norms else 0.0,
+        )
+        return out
+
+    def move(self, cache: KeyValues, sources: Tensor, destinations: Tensor) -> None:
+        struct = addressof(cast(_PackedCache, cache).struct)
+        self.library.move(struct, _address(sources, torch.int32), _address(destinations, torch.int32), sources.shape[0])
+
+    def top_scores(self, logits: Tensor, draw: Draw, first_token: int, k: int) -> tuple[Tensor, Tensor, Tensor]:
+        rows, width = logits.shape
+        k = min(k, width)
+        best, log_totals = torch.empty(rows, k, dtype=torch.float32), torch.empty(rows, dtype=torch.float32)
+        tokens = torch.empty(rows, k, dtype=torch.int32)
+        self.library.top_scores(
+            best.data_ptr(),
+            tokens.data_ptr(),
+            log_totals.data_ptr(),
+            _address(logits),
+            rows,
+            width,
+            _address(draw.scales),
+            _address(draw.noise_scales),
+            _address(draw.keys, torch.int64),
+            first_token,
+            k,
+        )
+        return best, tokens, log_totals
+
+    def truncate(self, logits: Tensor, filters: Filters) -> Tensor:
+        self.library.truncate_logits(
+            _address(logits),
+            *logits.shape,
+            _address(filters.scales),
+            _address(filters.top_k, torch.int32),
+            _address(filters.top_p),
+            _address(filters.min_p),
+        )
+        return logits
+
+    def _describe(self, batch: Batch) -> library.BatchStruct:
+        """The batch for C, built once for all the layers of a pass."""
+        if self._described is None or self._described[0] is not batch:
+            tensors = (batch.slots, batch.prefix_lengths, batch.paths, batch.row_starts, batch.page_table)
+            (tokens, depth), (rows, pages) = batch.paths.shape, batch.page_table.shape
+            struct = library.BatchStruct(*(_address(t, torch.int32) for t in tensors), tokens, rows, depth, pages)
+            self._described = (batch, struct)
+        return self._described[1]
+
+    def _allocate(self, size: int) -> Tensor:
+        """Zeroed bytes for weights. They lie in the order of use, on huge pages, so a pass is one long stream."""
+        if size > len(self._arena):
+            memory = mmap.mmap(-1, max(size, _ARENA_BYTES), flags=mmap.MAP_PRIVATE)
+            with contextlib.suppress(OSError):  # The kernel may be built without them.
+                memory.madvise(mmap.MADV_HUGEPAGE)
+            self._arena = torch.frombuffer(memory, dtype=torch.uint8)
+        block, self._arena = self._arena[:size], self._arena[-(-size // 64) * 64 :]
+        return block
+
+
+def _padded(head_dim: int) -> int:
+    return -(-head_dim // PAGE_SIZE) * PAGE_SIZE

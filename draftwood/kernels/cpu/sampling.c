@@ -1,0 +1,144 @@
+/* Noise, the best scores of a row, and exact filters, none of which sorts the vocabulary. */
+#include "pool.h"
+#include "simd.h"
+
+INLINE uvec mix(uvec x) {
+    x = (x ^ (x >> 16)) * 0x85EBCA6Bu;
+    x = (x ^ (x >> 13)) * 0xC2B2AE35u;
+    return x ^ (x >> 16);
+}
+
+/* The generator of noise.py. */
+INLINE vec gumbel(uint64_t key, uvec tokens) {
+    uvec bits = mix(mix(tokens ^ (uint32_t)key) ^ (uint32_t)(key >> 32));
+    vec u = (__builtin_convertvector((ivec)(bits >> 1), vec) + 0.5f) * 0x1p-31f;
+    u = choose(u < 1.0f, u, splat(1 - 0x1p-24f));
+    /* -log1p(-u): the second factor undoes the rounding of 1 - u. */
+    vec rest = 1.0f - u;
+    return -log_vec(choose(rest == 1.0f, u, log_vec(rest) * (u / (rest - 1.0f))));
+}
+
+struct ranking {
+    const float *logits, *scales, *noise_scales;
+    const int64_t *keys;
+    float *best, *log_totals;
+    int32_t *tokens;
+    int width, first_token, k;
+};
+
+static void rank_rows(const void *job, int begin, int end) {
+    const struct ranking *r = job;
+    int width = r->width, k = r->k;
+    float *scores = scratch(SCRATCH_TASK, (width + LANES) * sizeof(float));
+    for (size_t row = begin; row < (size_t)end; row++) {
+        float *best = r->best + row * k, scale = r->scales[row], noise_scale = r->noise_scales[row];
+        int32_t *tokens = r->tokens + row * k;
+        for (int j = 0; j < k; j++) best[j] = -INFINITY, tokens[j] = r->first_token + j;
+        int found = 0;
+        for (int i = 0; i < width; i += LANES) {
+            vec v = load_some(r->logits + row * width + i, width - i, -INFINITY) * scale;
+            if (noise_scale) v += gumbel(r->keys[row], lane_numbers() + (uint32_t)(r->first_token + i)) * noise_scale;
+            store(scores + i, v);
+            if (found == k && !any(v > best[k - 1])) continue;
+            for (int at = i; at < MIN(width, i + LANES); at++) {
+                if (found == k && !(scores[at] > best[k - 1])) continue;
+                int j = found < k ? found++ : k - 1;
+                for (; j > 0 && scores[at] > best[j - 1]; j--) best[j] = best[j - 1], tokens[j] = tokens[j - 1];
+                best[j] = scores[at], tokens[j] = r->first_token + at;
+            }
+        }
+        vec total = splat(0);
+        for (int i = 0; i < width; i += LANES) total += exp_vec(load(scores + i) - best[0]);
+        r->log_totals[row] = best[0] == -INFINITY ? -INFINITY : best[0] + logf(sum_lanes(total));
+    }
+}
+
+void top_scores(float *best, int32_t *tokens, float *log_totals, const float *logits, int rows, int width,
+                const float *scales, const float *noise_scales, const int64_t *keys, int first_token, int k) {
+    struct ranking r = {logits, scales, noise_scales, keys, best, log_totals, tokens, width, first_token, k};
+    parallel_for(rows, rank_rows, &r);
+}
+
+/* The tokens that a row still keeps, by rising id. A rank is an integer that orders as the logit does. */
+struct survivors {
+    int32_t *tokens, *ranks;
+    float *weights;
+    int count;
+};
+
+/* The weight, or else the number, of the survivors above a rank. Short float sums feed a double, to stay exact. */
+static double amount_above(const struct survivors *s, int32_t rank, int weighted) {
+    double total = 0;
+    for (int block = 0; block < s->count; block += 32 * LANES) {
+        vec sum = splat(0);
+        for (int i = block; i < MIN(s->count, block + 32 * LANES); i += LANES)
+            sum += choose((ivec)load(s->ranks + i) > rank, weighted ? load(s->weights + i) : splat(1), splat(0));
+        for (int lane = 0; lane < LANES; lane++) total += sum[lane];
+    }
+    return total;
+}
+
+INLINE void seal(struct survivors *s, int count) {
+    s->count = count;
+    for (int i = count; i < count + LANES; i++) s->ranks[i] = INT32_MIN;
+}
+
+/* Keep the fewest best survivors that amount to `wanted`, finding the last one's rank by bisection. */
+static void keep_best(struct survivors *s, double wanted, int weighted) {
+    int64_t low = INT32_MIN, high = INT32_MAX;
+    while (low < high) {
+        int64_t middle = (low + high) >> 1;
+        if (amount_above(s, middle, weighted) < wanted) high = middle;
+        else low = middle + 1;
+    }
+    double amount = amount_above(s, low, weighted);
+    int kept = 0;
+    for (int i = 0; i < s->count; i++) {
+        if (s->ranks[i] < low || (s->ranks[i] == low && amount >= wanted)) continue;
+        if (s->ranks[i] == low) amount += weighted ? s->weights[i] : 1;
+        s->tokens[kept] = s->tokens[i], s->ranks[kept] = s->ranks[i], s->weights[kept++] = s->weights[i];
+    }
+    seal(s, kept);
+}
+
+struct filtering {
+    float *logits;
+    const float *scales, *top_p, *min_p;
+    const int32_t *top_k;
+    int width;
+};
+
+static void filter_rows(const void *job, int begin, int end) {
+    const struct filtering *f = job;
+    int width = f->width, room = width + LANES;
+    int32_t *memory = scratch(SCRATCH_TASK, 3 * room * sizeof(int32_t));
+    for (size_t row = begin; row < (size_t)end; row++) {
+        struct survivors s = {memory, memory + room, (float *)(memory + 2 * room), 0};
+        float *logits = f->logits + row * width;
+        vec best = splat(-INFINITY);
+        for (int i = 0; i < width; i += LANES) best = maximum(best, load_some(logits + i, width - i, -INFINITY));
+        float shift = max_lane(best);
+        for (int i = 0; i < width; i += LANES) {
+            vec v = load_some(logits + i, width - i, -INFINITY) + 0.0f; /* The sum turns -0 into 0. */
+            store(s.tokens + i, (vec)(lane_numbers() + (uint32_t)i));
+            store(s.ranks + i, (vec)((ivec)v ^ (((ivec)v >> 31) & INT32_MAX)));
+            store(s.weights + i, exp_vec((v - shift) * f->scales[row]));
+        }
+        seal(&s, width);
+        if (f->top_k[row] < width) keep_best(&s, f->top_k[row], 0);
+        if (f->top_p[row] < 1) keep_best(&s, MAX(f->top_p[row] * amount_above(&s, INT32_MIN, 1), 1e-30), 1);
+
+        int next = 0;
+        for (int i = 0; i < s.count; i++) {
+            if (s.weights[i] < f->min_p[row]) continue;
+            while (next < s.tokens[i]) logits[next++] = -INFINITY;
+            next++;
+        }
+        while (next < width) logits[next++] = -INFINITY;
+    }
+}
+
+void truncate_logits(float *logits, int rows, int width, const float *scales, const int32_t *top_k,
+                     const float *top_p, const float *min_p) {
+    parallel_for(rows, filter_rows, &(struct filtering){logits, scales, top_p, min_p, top_k, width});
+}

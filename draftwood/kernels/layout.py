@@ -1,0 +1,82 @@
+"""The flat tensors that describe a forward pass, and how the host builds them."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import ArrayLike
+from torch import Tensor
+
+from draftwood.config import PAGE_SIZE
+
+
+def upload(values: ArrayLike, dtype: Any, device: torch.device) -> Tensor:
+    # Through numpy, which reads a short list several times faster than `torch.tensor` does.
+    tensor = torch.from_numpy(np.asarray(values, dtype))
+    return tensor if device.type == "cpu" else tensor.to(device, non_blocking=True)
+
+
+def slot_of(pages: Sequence[int], position: int) -> int:
+    return pages[position // PAGE_SIZE] * PAGE_SIZE + position % PAGE_SIZE
+
+
+@dataclass(frozen=True, slots=True)
+class RowInput:
+    """Tokens that continue a request's pages from `start`, then tree nodes that hang below the last of them."""
+
+    pages: Sequence[int]
+    start: int
+    tokens: Sequence[int]
+    node_tokens: Sequence[int] = ()
+    node_paths: Sequence[Sequence[int]] = ()  # The scratch slots of each node's ancestors, then its own.
+
+
+@dataclass(frozen=True, slots=True)
+class Batch:
+    """One forward pass. All tensors are int32.
+
+    Token t attends to the first `prefix_lengths[t]` positions of its row's pages, then to the slots `paths[t]`.
+    Causal attention and trees are both data in that form, so no kernel tells them apart.
+    """
+
+    tokens: Tensor  # [tokens]
+    positions: Tensor  # [tokens]
+    slots: Tensor  # [tokens], where each writes its cache entry
+    prefix_lengths: Tensor  # [tokens]
+    paths: Tensor  # [tokens, depth], padded with -1
+    row_starts: Tensor  # [rows + 1]
+    page_table: Tensor  # [rows, pages]
+    outputs: Tensor  # [outputs], the tokens whose logits are wanted
+    extents: tuple[tuple[int, int, int], ...]  # Each row's first token, end token and longest prefix, on the host.
+
+
+def build_batch(rows: Sequence[RowInput], outputs: Sequence[int], device: torch.device) -> Batch:
+    tokens: list[int] = []
+    positions: list[int] = []
+    slots: list[int] = []
+    prefix_lengths: list[int] = []
+    extents = []
+    depth = max((len(path) for row in rows for path in row.node_paths), default=0)
+    paths = np.full((sum(len(row.tokens) + len(row.node_tokens) for row in rows), depth), -1, np.int32)
+    page_table = np.zeros((len(rows), max(len(row.pages) for row in rows)), np.int32)
+
+    for index, row in enumerate(rows):
+        first, end = len(tokens), row.start + len(row.tokens)
+        page_table[index, : len(row.pages)] = row.pages
+        tokens += row.tokens
+        positions += range(row.start, end)
+        slots += [slot_of(row.pages, position) for position in range(row.start, end)]
+        prefix_lengths += range(row.start + 1, end + 1)
+        for token, path in zip(row.node_tokens, row.node_paths, strict=True):
+            paths[len(tokens), : len(path)] = path
+            tokens.append(token)
+            positions.append(end - 1 + len(path))
+            slots.append(path[-1])
+            prefix_lengths.append(end)
+        extents.append((first, len(tokens), end))
+
+    row_starts = [0, *(last for _, last, _ in extents)]
+    arrays: list[ArrayLike] = [tokens, positions, slots, prefix_lengths, paths, row_starts, page_table, outputs]
+    return Batch(*(upload(array, np.int32, device) for array in arrays), extents=tuple(extents))  # type: ignore[misc]

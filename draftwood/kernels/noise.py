@@ -1,0 +1,43 @@
+"""Gumbel noise as a pure function of (seed, choice, position, token id).
+
+Nothing about the batch, the tree or the shard enters it, so one seed gives one text, and the drafter can draw the
+very noise that the target will.
+"""
+
+import torch
+from torch import Tensor
+
+_MASK_64 = 2**64 - 1
+_MASK_32 = 2**32 - 1
+
+
+def _splitmix(state: int, counter: int) -> int:
+    x = (state + (counter + 1) * 0x9E3779B97F4A7C15) & _MASK_64
+    x = ((x ^ (x >> 30)) * 0xBF58476D1CE4E5B9) & _MASK_64
+    x = ((x ^ (x >> 27)) * 0x94D049BB133111EB) & _MASK_64
+    return x ^ (x >> 31)
+
+
+def choice_seed(seed: int, choice: int) -> int:
+    return _splitmix(_splitmix(seed, 0), choice)
+
+
+def position_key(noise_seed: int, position: int) -> int:
+    """The key for the token at `position`, in 63 bits so that it fits an int64."""
+    return _splitmix(noise_seed, position) >> 1
+
+
+def _mix(x: Tensor) -> Tensor:
+    """MurmurHash3's finalizer, on 32-bit words held in int64."""
+    x = ((x ^ (x >> 16)) * 0x85EBCA6B) & _MASK_32
+    x = ((x ^ (x >> 13)) * 0xC2B2AE35) & _MASK_32
+    return x ^ (x >> 16)
+
+
+def gumbel(keys: Tensor, token_ids: Tensor) -> Tensor:
+    """Noise [nodes, tokens] in float32, from int64 keys [nodes] and token ids [tokens]."""
+    keys = keys[:, None]
+    bits = _mix(_mix(token_ids ^ (keys & _MASK_32)) ^ (keys >> 32))
+    uniform = (((bits >> 1).float() + 0.5) * 2.0**-31).clamp(max=1 - 2.0**-24)
+    # Winners come from the small uniforms, where float32 is dense: that keeps very rare tokens reachable.
+    return -torch.log(-torch.log1p(-uniform))
