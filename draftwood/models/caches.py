@@ -1,0 +1,51 @@
+"""What a layer remembers between passes."""
+
+from dataclasses import dataclass
+from typing import Protocol
+
+from torch import Tensor
+
+from draftwood.kernels.layout import Batch
+from draftwood.kernels.reference import Kernels, KeyValues, Norm
+
+
+@dataclass(frozen=True, slots=True)
+class AcceptedPaths:
+    """The verdict on a pass's tree nodes, roots included, in the order of `Batch.outputs`."""
+
+    accepted: Tensor  # [nodes] bool
+    sources: Tensor  # [nodes] int32, the slot that each wrote
+    destinations: Tensor  # [nodes] int32: its place in the request's pages if accepted, else its source
+
+
+class LayerCache(Protocol):
+    """Verify a tree, then commit a path.
+
+    Each kind has a `verify` method for its own layer's inputs. That makes a row's tokens up to the root permanent,
+    and holds the nodes below the root aside until `commit`. Whatever is not committed is forgotten by the next step.
+    """
+
+    bytes_per_token: int
+
+    def allocate(self, num_pages: int) -> None: ...
+
+    def commit(self, paths: AcceptedPaths) -> None: ...
+
+
+class AttentionCache:
+    """Paged keys and values. Nodes are held aside in scratch slots."""
+
+    _entries: KeyValues
+
+    def __init__(self, kernels: Kernels, heads: int, head_dim: int) -> None:
+        self._kernels, self._heads, self._head_dim = kernels, heads, head_dim
+        self.bytes_per_token = kernels.cache_bytes_per_token(heads, head_dim)
+
+    def allocate(self, num_pages: int) -> None:
+        self._entries = self._kernels.new_cache(num_pages, self._heads, self._head_dim)
+
+    def verify(self, batch: Batch, qkv: Tensor, rotary: Tensor, qk_norms: tuple[Norm, Norm] | None) -> Tensor:
+        return self._kernels.attend(qkv, self._entries, batch, rotary, qk_norms)
+
+    def commit(self, paths: AcceptedPaths) -> None:
+        self._kernels.move(self._entries, paths.sources, paths.destinations)

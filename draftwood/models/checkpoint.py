@@ -1,0 +1,90 @@
+"""Finds a checkpoint's files, in a folder or on the Hub."""
+
+import json
+import os
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import huggingface_hub as hub
+from huggingface_hub.errors import HFValidationError
+
+from draftwood.errors import ConfigError
+
+_INDEX = "model.safetensors.index.json"
+_SINGLE = "model.safetensors"
+_SMALL_FILES = (".json", ".jinja", ".txt", ".model", ".tiktoken", ".py")
+
+
+@dataclass(frozen=True)
+class Checkpoint:
+    """Names files without holding their paths, so that each node can fetch its own copy."""
+
+    name: str
+    files: frozenset[str]
+    commit: str | None = None  # None for a folder.
+
+    @staticmethod
+    def locate(name: str, revision: str | None = None) -> "Checkpoint":
+        folder = Path(name).expanduser()
+        if folder.is_dir():
+            return Checkpoint(str(folder.resolve()), _files_in(folder))
+        try:
+            listing = hub.model_info(name, revision=revision, timeout=10)
+            return Checkpoint(name, frozenset(file.rfilename for file in listing.siblings or ()), listing.sha)
+        except HFValidationError:
+            raise ConfigError(f"{name!r} is neither a folder nor a Hub name such as 'org/model'.") from None
+        except Exception as error:  # The Hub client's network errors share no base class.
+            cached = hub.try_to_load_from_cache(name, "config.json", revision=revision)
+            if isinstance(cached, str):
+                return Checkpoint(name, _files_in(Path(cached).parent), Path(cached).parent.name)
+            raise ConfigError(
+                f"{name!r} is not a folder, and the Hub did not provide it ({_first_line(error)}). Check the name, "
+                "--revision and the network; for a gated model run `hf auth login`."
+            ) from None
+
+    def path(self, file: str) -> Path:
+        """Where a file lies, after downloading it if need be."""
+        if file not in self.files:
+            raise ConfigError(f"{self.name} lacks {file}; download or copy the whole checkpoint again.")
+        if self.commit is None:
+            return Path(self.name) / file
+        try:
+            return Path(hub.hf_hub_download(self.name, file, revision=self.commit))
+        except Exception as error:
+            raise ConfigError(
+                f"Could not download {file} of {self.name} ({_first_line(error)}). Check the network and the disk."
+            ) from None
+
+    def read_json(self, file: str) -> dict[str, Any]:
+        path = self.path(file)
+        try:
+            content = json.loads(path.read_bytes())
+        except (OSError, ValueError) as error:
+            raise ConfigError(f"Cannot read {path} ({error}); download or copy it again.") from None
+        if not isinstance(content, dict):
+            raise ConfigError(f"{path} does not hold a JSON object; download or copy it again.")
+        return content
+
+    def small_files(self) -> Path:
+        """A folder with everything but the weights."""
+        paths = [self.path(file) for file in sorted(self.files) if file.endswith(_SMALL_FILES) and "/" not in file]
+        return paths[0].parent if paths else Path(self.name)
+
+    def weight_files(self) -> list[Path]:
+        if _INDEX in self.files:
+            return [self.path(file) for file in sorted(set(self.read_json(_INDEX).get("weight_map", {}).values()))]
+        if _SINGLE in self.files:
+            return [self.path(_SINGLE)]
+        raise ConfigError(
+            f"{self.name} has neither {_SINGLE} nor {_INDEX}. Save it in the safetensors format, "
+            "or use --load-format dummy for random weights."
+        )
+
+
+def _files_in(folder: Path) -> frozenset[str]:
+    return frozenset(name for name in os.listdir(folder) if (folder / name).is_file())
+
+
+def _first_line(error: Exception) -> str:
+    return str(error).strip().partition("\n")[0] or type(error).__name__
