@@ -1,0 +1,1 @@
+"""The sources of token trees. Adding one leaves the scheduler and the step runner untouched."""

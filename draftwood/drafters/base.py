@@ -1,0 +1,80 @@
+"""The interface between a drafter and the loop that runs it."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from draftwood.kernels.reference import Kernels
+from draftwood.messages import Budget, Sampling
+from draftwood.tree import Candidates
+
+
+@dataclass(slots=True)
+class RequestView:
+    """A worker's copy of a request, which each plan brings up to date. Drafters only read it."""
+
+    id: int
+    num_prompt_tokens: int
+    sampling: Sampling
+    tokens: list[int]
+    pages: list[int]
+
+
+@dataclass(frozen=True, slots=True)
+class Span:
+    """Positions of a request that the target has processed for good."""
+
+    request: RequestView
+    start: int
+    end: int
+    settled: tuple[int, ...] = ()  # The tokens that this step added, which `request.tokens` does not have yet.
+
+
+@dataclass(frozen=True, slots=True)
+class DraftRow:
+    """Asks for a tree below a request's newest token."""
+
+    request: RequestView
+    depth: int
+
+
+class Drafter:
+    """Only `propose` is required. A drafter cannot change an answer: the worst that it can do is waste time."""
+
+    weight_bytes = 0
+    cache_bytes_per_token = 0
+    pass_seconds = 0.0  # Running total of the time inside its model.
+
+    def allocate(self, num_pages: int) -> None:
+        """Make room for the pages of the target's cache, which the drafter's follows."""
+
+    def ingest(self, spans: Sequence[Span], hidden: Tensor | None) -> None:
+        """Take in positions ahead of need. Steps for which drafting was off, and prefix hits, are never shown.
+
+        With taps, it sees every span after its step, with hidden states [positions, taps, width]. Without, it sees
+        prompts only, while the target works on them.
+        """
+
+    def propose(self, rows: Sequence[DraftRow], budget: Budget) -> list[Candidates]:
+        """Scored continuations of each row. The budget is a hint: the caller selects within it."""
+        raise NotImplementedError
+
+    def release(self, request_id: int) -> None:
+        """Forget a request that has finished or was preempted."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class DrafterSpec:
+    """A drafter that is not yet loaded, and the shape of the trees that it grows."""
+
+    name: str
+    tree_size: int  # Root included.
+    depth: int
+    width: int
+    taps: tuple[int, ...] = ()  # The target's hidden states that it reads.
+    dtype: torch.dtype | None = None  # None: it has no weights.
+
+    def load(self, kernels: Kernels) -> Drafter:
+        raise NotImplementedError

@@ -1,0 +1,27 @@
+"""Everything that was decided before any process started."""
+
+from dataclasses import dataclass
+
+from draftwood.config import EngineConfig
+from draftwood.drafters.base import DrafterSpec
+from draftwood.models.checkpoint import Checkpoint
+from draftwood.models.registry import ModelSpec
+
+
+@dataclass(frozen=True, kw_only=True)
+class Blueprint:
+    """The settings with their defaults resolved, and checked against the checkpoints."""
+
+    config: EngineConfig
+    device: str  # "cpu" or "cuda"
+    target: ModelSpec
+    drafter: DrafterSpec | None
+    tokenizer: Checkpoint
+    chat_template: str | None
+    context_length: int
+    prefill_size: int
+
+    @property
+    def max_nodes(self) -> int:
+        """The most draft nodes that one step can verify, and so the number of scratch slots."""
+        return self.config.max_running_requests * (self.drafter.tree_size - 1) if self.drafter else 0

@@ -1,0 +1,21 @@
+"""Each worker's copy of the running requests, rebuilt from the plans alone."""
+
+from draftwood.drafters.base import RequestView
+from draftwood.messages import StepPlan
+
+
+class Mirror:
+    def __init__(self) -> None:
+        self._requests: dict[int, RequestView] = {}
+
+    def apply(self, plan: StepPlan) -> list[RequestView]:
+        """Follow a plan, and return the request of each row."""
+        for request_id in plan.released:
+            del self._requests[request_id]
+        for new in plan.admissions:
+            self._requests[new.request_id] = RequestView(new.request_id, new.num_prompt_tokens, new.sampling, [], [])
+        requests = [self._requests[row.request_id] for row in plan.rows]
+        for row, request in zip(plan.rows, requests, strict=True):
+            request.tokens += row.new_tokens
+            request.pages[row.first_page :] = row.pages
+        return requests

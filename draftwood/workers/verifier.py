@@ -1,0 +1,88 @@
+"""The loop of a verifier rank."""
+
+import time
+from collections.abc import Sequence
+
+import torch
+
+from draftwood.drafters.base import RequestView
+from draftwood.kernels.choose import choose_kernels
+from draftwood.kernels.cpu.shared_memory import share_memory
+from draftwood.messages import Ready, StepOutcome, StepPlan, Trees
+from draftwood.tree import TokenTree
+from draftwood.workers.blueprint import Blueprint
+from draftwood.workers.channel import Channel
+from draftwood.workers.host import describe, usable_cores
+from draftwood.workers.mirror import Mirror
+from draftwood.workers.proposals import unpack_trees
+from draftwood.workers.runner import StepRunner
+from draftwood.workers.wiring import Wiring
+
+DRAFT_DEADLINE_SECONDS = 5.0
+
+
+class Verifier:
+    def __init__(self, blueprint: Blueprint, controller: Channel, wiring: Wiring) -> None:
+        self._controller, self._wiring = controller, wiring
+        config, group = blueprint.config, wiring.group
+        threads = max(1, (config.cpu_threads or usable_cores()) // config.tp_size)
+        device = torch.device(blueprint.device)
+        self.kernels, warning = choose_kernels(device, blueprint.target.dtype, threads, config.kernel_backend)
+        if device.type == "cpu" and group.size > 1:
+            group = share_memory(group, self.kernels, config.watchdog_timeout)
+        model, weight_bytes = blueprint.target.load(self.kernels, group)
+        controller.send(describe(self.kernels, warning, weight_bytes, sum(c.bytes_per_token for c in model.caches)))
+
+        self._runner = StepRunner(model, self.kernels, group, controller.receive().num_pages, blueprint.max_nodes)
+        self._leads = group.rank == 0
+        self._taps = blueprint.drafter.taps if blueprint.drafter and self._leads else ()
+        self._mirror = Mirror()
+        self._drafter_is_late = False
+        controller.send(Ready())
+
+    def serve(self) -> None:
+        while True:
+            self._step(self._controller.receive())
+
+    def _step(self, plan: StepPlan) -> None:
+        requests = self._mirror.apply(plan)
+        trees, draft_seconds = self._settle_trees(plan, requests)
+        result = self._runner.run(plan.rows, requests, trees, self._taps if plan.send_hidden else ())
+        if self._leads:
+            outcome = StepOutcome(plan.epoch, plan.step, result.runs, result.pass_seconds + draft_seconds)
+            self._controller.send(outcome)
+            if self._wiring.link and result.hidden is not None:
+                self._wiring.link.send(outcome, result.hidden)
+
+    def _settle_trees(
+        self, plan: StepPlan, requests: Sequence[RequestView]
+    ) -> tuple[Sequence[TokenTree | None], float]:
+        """The trees that every rank verifies, and the drafter's time in its model."""
+        roots = tuple(
+            TokenTree.root(request.tokens[-1]) if row.end == len(request.tokens) else None
+            for row, request in zip(plan.rows, requests, strict=True)
+        )
+        if not plan.wants_trees:
+            return roots, 0.0
+        if not self._leads:
+            word = self._wiring.ranks[0].receive()
+            assert (word.epoch, word.step) == (plan.epoch, plan.step)
+            return word.trees, 0.0
+        trees, draft_seconds = self._await_drafter(plan, roots)
+        for rank in self._wiring.ranks:
+            rank.send(Trees(plan.epoch, plan.step, trees))
+        return trees, draft_seconds
+
+    def _await_drafter(
+        self, plan: StepPlan, roots: tuple[TokenTree | None, ...]
+    ) -> tuple[tuple[TokenTree | None, ...], float]:
+        """A drafter that has missed its deadline is not waited for again until something arrives from it."""
+        assert self._wiring.link
+        deadline = time.monotonic() + DRAFT_DEADLINE_SECONDS
+        while parcel := self._wiring.link.receive(0 if self._drafter_is_late else max(deadline - time.monotonic(), 0)):
+            proposal, packed = parcel
+            self._drafter_is_late = False
+            if (proposal.epoch, proposal.step) == (plan.epoch, plan.step):
+                return unpack_trees(packed, roots), proposal.pass_seconds
+        self._drafter_is_late = True
+        return roots, 0.0
