@@ -1,0 +1,68 @@
+"""Turns tokens into text as they come, and ends the text at a stop string."""
+
+from collections.abc import Sequence
+
+from draftwood.text.tokenizer import Tokenizer
+
+_CONTEXT_TOKENS = 4
+_INCOMPLETE = "\ufffd"
+
+
+class Detokenizer:
+    """A token's text can depend on the one before (a leading space) and on the one after (half a character).
+
+    So a short window is decoded each time, and only the growth of its finished text is new.
+    """
+
+    def __init__(self, tokenizer: Tokenizer, prompt: Sequence[int]) -> None:
+        self._tokenizer = tokenizer
+        self._window = list(prompt[-_CONTEXT_TOKENS:])
+        self._given = len(tokenizer.decode(self._window).rstrip(_INCOMPLETE))
+        self._incomplete = ""
+
+    def push(self, token: int) -> str:
+        if token in self._tokenizer.special_tokens:
+            return ""
+        self._window.append(token)
+        fresh = self._tokenizer.decode(self._window)[self._given :]
+        finished = fresh.rstrip(_INCOMPLETE)
+        self._given += len(finished)
+        self._incomplete = fresh[len(finished) :]
+        if not self._incomplete and len(self._window) > 4 * _CONTEXT_TOKENS:
+            self._shorten_window()
+        return finished
+
+    def flush(self) -> str:
+        """What is left when the tokens end in the middle of a character."""
+        return self._incomplete
+
+    def _shorten_window(self) -> None:
+        """Cut between characters: some decoders void a whole run of byte tokens if it starts inside one."""
+        for size in range(_CONTEXT_TOKENS, 2 * _CONTEXT_TOKENS + 1):
+            text = self._tokenizer.decode(self._window[-size:])
+            if not text.startswith(_INCOMPLETE):
+                break
+        self._window, self._given = self._window[-size:], len(text)
+
+
+class StopStrings:
+    """Releases text only once it cannot be the start of a stop string."""
+
+    def __init__(self, stops: Sequence[str]) -> None:
+        self._stops = stops
+        self._held = ""
+
+    def push(self, text: str, may_stop: bool) -> tuple[str, bool]:
+        """The text that is safe to send, and whether a stop string ended it."""
+        seen, text = len(self._held), self._held + text
+        if may_stop:
+            starts = [text.find(stop, max(seen - len(stop) + 1, 0)) for stop in self._stops]
+            if found := [start for start in starts if start >= 0]:
+                self._held = ""
+                return text[: min(found)], True
+        safe = next((at for at in range(len(text)) if any(s.startswith(text[at:]) for s in self._stops)), len(text))
+        self._held = text[safe:]
+        return text[:safe], False
+
+    def flush(self) -> str:
+        return self._held

@@ -1,0 +1,85 @@
+"""The model's tokenizer and chat template."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import jinja2
+
+from draftwood.errors import ConfigError, RequestError
+from draftwood.models.checkpoint import Checkpoint
+from draftwood.requests import Chat
+
+_VOCABULARY_FILES = {"tokenizer.json", "tokenizer.model", "vocab.json", "tiktoken.model"}
+# Keywords of `apply_chat_template` itself, which would change what it returns.
+_RESERVED = {"conversation", "chat_template", "tokenize", "return_dict", "return_tensors", "truncation", "padding"}
+
+
+def has_tokenizer(checkpoint: Checkpoint) -> bool:
+    return bool(checkpoint.files & _VOCABULARY_FILES)
+
+
+class Tokenizer:
+    """Stands in for a checkpoint that has none, and so works on token ids alone."""
+
+    end_tokens: tuple[int, ...] = ()
+    special_tokens: frozenset[int] = frozenset()
+
+    def encode(self, prompt: str | Chat) -> list[int]:
+        raise RequestError("This model has no tokenizer; give the prompt as token ids, or set --tokenizer-path.")
+
+    def decode(self, tokens: Sequence[int]) -> str:
+        return ""
+
+
+class PretrainedTokenizer(Tokenizer):
+    def __init__(self, checkpoint: Checkpoint, chat_template: str | None, trust_remote_code: bool) -> None:
+        from transformers import AutoTokenizer  # Takes seconds, and only the controller needs it.
+
+        try:
+            self._inner = AutoTokenizer.from_pretrained(checkpoint.small_files(), trust_remote_code=trust_remote_code)
+        except Exception as error:  # Each tokenizer class fails in its own way.
+            remedy = "pass --trust-remote-code" if "trust_remote_code" in str(error) else "set --tokenizer-path"
+            cause = str(error).strip().partition("\n")[0]
+            raise ConfigError(f"Cannot load the tokenizer of {checkpoint.name} ({cause}); {remedy}.") from None
+        self._inner.chat_template = chat_template or self._inner.chat_template
+        self.end_tokens = () if self._inner.eos_token_id is None else (self._inner.eos_token_id,)
+        marked = {token for token, added in self._inner.added_tokens_decoder.items() if added.special}
+        self.special_tokens = frozenset({*marked, *self._inner.all_special_ids})
+
+    def encode(self, prompt: str | Chat) -> list[int]:
+        text = prompt if isinstance(prompt, str) else self._render(prompt)
+        try:
+            text.encode()
+        except UnicodeEncodeError as error:
+            raise RequestError(f"The prompt is not valid Unicode ({error.reason}); check its encoding.") from None
+        # A template writes its own special tokens.
+        return self._inner.encode(text, add_special_tokens=isinstance(prompt, str), verbose=False)
+
+    def decode(self, tokens: Sequence[int]) -> str:
+        return self._inner.decode(tokens, clean_up_tokenization_spaces=False)
+
+    def _render(self, chat: Chat) -> str:
+        if not self._inner.chat_template:
+            raise RequestError("This model has no chat template; send a plain prompt, or set --chat-template.")
+        if not isinstance(chat.messages, list | tuple) or not chat.messages:
+            raise RequestError("messages must be a list with at least one message.")
+        if not isinstance(chat.template_kwargs, Mapping) or _RESERVED & chat.template_kwargs.keys():
+            raise RequestError(f"chat_template_kwargs must be a mapping without {', '.join(sorted(_RESERVED))}.")
+        messages = [_plain_message(index, message) for index, message in enumerate(chat.messages)]
+        keywords = {"add_generation_prompt": True, **chat.template_kwargs}
+        try:
+            return self._inner.apply_chat_template(messages, tokenize=False, **keywords)
+        except (jinja2.TemplateError, TypeError, ValueError) as error:
+            raise RequestError(f"The chat template refused these messages: {error}") from None
+
+
+def _plain_message(index: int, message: Any) -> dict[str, Any]:
+    """The message with its content as one string, which is all that most templates take."""
+    if not isinstance(message, Mapping) or not isinstance(message.get("role"), str):
+        raise RequestError(f'messages[{index}] must look like {{"role": "user", "content": "..."}}.')
+    content = message.get("content")
+    if isinstance(content, list) and all(isinstance(p, Mapping) and isinstance(p.get("text"), str) for p in content):
+        content = "\n".join(part["text"] for part in content)
+    if not isinstance(content, str):
+        raise RequestError(f"messages[{index}].content must be a string or a list of text parts.")
+    return {**message, "content": content}
