@@ -25,6 +25,12 @@ class Hello:
 
 
 @_record
+class StoreCall:
+    method: str
+    arguments: tuple[Any, ...]
+
+
+@_record
 class Loaded:
     """A worker holds its weights. Workers with the same `memory_id` draw on the same memory."""
 

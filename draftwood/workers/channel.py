@@ -51,7 +51,8 @@ class Listener:
     """Accepts those who prove that they know the secret. Nothing from a peer is decoded before that."""
 
     def __init__(self, host: str, secret: bytes) -> None:
-        self._socket, self._secret = listen(host), secret
+        self._socket = socket.create_server((host, 0), family=socket.AF_INET6 if ":" in host else socket.AF_INET)
+        self._secret = secret
         self.address: Address = self._socket.getsockname()[:2]
 
     def accept(self, timeout: float) -> Channel:
@@ -64,10 +65,6 @@ class Listener:
 
     def close(self) -> None:
         self._socket.close()
-
-
-def listen(host: str) -> socket.socket:
-    return socket.create_server((host, 0), family=socket.AF_INET6 if ":" in host else socket.AF_INET)
 
 
 def connect(address: Address, secret: bytes, timeout: float) -> Channel:

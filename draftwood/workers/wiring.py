@@ -12,8 +12,9 @@ import torch.distributed as dist
 
 from draftwood.kernels.group import Group, TorchGroup
 from draftwood.messages import Hello
-from draftwood.workers.channel import Address, Channel, Listener, connect, listen
+from draftwood.workers.channel import Address, Channel, Listener, connect
 from draftwood.workers.link import Link, process_link
+from draftwood.workers.store import RemoteStore, serve_store
 
 # Every process has started before any of them waits, so this covers a slow machine and nothing else.
 MEETING_SECONDS = 120.0
@@ -26,6 +27,7 @@ class Wiring:
     group: Group = field(default_factory=Group)
     ranks: Sequence[Channel] = ()  # From rank 0 to each other rank, or from another rank to rank 0.
     link: Link | None = None
+    store: RemoteStore | None = None  # Process groups call it, but do not keep it alive.
 
     def close(self) -> None:
         for channel in self.ranks:
@@ -39,8 +41,6 @@ class Meeting:
     """Where the other workers find rank 0."""
 
     address: Address
-    group_port: int
-    link_port: int
     secret: bytes = field(repr=False)
 
 
@@ -59,34 +59,35 @@ class Host:
     def __init__(self, host: str) -> None:
         secret = secrets.token_bytes(32)
         self._host, self._listener = host, Listener(host, secret)
-        self._group_store, self._link_store = _serve_store(host), _serve_store(host)
-        self.meeting = Meeting(self._listener.address, self._group_store.port, self._link_store.port, secret)
+        self.meeting = Meeting(self._listener.address, secret)
 
     def wire(self, topology: Topology) -> Wiring:
-        guests = {}
+        group_store, link_store = dist.HashStore(), dist.HashStore()
+        for store in (group_store, link_store):
+            store.set_timeout(timedelta(seconds=MEETING_SECONDS))
+        guests: dict[int | None, Channel] = {}
         with contextlib.closing(self._listener):
-            for _ in range(topology.tp_size - 1 + topology.has_drafter):
+            for _ in range(2 * (topology.tp_size - 1 + topology.has_drafter)):
                 channel = self._listener.accept(MEETING_SECONDS)
-                guests[channel.receive().rank] = channel
-        link = _link(guests.pop(None), self._link_store, 0, self._host, topology) if topology.has_drafter else None
-        return Wiring(_group(self._group_store, 0, self._host, topology), list(guests.values()), link)
+                rank = channel.receive().rank
+                if guests.setdefault(rank, channel) is not channel:  # A guest's second call is for the store.
+                    serve_store(link_store if rank is None else group_store, channel)
+        link = _link(guests.pop(None), link_store, 0, self._host, topology) if topology.has_drafter else None
+        return Wiring(_group(group_store, 0, self._host, topology), list(guests.values()), link)
 
 
 def join(meeting: Meeting, rank: int | None, host: str, topology: Topology) -> Wiring:
     """The side of another rank, or of the drafter."""
-    channel = connect(meeting.address, meeting.secret, MEETING_SECONDS)
-    channel.send(Hello(rank))
-    port = meeting.link_port if rank is None else meeting.group_port
-    store = dist.TCPStore(meeting.address[0], port, timeout=timedelta(seconds=MEETING_SECONDS))
+
+    def call() -> Channel:
+        channel = connect(meeting.address, meeting.secret, MEETING_SECONDS)
+        channel.send(Hello(rank))
+        return channel
+
+    channel, store = call(), RemoteStore(call())
     if rank is None:
-        return Wiring(link=_link(channel, store, 1, host, topology))
-    return Wiring(_group(store, rank, host, topology), [channel])
-
-
-def _serve_store(host: str) -> Any:
-    listening = listen(host)  # Left to itself, a store listens on every interface.
-    port, timeout = listening.getsockname()[1], timedelta(seconds=MEETING_SECONDS)
-    return dist.TCPStore(host, port, None, True, timeout, wait_for_workers=False, master_listen_fd=listening.detach())
+        return Wiring(link=_link(channel, store, 1, host, topology), store=store)
+    return Wiring(_group(store, rank, host, topology), [channel], store=store)
 
 
 def _group(store: Any, rank: int, host: str, topology: Topology) -> Group:

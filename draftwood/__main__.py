@@ -1,0 +1,5 @@
+import sys
+
+from draftwood.launch.cli import main
+
+sys.exit(main())

@@ -1,0 +1,1 @@
+"""The head controller, which makes every decision, and the executors that place its workers."""

@@ -1,0 +1,167 @@
+"""The head controller: an event loop that steps the workers, and answers callers in mid-step."""
+
+import asyncio
+import os
+import socket
+import time
+import traceback
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from draftwood.cluster.budget import BudgetPolicy
+from draftwood.cluster.capacity import count_pages
+from draftwood.cluster.crew import Crew, Executor, Rank
+from draftwood.cluster.intake import Intake
+from draftwood.cluster.outbox import Event, Outbox, Ticket
+from draftwood.cluster.pages import PagePool
+from draftwood.cluster.scheduler import Scheduler
+from draftwood.config import PAGE_SIZE
+from draftwood.errors import DraftwoodError, EngineError, QueueFullError
+from draftwood.messages import Allocate, Budget, Loaded
+from draftwood.requests import Request
+from draftwood.workers.blueprint import Blueprint
+
+
+class Controller:
+    """Its public methods are what a client calls, directly or as those of a Ray actor."""
+
+    _intake: Intake
+    _scheduler: Scheduler
+    _workers: dict[Rank, Loaded]
+    _context_length: int
+
+    def __init__(self, blueprint: Blueprint, make_executor: Callable[[Blueprint], Executor]) -> None:
+        self._blueprint, self._executor = blueprint, make_executor(blueprint)
+        self._crew = Crew(blueprint.config.watchdog_timeout)
+        self._outbox = Outbox()
+        self._has_work = asyncio.Event()
+        self._life: asyncio.Task[None] | None = None
+        self._decode_timing = {"steps": 0, "seconds": 0.0, "pass_seconds": 0.0}
+
+    async def start(self) -> list[str]:
+        """Returns once the engine is ready, with the warnings that the user should see."""
+        ready: asyncio.Future[list[str]] = asyncio.get_running_loop().create_future()
+        self._life = asyncio.create_task(self._live(ready))
+        await asyncio.wait([ready, self._life], return_when=asyncio.FIRST_COMPLETED)
+        self._require_alive()
+        return ready.result()
+
+    async def shutdown(self) -> None:
+        if self._life:
+            if not self._outbox.error:  # Otherwise it is already stopping its workers.
+                self._life.cancel()
+            await asyncio.wait([self._life])
+
+    async def submit(self, client: str, requests: Sequence[Request]) -> None:
+        """Queue all of these, or none."""
+        self._require_alive()
+        opened = await asyncio.to_thread(lambda: [self._intake.open(r, self._context_length) for r in requests])
+        config, scheduler = self._blueprint.config, self._scheduler
+        load = len(scheduler.running) + len(scheduler.waiting) + sum(len(answers) for answers, _ in opened)
+        if config.max_queued_requests and load > config.max_running_requests + config.max_queued_requests:
+            raise QueueFullError(
+                f"More than {config.max_queued_requests} requests would wait; try later, or raise --max-queued-requests."
+            )
+        for request, (answers, seed) in zip(requests, opened, strict=True):
+            self._outbox.open(Ticket(client, request.id, request.stream, seed, [scheduler.add(a) for a in answers]))
+        self._has_work.set()
+
+    async def fetch(self, client: str) -> list[Event]:
+        return await self._outbox.fetch(client)
+
+    async def abort(self, request_ids: Sequence[str]) -> None:
+        for request_id in request_ids:
+            for entry in self._outbox.close(request_id):
+                self._scheduler.abort(entry)
+
+    async def set_speculation(self, changes: dict[str, Any]) -> None:
+        self._require_alive()
+        policy = self._scheduler.policy
+        policy.enabled = changes.get("enabled", policy.enabled)
+        policy.batch_threshold = changes.get("disable_batch_threshold", policy.batch_threshold)
+
+    async def stats(self) -> dict[str, Any]:
+        self._require_alive()
+        scheduler, budget = self._scheduler, self._scheduler.decide_budget()
+        me = {"role": "controller", "rank": None, "pid": os.getpid(), "node": socket.gethostname(), "device": "cpu"}
+        processes: list[dict[str, Any]] = [me]
+        for rank, worker in sorted(self._workers.items(), key=lambda item: (item[0] is None, item[0])):
+            facts = ("pid", "node", "device", "kernels", "weight_bytes", "cache_bytes_per_token")
+            role = "drafter" if rank is None else "verifier"
+            processes.append({"role": role, "rank": rank} | {name: getattr(worker, name) for name in facts})
+        return {
+            "running": len(scheduler.running),
+            "queued": len(scheduler.waiting),
+            "free_pages": scheduler.pool.free,
+            "total_pages": scheduler.pool.total,
+            "context_length": self._context_length,
+            "preemptions": scheduler.preemptions,
+            "node_budget": budget.nodes if isinstance(budget, Budget) else 0,
+            "drafting": "on" if isinstance(budget, Budget) else budget,
+            "decode_timing": dict(self._decode_timing),
+            "processes": [process | {"restarts": 0} for process in processes],
+        }
+
+    def _require_alive(self) -> None:
+        if self._outbox.error:
+            raise self._outbox.error
+
+    async def _live(self, ready: asyncio.Future[list[str]]) -> None:
+        """Whatever ends the engine, every caller hears the cause and the workers are stopped."""
+        try:
+            async with asyncio.TaskGroup() as tasks:
+                tasks.create_task(self._crew.watch())
+                ready.set_result(await self._load())
+                while True:
+                    await self._step()
+        except ExceptionGroup as errors:
+            cause = errors.exceptions[0]
+            if not isinstance(cause, DraftwoodError):
+                cause = EngineError("The controller failed:\n" + "".join(traceback.format_exception(cause)))
+            self._outbox.fail(cause)
+        finally:
+            self._outbox.fail(EngineError("The engine was shut down."))
+            self._crew.close()
+            await self._executor.stop()
+
+    async def _load(self) -> list[str]:
+        blueprint, config = self._blueprint, self._blueprint.config
+        connections, self._intake = await asyncio.gather(self._executor.start(), asyncio.to_thread(Intake, blueprint))
+        await self._crew.attach(connections)
+        self._workers = await self._crew.collect()
+        pages = count_pages(blueprint, self._workers.values())
+        self._crew.broadcast(Allocate(pages))
+        await self._crew.collect()
+
+        pool = PagePool(pages, share_prefixes=not config.disable_radix_cache)
+        self._scheduler = Scheduler(pool, BudgetPolicy(blueprint), config.max_running_requests, blueprint.prefill_size)
+        self._crew.on_drafter_lost = self._lose_drafter
+        self._context_length = min(blueprint.context_length, pages * PAGE_SIZE)
+        warnings = sorted({warning for worker in self._workers.values() for warning in worker.warnings})
+        if self._context_length < blueprint.context_length:
+            warnings.append(
+                f"The cache holds {self._context_length} tokens, so that is the context length and not "
+                f"{blueprint.context_length}. For more, raise --max-total-tokens or --mem-fraction-static."
+            )
+        return warnings
+
+    async def _step(self) -> None:
+        scheduler = self._scheduler
+        while not (scheduler.running or scheduler.waiting):
+            self._has_work.clear()
+            await self._has_work.wait()
+        began = time.perf_counter()
+        plan = scheduler.plan()
+        only_decodes = all(entry.decodes for entry in scheduler.running.values())
+        outcome = await self._crew.run(plan)
+        # Clients are woken only at the next await, by which time the next plan is on its way.
+        for entry, delta in scheduler.commit(plan, outcome):
+            self._outbox.deliver(entry, delta)
+        if only_decodes:
+            self._decode_timing["steps"] += 1
+            self._decode_timing["seconds"] += time.perf_counter() - began
+            self._decode_timing["pass_seconds"] += outcome.pass_seconds
+
+    def _lose_drafter(self, explanation: str) -> None:
+        self._scheduler.policy.drafter_failure = "drafter lost"
+        self._outbox.warn(f"{explanation} Requests go on without drafts.")

@@ -1,0 +1,87 @@
+"""Turns a request into answers that the scheduler can run, or says what is wrong with it."""
+
+import secrets
+from collections.abc import Iterable
+from typing import Any
+
+from draftwood.cluster.answer import Answer
+from draftwood.errors import ConfigError, RequestError
+from draftwood.kernels.noise import choice_seed
+from draftwood.messages import Sampling
+from draftwood.requests import Request, SamplingParams
+from draftwood.text.tokenizer import PretrainedTokenizer, Tokenizer, has_tokenizer
+from draftwood.workers.blueprint import Blueprint
+
+_DEFAULTS = {"temperature": 1.0, "top_p": 1.0, "top_k": 0, "min_p": 0.0, "repetition_penalty": 1.0}
+_GREEDY_BELOW = 1e-5  # Dividing by less could overflow, and the noise would not matter anyway.
+
+
+class Intake:
+    def __init__(self, blueprint: Blueprint) -> None:
+        self._tokenizer = Tokenizer()
+        if has_tokenizer(blueprint.tokenizer):
+            trusted = blueprint.config.trust_remote_code
+            self._tokenizer = PretrainedTokenizer(blueprint.tokenizer, blueprint.chat_template, trusted)
+        self._vocab_size = blueprint.target.architecture.vocab_size
+
+        checkpoint, file = blueprint.target.checkpoint, "generation_config.json"
+        generation = checkpoint.read_json(file) if file in checkpoint.files else {}
+        self._defaults = _DEFAULTS | {name: generation[name] for name in _DEFAULTS if generation.get(name) is not None}
+        try:
+            SamplingParams.from_fields(self._defaults)
+        except RequestError as error:
+            raise ConfigError(f"Correct {file} of {checkpoint.name}: {error}") from None
+        declared = [
+            _as_list(source.get("eos_token_id")) for source in (generation, checkpoint.read_json("config.json"))
+        ]
+        ends = {*declared[0], *declared[1], *self._tokenizer.end_tokens}
+        self._end_tokens = {token for token in ends if 0 <= token < self._vocab_size}
+
+    def open(self, request: Request, context_length: int) -> tuple[list[Answer], int]:
+        """One answer for each choice, and the seed that they use."""
+        params = request.params
+        prompt = request.prompt if isinstance(request.prompt, tuple) else self._tokenizer.encode(request.prompt)
+        if not prompt:
+            raise RequestError("The prompt is empty; give at least one token.")
+        room = context_length - len(prompt)
+        if room < max(params.min_tokens, 1):
+            raise RequestError(
+                f"The prompt has {len(prompt)} tokens and the context holds {context_length}, which leaves no room for "
+                f"{'min_tokens' if room > 0 else 'an answer'}; shorten the prompt, or raise --context-length "
+                "and --max-total-tokens."
+            )
+        self._require_known("the prompt", prompt)
+        self._require_known("stop_token_ids", params.stop_token_ids)
+        self._require_known("logit_bias", params.logit_bias)
+
+        seed = secrets.randbits(63) if params.seed is None else params.seed
+        max_tokens = min(params.max_tokens or room, room)
+        samplings = [self._sampling(params, choice_seed(seed, choice)) for choice in range(params.n)]
+        return [Answer(i, prompt, max_tokens, s, params.stop, self._tokenizer) for i, s in enumerate(samplings)], seed
+
+    def _require_known(self, name: str, tokens: Iterable[int]) -> None:
+        if (largest := max(tokens, default=0)) >= self._vocab_size:
+            raise RequestError(f"Token id {largest} in {name} is unknown; use ids below {self._vocab_size}.")
+
+    def _sampling(self, params: SamplingParams, noise_seed: int) -> Sampling:
+        def setting(name: str) -> Any:
+            return self._defaults[name] if getattr(params, name) is None else getattr(params, name)
+
+        return Sampling(
+            noise_seed=noise_seed,
+            temperature=setting("temperature") if setting("temperature") >= _GREEDY_BELOW else 0.0,
+            top_k=setting("top_k") if 0 < setting("top_k") < self._vocab_size else 0,
+            top_p=setting("top_p"),
+            min_p=setting("min_p"),
+            repetition_penalty=setting("repetition_penalty"),
+            frequency_penalty=params.frequency_penalty,
+            presence_penalty=params.presence_penalty,
+            logit_bias=tuple(params.logit_bias.items()),
+            min_tokens=params.min_tokens,
+            end_tokens=tuple({*params.stop_token_ids, *(() if params.ignore_eos else self._end_tokens)}),
+            top_logprobs=params.top_logprobs if params.logprobs else None,
+        )
+
+
+def _as_list(value: int | list[int] | None) -> list[int]:
+    return [] if value is None else value if isinstance(value, list) else [value]

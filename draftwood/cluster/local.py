@@ -1,0 +1,73 @@
+"""The local executor: the controller and the workers on threads of the caller's process."""
+
+import asyncio
+import socket
+import threading
+from concurrent.futures import Future
+from typing import Any
+
+from draftwood.cluster.controller import Controller
+from draftwood.cluster.crew import Rank
+from draftwood.errors import EngineError
+from draftwood.workers.blueprint import Blueprint
+from draftwood.workers.channel import Channel
+from draftwood.workers.link import memory_link
+from draftwood.workers.main import run_worker
+from draftwood.workers.wiring import Wiring
+
+_JOIN_SECONDS = 30.0  # A thread cannot be killed, so it gets time to finish its pass.
+
+
+class LocalExecutor:
+    def __init__(self, blueprint: Blueprint) -> None:
+        self._blueprint = blueprint
+        self._threads: list[threading.Thread] = []
+        self._connections: dict[Rank, socket.socket] = {}
+
+    async def start(self) -> dict[Rank, socket.socket]:
+        wirings: dict[Rank, Wiring] = {0: Wiring()}
+        if self._blueprint.drafter:
+            rank_end, drafter_end = memory_link()
+            wirings = {0: Wiring(link=rank_end), None: Wiring(link=drafter_end)}
+        for rank, wiring in wirings.items():
+            self._connections[rank], theirs = socket.socketpair()
+            arguments = (self._blueprint, rank, Channel(theirs), lambda wiring=wiring: wiring)
+            self._threads.append(threading.Thread(target=run_worker, args=arguments, name="draftwood", daemon=True))
+            self._threads[-1].start()
+        return self._connections
+
+    async def stop(self) -> None:
+        await asyncio.sleep(0)  # Lets the transports close their own sockets first.
+        for connection in self._connections.values():
+            connection.close()
+        for thread in self._threads:
+            thread.join(_JOIN_SECONDS)
+
+
+class LocalHead:
+    """A controller on an event loop of its own."""
+
+    def __init__(self, blueprint: Blueprint) -> None:
+        self._controller = Controller(blueprint, LocalExecutor)
+        self._loop = asyncio.new_event_loop()
+        self._thread = threading.Thread(target=self._loop.run_forever, name="draftwood-controller", daemon=True)
+        self._thread.start()
+        self._open, self._lock = True, threading.Lock()
+
+    def call(self, method: str, *arguments: Any) -> Future[Any]:
+        with self._lock:
+            if not self._open:
+                raise EngineError("The engine was shut down.")
+            return asyncio.run_coroutine_threadsafe(getattr(self._controller, method)(*arguments), self._loop)
+
+    def close(self) -> None:
+        with self._lock:
+            self._open = False
+        asyncio.run_coroutine_threadsafe(self._drain(), self._loop).result()
+        self._loop.call_soon_threadsafe(self._loop.stop)
+        self._thread.join()
+        self._loop.close()
+
+    async def _drain(self) -> None:
+        await self._controller.shutdown()
+        await asyncio.gather(*asyncio.all_tasks() - {asyncio.current_task()}, return_exceptions=True)

@@ -1,0 +1,147 @@
+"""Joins a Ray cluster, or starts a private one that listens on and contacts loopback only."""
+
+import contextlib
+import functools
+import logging
+import os
+import secrets
+import site
+import tempfile
+import threading
+import time
+from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from unittest import mock
+
+import psutil
+import ray
+from ray._private import ray_constants
+
+from draftwood.errors import ConfigError
+
+_OBJECT_STORE_BYTES = 128 << 20  # Only requests and events pass through it.
+_EXIT_SECONDS = 10.0
+
+_lock = threading.Lock()
+_users = 0
+_cleanup = contextlib.ExitStack()
+
+
+def address_to_join(configured: str | None) -> str | None:
+    """Inside a Ray job, RAY_ADDRESS names the job's cluster."""
+    address = configured or os.environ.get("RAY_ADDRESS")
+    return None if address == "local" else address
+
+
+@contextlib.contextmanager
+def connected(address: str | None, gpus: int) -> Iterator[None]:
+    """Keep this process connected. Engines share the connection, and one that the user made is left as it is."""
+    global _users
+    with _lock:
+        if not ray.is_initialized():
+            try:
+                _connect(address, gpus)
+            except BaseException:
+                _cleanup.close()
+                raise
+        _users += 1
+    try:
+        yield
+    finally:
+        with _lock:
+            _users -= 1
+            if not _users:
+                _cleanup.close()
+
+
+def _connect(address: str | None, gpus: int) -> None:
+    if address is None:
+        _cleanup.enter_context(_private_cluster(gpus))
+        return
+    try:
+        ray.init(address=address, logging_level=logging.ERROR)
+    except (OSError, RuntimeError, ValueError) as error:
+        raise ConfigError(
+            f"Cannot join the Ray cluster at {address} ({error}). Check --ray-address and RAY_ADDRESS, "
+            "or leave both unset for a private cluster."
+        ) from None
+    _cleanup.callback(ray.shutdown)
+
+
+@contextlib.contextmanager
+def _private_cluster(gpus: int) -> Iterator[None]:
+    # Ray's dashboard process asks cloud metadata addresses where it runs, even with usage statistics and the dashboard
+    # off, unless the home folder holds a cluster config. So Ray's daemons get a home that does.
+    with (
+        tempfile.TemporaryDirectory(prefix="draftwood-ray-") as home,
+        ThreadPoolExecutor(1, "draftwood-ray") as keeper,
+        # Ray reads this switch, which makes 127.0.0.1 the node's address, when it is imported.
+        mock.patch.object(ray_constants, "ENABLE_RAY_CLUSTER", False),
+    ):
+        (Path(home) / "ray_bootstrap_config.yaml").write_text("{}")
+        real_home = str(Path.home())
+        environment = {
+            "HOME": home,
+            "PYTHONUSERBASE": site.getuserbase(),
+            "RAY_USAGE_STATS_ENABLED": "0",
+            "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",
+        }
+        if not {"RAY_AUTH_TOKEN", "RAY_AUTH_TOKEN_PATH"} & os.environ.keys():
+            environment["RAY_AUTH_TOKEN"] = _auth_token()
+
+        def start() -> None:
+            with mock.patch.dict(os.environ, environment):
+                ray.init(
+                    address="local",
+                    num_cpus=1,
+                    num_gpus=gpus,
+                    include_dashboard=False,
+                    object_store_memory=_OBJECT_STORE_BYTES,
+                    log_to_driver=False,
+                    logging_level=logging.ERROR,
+                    runtime_env={"env_vars": {"HOME": real_home, "NCCL_SOCKET_IFNAME": "lo"}},
+                )
+
+        strangers = set(psutil.Process().children())
+        daemons: set[psutil.Process] = set()
+        try:
+            try:
+                # Linux kills the daemons when the thread that started them ends, and the caller's might end early.
+                start() if threading.current_thread() is threading.main_thread() else keeper.submit(start).result()
+            finally:
+                daemons = {child for child in set(psutil.Process().children()) - strangers if _is_ray(child)}
+            yield
+        finally:
+            _stop(daemons)
+
+
+@functools.cache
+def _auth_token() -> str:
+    """What keeps this machine's other users out. Ray reads one token a process, so the user's own comes first."""
+    with contextlib.suppress(OSError):
+        return (Path.home() / ".ray" / "auth_token").read_text().strip()
+    return secrets.token_hex(32)
+
+
+def _is_ray(process: psutil.Process) -> bool:
+    with contextlib.suppress(psutil.Error):
+        return str(Path(ray.__file__).parent) in " ".join(process.cmdline())
+    return False
+
+
+def _stop(daemons: set[psutil.Process]) -> None:
+    """Ray waits for its daemons, but not for the workers and agents that they started."""
+    processes = set(daemons)
+    for daemon in daemons:
+        with contextlib.suppress(psutil.Error):
+            processes |= set(daemon.children(recursive=True))
+    ray.shutdown()
+    for process in processes:
+        with contextlib.suppress(psutil.Error):
+            process.kill()
+    deadline = time.monotonic() + _EXIT_SECONDS
+    for process in processes:
+        with contextlib.suppress(psutil.Error):
+            while process.is_running() and process.status() != psutil.STATUS_ZOMBIE and time.monotonic() < deadline:
+                time.sleep(0.01)

@@ -1,0 +1,70 @@
+"""Settles every default and finds every mistake that can be found before weights load."""
+
+from pathlib import Path
+
+import jinja2
+
+from draftwood.config import EngineConfig
+from draftwood.drafters.registry import choose_drafter
+from draftwood.errors import ConfigError
+from draftwood.models.checkpoint import Checkpoint
+from draftwood.models.registry import ModelSpec
+from draftwood.text.tokenizer import has_tokenizer
+from draftwood.workers.blueprint import Blueprint
+
+# On a CPU a longer chunk is no faster per token, and stalls the other streams for longer.
+_PREFILL_SIZES = {"cpu": 256, "cuda": 4096}
+
+
+def resolve(config: EngineConfig, gpus: int) -> Blueprint:
+    device = config.device if config.device != "auto" else "cuda" if gpus else "cpu"
+    if device == "cuda" and gpus < config.tp_size:
+        remedy = f"use --tp-size {gpus}" if gpus else "check the driver and that torch is a CUDA build"
+        raise ConfigError(
+            f"--tp-size {config.tp_size} needs as many GPUs, and there are {gpus}; {remedy}, or --device cpu."
+        )
+
+    target = ModelSpec.read(Checkpoint.locate(config.model, config.revision), config.dtype, config.load_format)
+    architecture = target.architecture
+    if config.tp_size > architecture.max_tp_size:
+        raise ConfigError(
+            f"--tp-size {config.tp_size} would leave a rank of {config.model} without an attention head; "
+            f"use at most {architecture.max_tp_size}."
+        )
+    context_length = config.context_length or architecture.max_positions
+    if context_length > architecture.max_positions:
+        raise ConfigError(
+            f"--context-length {context_length} exceeds what {config.model} was trained for; "
+            f"use at most {architecture.max_positions}."
+        )
+    tokenizer = Checkpoint.locate(config.tokenizer_path) if config.tokenizer_path else target.checkpoint
+    if config.tokenizer_path and not has_tokenizer(tokenizer):
+        raise ConfigError(f"--tokenizer-path {config.tokenizer_path} holds no tokenizer; name one with tokenizer.json.")
+
+    prefill_size = config.chunked_prefill_size or _PREFILL_SIZES[device]
+    blueprint = Blueprint(
+        config=config,
+        device=device,
+        target=target,
+        chat_template=_read_template(config.chat_template) if config.chat_template else None,
+        drafter=choose_drafter(config, target, device, prefill_size),
+        tokenizer=tokenizer,
+        context_length=context_length,
+        prefill_size=prefill_size,
+    )
+    # Downloads happen here, where the user sees their progress.
+    tokenizer.small_files()
+    target.fetch()
+    return blueprint
+
+
+def _read_template(path: str) -> str:
+    try:
+        template = Path(path).expanduser().read_text(encoding="utf-8-sig")
+        jinja2.Environment(extensions=["jinja2.ext.loopcontrols"]).parse(template)
+    except (OSError, UnicodeError) as error:
+        raise ConfigError(f"Cannot read --chat-template {path} ({error}); name a Jinja file in UTF-8.") from None
+    except jinja2.TemplateSyntaxError as error:
+        if "generation" not in str(error):  # A tag that transformers adds.
+            raise ConfigError(f"--chat-template {path} has an error on line {error.lineno}: {error}") from None
+    return template

@@ -1,0 +1,1 @@
+"""The ways in: the Python API, the command line, the batch job and the benchmark."""

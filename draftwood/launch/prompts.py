@@ -1,0 +1,34 @@
+"""From the arguments of `Engine`'s methods to requests."""
+
+import uuid
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from draftwood.errors import RequestError
+from draftwood.requests import Chat, Request, SamplingParams, token_ids
+
+Prompt = str | Sequence[int]
+Messages = Sequence[Mapping[str, Any]]
+
+
+def is_batch(given: Any) -> bool:
+    """Whether this is a list of prompts or of conversations, and not one of them."""
+    return isinstance(given, list | tuple) and bool(given) and isinstance(given[0], str | list | tuple)
+
+
+def is_conversation(given: Any) -> bool:
+    return isinstance(given, list | tuple) and bool(given) and isinstance(given[0], Mapping)
+
+
+def build_requests(given: Sequence[Any], fields: Mapping[str, Any], *, chat: bool, stream: bool) -> list[Request]:
+    fields = dict(fields)
+    template_kwargs = (fields.pop("chat_template_kwargs", None) or {}) if chat else {}
+    params = SamplingParams.from_fields(fields)
+    prompts = [Chat(item, template_kwargs) if chat else _raw_prompt(item) for item in given]
+    return [Request(uuid.uuid4().hex, prompt, params, stream) for prompt in prompts]
+
+
+def _raw_prompt(prompt: Any) -> str | tuple[int, ...]:
+    if is_conversation(prompt):
+        raise RequestError("A prompt is text or token ids; send messages to `chat`.")
+    return prompt if isinstance(prompt, str) else token_ids("prompt", prompt)
