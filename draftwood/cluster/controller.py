@@ -94,6 +94,7 @@ class Controller:
             "queued": len(scheduler.waiting),
             "free_pages": scheduler.pool.free,
             "total_pages": scheduler.pool.total,
+            "touched_pages": scheduler.pool.touched,
             "context_length": self._context_length,
             "preemptions": scheduler.preemptions,
             "node_budget": budget.nodes if isinstance(budget, Budget) else 0,

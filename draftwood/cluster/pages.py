@@ -31,6 +31,11 @@ class PagePool:
         """Pages that could be handed out, cached ones included."""
         return self.total - len(self._holders)
 
+    @property
+    def touched(self) -> int:
+        """Pages that were ever used. On a CPU the others take no memory."""
+        return self._never_used
+
     def allocate(self, count: int) -> list[int]:
         assert count <= self.free
         pages = []

@@ -1,0 +1,1 @@
+"""`draftwood bench`: our settings and other servers, timed in turn on the same prompts."""

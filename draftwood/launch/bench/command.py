@@ -1,0 +1,107 @@
+"""Time our settings beside any OpenAI-compatible server, and write JSON, a table and a chart."""
+
+import argparse
+import contextlib
+import json
+import logging
+import os
+import sys
+from pathlib import Path
+from typing import Any
+
+from tqdm import tqdm
+
+import draftwood
+from draftwood.config import EngineConfig
+from draftwood.errors import ConfigError
+from draftwood.launch.bench import report
+from draftwood.launch.bench.contenders import Contender, Ours, Peer
+from draftwood.launch.bench.measure import Round, summarize, turns
+from draftwood.launch.bench.workload import WARM_UP, Task, ask, load_tasks
+from draftwood.launch.flags import engine_settings, positive
+from draftwood.requests import SamplingParams
+
+logger = logging.getLogger("draftwood")
+
+_CASES: dict[str, dict[str, Any]] = {"plain": {"speculative_algorithm": "NONE"}, "speculative": {}}
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("--cases", nargs="+", choices=_CASES, default=list(_CASES), help="Our engines: without drafts, and as set.")
+    add("--peer", action="append", default=[], metavar="NAME=URL", help="Another server to time. Repeatable.")
+    add("--peer-fields", default="{}", metavar="JSON", help="Added to each request to a peer, such as its model.")
+    add(
+        "--prompts",
+        type=Path,
+        metavar="FILE",
+        help="JSON lines with messages, prompt or turns. Default: eight of ours.",
+    )
+    add("--max-prompt-chars", type=positive, metavar="N", help="Keep only prompts shorter than this.")
+    add("--every", type=positive, default=1, metavar="N", help="Then keep every N-th.")
+    add("--concurrency", type=positive, nargs="+", default=[1], metavar="N", help="Requests in flight. Default: 1.")
+    add("--rounds", type=positive, default=3, metavar="N", help="Figures are medians over them. Default: 3.")
+    add("--max-tokens", type=int, default=96, metavar="N", help="Default: 96.")
+    add("--temperature", type=float, default=0.0, metavar="T", help="Default: 0.")
+    add("--seed", type=int, default=0, metavar="N", help="Default: 0.")
+    add("--output", type=Path, default=Path("bench.json"), metavar="FILE", help="The chart goes beside it, as a PNG.")
+
+
+def run(arguments: argparse.Namespace) -> int:
+    # Rounds repeat their prompts, which a prefix cache would answer.
+    settings = engine_settings(arguments) | {"disable_radix_cache": True}
+    fields = {name: getattr(arguments, name) for name in ("max_tokens", "temperature", "seed")}
+    SamplingParams.from_fields(fields)
+    tasks = load_tasks(arguments.prompts, arguments.max_prompt_chars, arguments.every)
+    output: Path = arguments.output
+    if output.is_dir() or output.suffix == ".png" or not os.access(output.parent, os.W_OK):
+        raise ConfigError(f"Cannot write {output}; give --output a JSON file in a folder that exists.")
+
+    contenders = _peers(arguments.peer, arguments.peer_fields)
+    for peer in contenders.values():  # Also finds a wrong URL before our weights load.
+        peer.answer(ask(WARM_UP), fields)
+    with contextlib.ExitStack() as engines:
+        for case in dict.fromkeys(arguments.cases):
+            contenders[case] = Ours(engines.enter_context(draftwood.Engine(**settings | _CASES[case])))
+            contenders[case].answer(ask(WARM_UP), fields)
+        results = [
+            result
+            for concurrency in dict.fromkeys(arguments.concurrency)
+            for result in _measure(contenders, tasks, fields, concurrency, arguments.rounds)
+        ]
+        workers = {name: list(report.processes(stats)) for name, one in contenders.items() if (stats := one.stats())}
+
+    setup = {"machine": report.machine(), "settings": settings, "sampling": fields, "prompts": len(tasks)}
+    output.write_text(json.dumps(setup | {"results": results, "processes": workers}, indent=2) + "\n")
+    print(report.table(results))
+    report.chart(results, EngineConfig(**settings).model, output.with_suffix(".png"))
+    for name in {result["contender"] for result in results if result["cached_tokens"]}:
+        logger.warning(f"{name} answered parts of prompts from its cache; switch that off for a fair comparison.")
+    print(f"Wrote {output} and {output.with_suffix('.png')}.", file=sys.stderr)
+    return 0
+
+
+def _peers(specs: list[str], fields_text: str) -> dict[str, Contender]:
+    try:
+        fields = {**json.loads(fields_text)}
+    except (ValueError, TypeError):
+        raise ConfigError("""--peer-fields must be a JSON object, such as '{"model": "name"}'.""") from None
+    peers: dict[str, Contender] = {}
+    for spec in specs:
+        name, url = spec.split("=", 1) if "=" in spec.partition("://")[0] else (spec, spec)
+        if name in peers or name in _CASES:
+            raise ConfigError(f"Two contenders are named {name}; give each --peer a name of its own.")
+        peers[name] = Peer(url, fields)
+    return peers
+
+
+def _measure(
+    contenders: dict[str, Contender], tasks: list[Task], fields: dict[str, Any], concurrency: int, rounds: int
+) -> list[dict[str, Any]]:
+    measured = {name: [Round() for _ in range(rounds)] for name in contenders}
+    with tqdm(total=rounds * len(tasks) * len(contenders), desc=f"concurrency {concurrency}", disable=None) as bar:
+        for number in range(rounds):
+            for name, portion in turns(list(contenders), tasks, concurrency, number):
+                measured[name][number].run(contenders[name], portion, fields, concurrency)
+                bar.update(len(portion))
+    return [{"contender": name, "concurrency": concurrency, **summarize(each)} for name, each in measured.items()]

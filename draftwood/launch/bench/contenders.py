@@ -1,0 +1,90 @@
+"""What is timed: one of our engines, or any server with OpenAI's chat route."""
+
+import json
+import time
+import urllib.error
+import urllib.request
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from http.client import HTTPException
+from typing import Any, Protocol
+
+import draftwood
+from draftwood.errors import ConfigError
+from draftwood.launch.bench.workload import Task
+from draftwood.requests import Speculation
+
+_PEER_TIMEOUT_SECONDS = 600
+
+
+@dataclass(frozen=True, slots=True)
+class Timing:
+    """One streamed answer, as its client saw it."""
+
+    category: str
+    tokens: int
+    first_token_seconds: float
+    decode_seconds: float
+    cached_tokens: int
+    speculation: Speculation
+
+
+class Contender(Protocol):
+    def answer(self, task: Task, fields: Mapping[str, Any]) -> Timing: ...
+
+    def stats(self) -> dict[str, Any] | None: ...
+
+
+class Ours:
+    def __init__(self, engine: "draftwood.Engine") -> None:
+        self._engine = engine
+
+    def answer(self, task: Task, fields: Mapping[str, Any]) -> Timing:
+        began, arrivals = time.perf_counter(), []
+        for delta in self._engine.stream(task.messages, **fields):
+            arrivals.append(time.perf_counter())
+            result = delta.result
+        assert result
+        waits = arrivals[0] - began, arrivals[-1] - arrivals[0]
+        return Timing(task.category, result.completion_tokens, *waits, result.cached_tokens, result.speculation)
+
+    def stats(self) -> dict[str, Any]:
+        return self._engine.stats()
+
+
+class Peer:
+    def __init__(self, url: str, fields: Mapping[str, Any]) -> None:
+        if not url.startswith(("http://", "https://")):
+            raise ConfigError(f"--peer {url} is not a URL; write it as NAME=http://127.0.0.1:8080.")
+        self._url = url.rstrip("/").removesuffix("/chat/completions").removesuffix("/v1") + "/v1/chat/completions"
+        self._fields = {"stream": True, "stream_options": {"include_usage": True}, **fields}
+
+    def answer(self, task: Task, fields: Mapping[str, Any]) -> Timing:
+        began, arrivals, usage = time.perf_counter(), [], None
+        for chunk in self._chunks({"messages": task.messages, **fields, **self._fields}):
+            usage = chunk.get("usage") or usage
+            for choice in chunk.get("choices") or ():
+                delta = choice.get("delta") or {}
+                if delta.get("content") or delta.get("reasoning_content") or choice.get("finish_reason"):
+                    arrivals.append(time.perf_counter())
+        if not (usage and arrivals):
+            raise ConfigError(
+                f"{self._url} sent no tokens or no usage; a peer must honour stream_options.include_usage."
+            )
+        cached = (usage.get("prompt_tokens_details") or {}).get("cached_tokens") or 0
+        waits = arrivals[0] - began, arrivals[-1] - arrivals[0]
+        return Timing(task.category, usage["completion_tokens"], *waits, cached, Speculation())
+
+    def stats(self) -> None:
+        return None
+
+    def _chunks(self, body: dict[str, Any]) -> Iterator[dict[str, Any]]:
+        request = urllib.request.Request(self._url, json.dumps(body).encode(), {"Content-Type": "application/json"})
+        try:
+            with urllib.request.urlopen(request, timeout=_PEER_TIMEOUT_SECONDS) as response:
+                for line in response:
+                    if line.startswith(b"data:") and (data := line[5:].strip()) != b"[DONE]":
+                        yield json.loads(data)
+        except (OSError, ValueError, HTTPException) as error:
+            said = f": {error.read(300).decode(errors='replace')}" if isinstance(error, urllib.error.HTTPError) else ""
+            raise ConfigError(f"{self._url} did not answer ({error}{said}); check --peer and --peer-fields.") from None

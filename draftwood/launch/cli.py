@@ -1,0 +1,51 @@
+"""The `draftwood` command."""
+
+import argparse
+import logging
+import os
+import signal
+import sys
+from collections.abc import Sequence
+from importlib.metadata import version
+from typing import NoReturn
+
+from draftwood.errors import ConfigError, DraftwoodError, RequestError
+from draftwood.launch import generate
+from draftwood.launch.bench import command as bench
+from draftwood.launch.flags import add_engine_flags
+
+_COMMANDS = {"generate": generate, "bench": bench}
+
+
+class _Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        """One line, where argparse would print every flag first."""
+        self.exit(2, f"draftwood: {message}; see `{self.prog} --help`.\n")
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    """Exits with 2 for a user's mistake, 1 for a failure, and 130 for an interruption."""
+    parser = _Parser(prog="draftwood", description="Serve a language model with speculative token trees.")
+    parser.add_argument("--version", action="version", version=version("draftwood"))
+    commands = parser.add_subparsers(dest="command", required=True)
+    for name, module in _COMMANDS.items():
+        command = commands.add_parser(name, help=module.__doc__, description=module.__doc__, allow_abbrev=False)
+        module.add_arguments(command)
+        add_engine_flags(command)
+    arguments = parser.parse_args(argv)
+
+    logger = logging.getLogger("draftwood")
+    if not logger.handlers:
+        logger.addHandler(logging.StreamHandler())
+    signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))  # Unwinds, so the cluster is stopped.
+    try:
+        return _COMMANDS[arguments.command].run(arguments)
+    except DraftwoodError as error:
+        print(f"draftwood: {error}", file=sys.stderr)
+        return 2 if isinstance(error, ConfigError | RequestError) else 1
+    except KeyboardInterrupt:
+        print("\ndraftwood: interrupted.", file=sys.stderr)
+        return 130
+    except BrokenPipeError:  # As in `draftwood generate | head`. Python would complain again when it flushes at exit.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 141

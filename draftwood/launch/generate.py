@@ -1,0 +1,67 @@
+"""Stream one chat answer, or run a batch file."""
+
+import argparse
+import sys
+import time
+from pathlib import Path
+from typing import Any
+
+import draftwood
+from draftwood.errors import ConfigError
+from draftwood.launch.batch import run_batch
+from draftwood.launch.flags import engine_settings
+from draftwood.requests import SamplingParams
+
+_SAMPLING_FLAGS = {"max_tokens": int, "temperature": float, "top_p": float, "top_k": int, "seed": int}
+_COLOURS = {"model": "\033[32m", "ngram": "\033[36m"}
+_RESET = "\033[0m"
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("prompt", nargs="?", metavar="PROMPT", help="The user's message. Default: standard input.")
+    parser.add_argument("--show-drafts", action="store_true", help="Colour accepted drafts: model green, n-gram cyan.")
+    parser.add_argument("--input", type=Path, metavar="IN.jsonl", help="A batch file, one request a line.")
+    parser.add_argument("--output", type=Path, metavar="OUT.jsonl", help="Its results. A rerun keeps finished rows.")
+    parser.add_argument("--overwrite", action="store_true", help="Start the output afresh.")
+    sampling = parser.add_argument_group("sampling", "For a batch file, the defaults of each line.")
+    for name, kind in _SAMPLING_FLAGS.items():
+        sampling.add_argument("--" + name.replace("_", "-"), type=kind, metavar="N")
+
+
+def run(arguments: argparse.Namespace) -> int:
+    settings = engine_settings(arguments)
+    fields = {name: value for name in _SAMPLING_FLAGS if (value := getattr(arguments, name)) is not None}
+    SamplingParams.from_fields(fields)  # Before any weights load.
+    if arguments.input or arguments.output:
+        if not (arguments.input and arguments.output) or arguments.prompt is not None:
+            raise ConfigError("Give either a prompt, or both --input and --output.")
+        return run_batch(arguments.input, arguments.output, settings, fields, overwrite=arguments.overwrite)
+
+    prompt = arguments.prompt
+    if prompt is None and not sys.stdin.isatty():
+        prompt = sys.stdin.read().strip()
+    if not prompt:
+        raise ConfigError('There is no prompt; try `draftwood generate "Name three rivers."`, or --input and --output.')
+    with draftwood.Engine(**settings) as engine:
+        _stream(engine, prompt, fields, arguments.show_drafts)
+    return 0
+
+
+def _stream(engine: "draftwood.Engine", prompt: str, fields: dict[str, Any], show_drafts: bool) -> None:
+    times = [time.perf_counter()]
+    for delta in engine.stream([{"role": "user", "content": prompt}], **fields):
+        times.append(time.perf_counter())
+        for text, source in delta.pieces:
+            sys.stdout.write(f"{_COLOURS[source]}{text}{_RESET}" if show_drafts and source in _COLOURS else text)
+        sys.stdout.flush()
+    print(flush=True)
+
+    result = delta.result
+    assert result
+    report = f"{result.completion_tokens} tokens ({result.finish_reason}), first after {times[1] - times[0]:.2f} s"
+    if (speculation := result.speculation).steps:
+        report += (
+            f", then {speculation.emitted / (times[-1] - times[1]):.1f} tokens/s; "
+            f"accept length {speculation.accept_length:.2f} ({speculation.accepted} of {speculation.drafted} drafts)"
+        )
+    print(report, file=sys.stderr)
