@@ -182,11 +182,12 @@ class StepOutcome:
 
 @_record
 class TensorHeader:
-    """Precedes a tensor on the link."""
+    """Precedes a tensor on the link, or carries it if it is small."""
 
     message: Proposal | StepOutcome
     dtype: str
     shape: tuple[int, ...]
+    content: bytes | None
 
 
 _TAGS = {cls: tag for tag, cls in enumerate(_TYPES)}

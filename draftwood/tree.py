@@ -1,4 +1,4 @@
-"""Token trees, and the pure functions that merge, prune and select them."""
+"""Token trees, and the pure functions that walk, merge, prune and select them."""
 
 import heapq
 from collections.abc import Callable, Iterable, Sequence
@@ -50,6 +50,15 @@ class TokenTree:
             tuple(renumbered[self.parents[node]] for node in nodes),
             tuple(self.sources[node] for node in nodes),
         )
+
+
+def walk(tree: TokenTree, target_tokens: Sequence[int]) -> list[int]:
+    """The accepted path, root first: descend while a child carries the token that the target drew at its parent."""
+    path = [0]
+    for node in range(1, len(tree)):
+        if tree.parents[node] == path[-1] and tree.tokens[node] == target_tokens[path[-1]]:
+            path.append(node)
+    return path
 
 
 @dataclass(frozen=True, slots=True)

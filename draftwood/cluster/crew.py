@@ -40,7 +40,8 @@ class Crew:
         self._lost = asyncio.Event()
 
     async def attach(self, connections: dict[Rank, socket.socket]) -> None:
-        for rank, connection in connections.items():
+        # The drafter first, here and so in every broadcast: the ranks wait for it.
+        for rank, connection in sorted(connections.items(), key=lambda item: item[0] is not None):
             reader, self._writers[rank] = await asyncio.open_connection(sock=connection)
             self._readers.append(asyncio.create_task(self._read(rank, reader)))
 

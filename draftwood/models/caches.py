@@ -11,18 +11,17 @@ from draftwood.kernels.reference import Kernels, KeyValues, Norm
 
 @dataclass(frozen=True, slots=True)
 class AcceptedPaths:
-    """The verdict on a pass's tree nodes, roots included, in the order of `Batch.outputs`."""
+    """The accepted nodes below the roots, row by row and in order of depth."""
 
-    accepted: Tensor  # [nodes] bool
-    sources: Tensor  # [nodes] int32, the slot that each wrote
-    destinations: Tensor  # [nodes] int32: its place in the request's pages if accepted, else its source
+    sources: Tensor  # [nodes] int32, the scratch slot that each was verified in
+    destinations: Tensor  # [nodes] int32, the slot of its position in its request's pages
 
 
 class LayerCache(Protocol):
     """Verify a tree, then commit a path.
 
     Each kind has a `verify` method for its own layer's inputs. That makes a row's tokens up to the root permanent,
-    and holds the nodes below the root aside until `commit`. Whatever is not committed is forgotten by the next step.
+    and holds the nodes below the root aside by scratch slot. Whatever is not committed is forgotten by the next step.
     """
 
     bytes_per_token: int

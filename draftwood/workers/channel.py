@@ -37,14 +37,21 @@ class Channel:
         return decode(_read(self.socket, size))
 
     def has_message(self) -> bool:
-        poller = select.poll()
-        poller.register(self.socket, select.POLLIN)
-        return bool(poller.poll(0))
+        return self._is(select.POLLIN)
+
+    def has_room(self) -> bool:
+        """Whether a message of a few kilobytes can be sent without waiting."""
+        return self._is(select.POLLOUT)
 
     def close(self) -> None:
         with contextlib.suppress(OSError):
             self.socket.shutdown(socket.SHUT_RDWR)  # Wakes a thread that is reading.
         self.socket.close()
+
+    def _is(self, event: int) -> bool:
+        poller = select.poll()
+        poller.register(self.socket, event)
+        return bool(poller.poll(0))
 
 
 class Listener:
@@ -69,7 +76,7 @@ class Listener:
 
 def connect(address: Address, secret: bytes, timeout: float) -> Channel:
     connection = socket.create_connection(address, timeout)
-    select.select([connection], [], [], timeout)  # The listener may be busy before it gets round to us.
+    connection.recv(1, socket.MSG_PEEK)  # The listener may be busy for a while before it gets round to us.
     return _handshake(connection, secret, b"caller", b"listener")
 
 

@@ -1,8 +1,7 @@
-"""One rank's step: build flat tensors, then `forward`, `sample` and `commit`, then read the outcome."""
+"""One rank's step: build flat tensors, `forward`, `sample`, walk the trees, and `commit` the accepted paths."""
 
-import itertools
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -11,27 +10,35 @@ from torch import Tensor
 from draftwood.config import PAGE_SIZE
 from draftwood.drafters.base import RequestView
 from draftwood.kernels.group import Group
-from draftwood.kernels.layout import Batch, RowInput, build_batch, upload
+from draftwood.kernels.layout import Batch, RowInput, build_batch, slot_of, upload
 from draftwood.kernels.reference import Kernels
-from draftwood.messages import Row, Run, TokenScore
+from draftwood.messages import Row, Run
 from draftwood.models.base import Model
-from draftwood.tree import Source, TokenTree
+from draftwood.models.caches import AcceptedPaths
+from draftwood.tree import Source, TokenTree, walk
 from draftwood.workers.sampler import Sampler, SamplingBatch, Scores
-from draftwood.workers.walk import Forest, build_forest, walk
 
 
 @dataclass(frozen=True, slots=True)
-class StepInputs:
-    batch: Batch
-    sampling: SamplingBatch | None  # None if every row is an unfinished prompt.
-    forest: Forest | None  # None if every tree is a bare root.
+class PlacedTree:
+    """Where a row's tree lies in a pass."""
+
+    row: int
+    request: RequestView
+    tree: TokenTree
+    root_token: int  # Among the batch's tokens.
+    root_output: int  # Among its logits.
+    scratch: int  # Node n writes to the slot scratch + n. The root writes to the request's pages.
 
 
 @dataclass(frozen=True, slots=True)
-class StepResult:
+class Verdict:
+    """A step that is decided and not yet committed."""
+
     runs: tuple[Run, ...]
-    hidden: Tensor | None  # [tokens, taps, width]: each row's tokens, then its accepted nodes
     pass_seconds: float
+    paths: list[tuple[PlacedTree, list[int]]]
+    hidden: Tensor | None
 
 
 class StepRunner:
@@ -39,93 +46,81 @@ class StepRunner:
 
     def __init__(self, model: Model, kernels: Kernels, group: Group, num_pages: int, max_nodes: int) -> None:
         self._model, self._device = model, kernels.device
-        self._sampler = Sampler(kernels, group, model.head)
+        self.sampler = Sampler(kernels, group, model.head)
         self._first_scratch_slot = num_pages * PAGE_SIZE
+        self._max_nodes = max_nodes
         for cache in model.caches:
             cache.allocate(num_pages + -(-max_nodes // PAGE_SIZE))
 
-    def run(
-        self,
-        rows: Sequence[Row],
-        requests: Sequence[RequestView],
-        trees: Sequence[TokenTree | None],
-        taps: Sequence[int] = (),
-    ) -> StepResult:
-        inputs = self.prepare(rows, requests, trees)
+    def verify(
+        self, rows: Sequence[Row], requests: Sequence[RequestView], trees: Sequence[TokenTree | None], taps: Sequence[int]
+    ) -> Verdict:
+        batch, placed = self.lay_out(rows, requests, trees)
+        sampling = self.sampler.prepare([(place.request, place.tree) for place in placed]) if placed else None
         began = time.perf_counter()
-        logits, hidden = self.forward(inputs.batch, taps)
+        logits, hidden = self.forward(batch, taps)
         pass_seconds = time.perf_counter() - began
-        if inputs.sampling is None:
-            return StepResult((Run(),) * len(rows), hidden, pass_seconds)
 
-        tokens, scores = self.sample(logits, inputs.sampling)
-        accepted = self.commit(inputs.batch, inputs.forest, tokens).tolist() if inputs.forest else [True] * len(tokens)
-        runs = _read_runs(requests, trees, tokens.tolist(), accepted, scores)
-        if hidden is not None:
-            kept = np.ones(len(hidden), bool)
-            kept[inputs.batch.outputs.tolist()] = accepted
-            hidden = hidden[upload(np.flatnonzero(kept), np.int64, self._device)]
-        return StepResult(runs, hidden, pass_seconds)
+        runs, paths = [Run()] * len(rows), []
+        if sampling:
+            tokens, scores = self.sample(logits, sampling)
+            drawn, scored = tokens.tolist(), scores.read() if scores else {}
+            for place in placed:
+                tree, root = place.tree, place.root_output
+                path = walk(tree, drawn[root : root + len(tree)])
+                paths.append((place, path))
+                runs[place.row] = Run(
+                    tuple(drawn[root + node] for node in path),
+                    (*(tree.sources[node] for node in path[1:]), Source.TARGET),
+                    len(tree) - 1,
+                    tuple(scored[root + node] for node in path if root in scored),
+                )
+        return Verdict(tuple(runs), pass_seconds, paths, hidden)
 
-    def prepare(
-        self, rows: Sequence[Row], requests: Sequence[RequestView], trees: Sequence[TokenTree | None]
-    ) -> StepInputs:
-        inputs: list[RowInput] = []
-        outputs: list[int] = []
-        count, scratch = 0, self._first_scratch_slot
-        for row, request, tree in zip(rows, requests, trees, strict=True):
-            tokens = request.tokens[row.start : row.end]
-            count += len(tokens)
-            if tree is None:
-                inputs.append(RowInput(request.pages, row.start, tokens))
-                continue
-            paths = [[scratch + node - 1 for node in path] for path in tree.paths()[1:]]
-            inputs.append(RowInput(request.pages, row.start, tokens, tree.tokens[1:], paths))
-            outputs += range(count - 1, count + len(paths))
-            count, scratch = count + len(paths), scratch + len(paths)
-
-        sampled = [(request, tree) for request, tree in zip(requests, trees, strict=True) if tree is not None]
-        return StepInputs(
-            build_batch(inputs, outputs, self._device),
-            self._sampler.prepare(sampled) if sampled else None,
-            build_forest(sampled, self._device) if len(outputs) > len(sampled) else None,
-        )
+    def settle(self, verdict: Verdict) -> Tensor | None:
+        """Commit the paths. Returns hidden states [tokens, taps, width]: each row's tokens, then its accepted nodes."""
+        sources, destinations = [], []
+        for place, path in verdict.paths:
+            for position, node in enumerate(path[1:], len(place.request.tokens)):
+                sources.append(place.scratch + node)
+                destinations.append(slot_of(place.request.pages, position))
+        if sources:
+            self.commit(AcceptedPaths(*(upload(slots, np.int32, self._device) for slots in (sources, destinations))))
+        if verdict.hidden is None:
+            return None
+        kept = np.ones(len(verdict.hidden), bool)
+        for place, path in verdict.paths:
+            kept[place.root_token : place.root_token + len(place.tree)] = False
+            kept[[place.root_token + node for node in path]] = True
+        return verdict.hidden[upload(np.flatnonzero(kept), np.int64, self._device)]
 
     def forward(self, batch: Batch, taps: Sequence[int]) -> tuple[Tensor, Tensor | None]:
         return self._model.forward(batch, taps)
 
     def sample(self, logits: Tensor, sampling: SamplingBatch) -> tuple[Tensor, Scores | None]:
-        return self._sampler.sample(logits, sampling)
+        return self.sampler.sample(logits, sampling)
 
-    def commit(self, batch: Batch, forest: Forest, tokens: Tensor) -> Tensor:
-        """Make the accepted paths permanent, and say which nodes lie on them."""
-        paths = walk(batch, forest, tokens)
+    def commit(self, paths: AcceptedPaths) -> None:
         for cache in self._model.caches:
             cache.commit(paths)
-        return paths.accepted
 
-
-def _read_runs(
-    requests: Sequence[RequestView],
-    trees: Sequence[TokenTree | None],
-    tokens: list[int],
-    accepted: list[bool],
-    scores: Scores | None,
-) -> tuple[Run, ...]:
-    unread: Iterator[tuple[float, list[int], list[float]]] = iter(())
-    if scores:
-        unread = zip(scores.chosen.tolist(), scores.top_tokens.tolist(), scores.top.tolist(), strict=True)
-    runs, first = [], 0
-    for request, tree in zip(requests, trees, strict=True):
-        if tree is None:
-            runs.append(Run())
-            continue
-        path = [node for node in range(len(tree)) if accepted[first + node]]
-        path_scores: tuple[TokenScore, ...] = ()
-        if (k := request.sampling.top_logprobs) is not None:
-            by_node = [TokenScore(p, tuple(t[:k]), tuple(top[:k])) for p, t, top in itertools.islice(unread, len(tree))]
-            path_scores = tuple(by_node[node] for node in path)
-        sources = (*(tree.sources[node] for node in path[1:]), Source.TARGET)
-        runs.append(Run(tuple(tokens[first + node] for node in path), sources, len(tree) - 1, path_scores))
-        first += len(tree)
-    return tuple(runs)
+    def lay_out(
+        self, rows: Sequence[Row], requests: Sequence[RequestView], trees: Sequence[TokenTree | None]
+    ) -> tuple[Batch, list[PlacedTree]]:
+        inputs: list[RowInput] = []
+        placed: list[PlacedTree] = []
+        outputs: list[int] = []
+        count, scratch = 0, self._first_scratch_slot - 1
+        for index, (row, request, tree) in enumerate(zip(rows, requests, trees, strict=True)):
+            tokens = request.tokens[row.start : row.end]
+            count += len(tokens)
+            if tree is None:
+                inputs.append(RowInput(request.pages, row.start, tokens))
+                continue
+            paths = [[scratch + node for node in path] for path in tree.paths()[1:]]
+            inputs.append(RowInput(request.pages, row.start, tokens, tree.tokens[1:], paths))
+            placed.append(PlacedTree(index, request, tree, count - 1, len(outputs), scratch))
+            outputs += range(count - 1, count + len(paths))
+            count, scratch = count + len(paths), scratch + len(paths)
+        assert len(outputs) - len(placed) <= self._max_nodes
+        return build_batch(inputs, outputs, self._device), placed

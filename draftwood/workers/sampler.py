@@ -1,6 +1,6 @@
 """Draws the target's token at every tree node, once for the whole group."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -12,6 +12,7 @@ from draftwood.kernels.draws import build_draw, build_filters
 from draftwood.kernels.group import Group
 from draftwood.kernels.layout import upload
 from draftwood.kernels.reference import Draw, Filters, Kernels
+from draftwood.messages import TokenScore
 from draftwood.models.layers import VocabularyTable
 from draftwood.tree import TokenTree
 from draftwood.workers.edits import Edits, build_edits
@@ -24,16 +25,21 @@ class SamplingBatch:
     draw: Draw
     edits: Edits | None
     filtered: tuple[Tensor, Filters] | None  # Nodes, and their filters.
-    scored: tuple[Tensor, int] | None  # Nodes that report logprobs, and the most alternatives that any wants.
+    scored: tuple[Tensor, Mapping[int, int]] | None  # Nodes that report logprobs, and `Scores.wanted`.
 
 
 @dataclass(frozen=True, slots=True)
 class Scores:
     """Log probabilities at the scored nodes."""
 
+    wanted: Mapping[int, int]  # Node -> how many alternatives its request reports.
     chosen: Tensor  # [scored]
     top: Tensor  # [scored, alternatives]
     top_tokens: Tensor  # [scored, alternatives]
+
+    def read(self) -> dict[int, TokenScore]:
+        rows = zip(self.wanted.items(), self.chosen.tolist(), self.top_tokens.tolist(), self.top.tolist(), strict=True)
+        return {node: TokenScore(p, tuple(tokens[:k]), tuple(top[:k])) for (node, k), p, tokens, top in rows}
 
 
 class Sampler:
@@ -50,7 +56,7 @@ class Sampler:
             build_draw(samplings, positions, device),
             build_edits(rows, self._head.tokens, device),
             (upload([*filtered], np.int64, device), build_filters([*filtered.values()], device)) if filtered else None,
-            (upload([*scored], np.int64, device), max(scored.values())) if scored else None,
+            (upload([*scored], np.int64, device), scored) if scored else None,
         )
 
     def sample(self, logits: Tensor, batch: SamplingBatch) -> tuple[Tensor, Scores | None]:
@@ -66,10 +72,10 @@ class Sampler:
         tokens = self._agree(scores, tokens)
         if raw is None or batch.scored is None:
             return tokens, None
-        nodes, alternatives = batch.scored
+        nodes, wanted = batch.scored
         logprobs = raw.log_softmax(dim=1)
-        top, top_tokens = logprobs.topk(min(alternatives, logprobs.shape[1]), dim=1)
-        return tokens, Scores(logprobs.gather(1, tokens[nodes, None].long())[:, 0], top, top_tokens)
+        top, top_tokens = logprobs.topk(min(max(wanted.values()), logprobs.shape[1]), dim=1)
+        return tokens, Scores(wanted, logprobs.gather(1, tokens[nodes, None].long())[:, 0], top, top_tokens)
 
     def _agree(self, scores: Tensor, tokens: Tensor) -> Tensor:
         """The best of each rank's best [nodes, 1]. All ranks decide from the same gathered bits, so none can differ."""

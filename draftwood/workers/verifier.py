@@ -46,15 +46,16 @@ class Verifier:
 
     def _step(self, plan: StepPlan) -> None:
         requests = self._mirror.apply(plan)
-        trees, draft_seconds = self._settle_trees(plan, requests)
-        result = self._runner.run(plan.rows, requests, trees, self._taps if plan.send_hidden else ())
+        trees, draft_seconds = self._adopt_trees(plan, requests)
+        verdict = self._runner.verify(plan.rows, requests, trees, self._taps if plan.send_hidden else ())
+        outcome = StepOutcome(plan.epoch, plan.step, verdict.runs, verdict.pass_seconds + draft_seconds)
         if self._leads:
-            outcome = StepOutcome(plan.epoch, plan.step, result.runs, result.pass_seconds + draft_seconds)
-            self._controller.send(outcome)
-            if self._wiring.link and result.hidden is not None:
-                self._wiring.link.send(outcome, result.hidden)
+            self._controller.send(outcome)  # Before the commit, which then overlaps the controller's work.
+        hidden = self._runner.settle(verdict)
+        if self._wiring.link and hidden is not None:
+            self._wiring.link.send(outcome, hidden)
 
-    def _settle_trees(
+    def _adopt_trees(
         self, plan: StepPlan, requests: Sequence[RequestView]
     ) -> tuple[Sequence[TokenTree | None], float]:
         """The trees that every rank verifies, and the drafter's time in its model."""

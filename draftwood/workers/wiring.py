@@ -13,7 +13,7 @@ import torch.distributed as dist
 from draftwood.kernels.group import Group, TorchGroup
 from draftwood.messages import Hello
 from draftwood.workers.channel import Address, Channel, Listener, connect
-from draftwood.workers.link import Link, process_link
+from draftwood.workers.link import Link, ProcessLink
 from draftwood.workers.store import RemoteStore, serve_store
 
 # Every process has started before any of them waits, so this covers a slow machine and nothing else.
@@ -102,7 +102,7 @@ def _link(channel: Channel, store: Any, side: int, host: str, topology: Topology
     groups = [_backend(dist.PrefixStore(way, store), side, 2, host, device, _LINK_TIMEOUT) for way in ("down", "up")]
     for group in groups:  # NCCL connects on first use, which must not fall inside a step's deadline.
         (group.recv if side else group.send)([torch.zeros(1, device=device)], 1 - side, 0).wait()
-    return process_link(channel, groups[side], groups[1 - side], device)
+    return ProcessLink(channel, groups[side], groups[1 - side], device)
 
 
 def _backend(store: Any, rank: int, size: int, host: str, device: torch.device, timeout: timedelta) -> Any:

@@ -204,7 +204,7 @@ void move(const struct cache *c, const int32_t *sources, const int32_t *destinat
     size_t size = item_bytes(c->format);
     for (int n = 0; n < count; n++) {
         int from = sources[n], to = destinations[n];
-        for (int head = 0; from != to && head < c->heads; head++) {
+        for (int head = 0; head < c->heads; head++) {
             memcpy(value_at(c, to, head), value_at(c, from, head), c->dim * size);
             const char *source = key_page(c, from / PAGE, head) + from % PAGE * size;
             char *destination = key_page(c, to / PAGE, head) + to % PAGE * size;
