@@ -1,14 +1,15 @@
 """The records that cross processes, and their msgpack encoding. Decoding can build these types and no other."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
 from typing import Any, TypeVar, dataclass_transform
 
 import msgpack
 
+from draftwood.requests import Choice, Delta, Logprob, Result, Speculation
 from draftwood.tree import TokenTree
 
 _T = TypeVar("_T")
-_TYPES: list[Any] = [TokenTree]
+_TYPES: list[Any] = [TokenTree, Choice, Delta, Logprob, Result, Speculation]
 
 
 @dataclass_transform(frozen_default=True)
@@ -58,7 +59,7 @@ class Ready:
 
 @_record
 class Failure:
-    """A worker's last words."""
+    """The last words of a worker to the controller, or of the controller to a client."""
 
     message: str
     is_config_error: bool
@@ -190,7 +191,23 @@ class TensorHeader:
     content: bytes | None
 
 
+@_record
+class News:
+    """For a client: request ids with their deltas."""
+
+    deltas: tuple[tuple[str, Delta], ...]
+
+
+@_record
+class Notice:
+    """A warning for a client's log."""
+
+    message: str
+
+
 _TAGS = {cls: tag for tag, cls in enumerate(_TYPES)}
+# msgpack has one kind of array, which is read as a tuple. These fields are declared as lists.
+_LIST_FIELDS = [[i for i, field in enumerate(fields(cls)) if str(field.type).startswith("list[")] for cls in _TYPES]
 
 
 def _flatten(record: Any) -> dict[int, list[Any]]:
@@ -199,6 +216,10 @@ def _flatten(record: Any) -> dict[int, list[Any]]:
 
 def _rebuild(pairs: Any) -> Any:
     ((tag, values),) = pairs
+    values = list(values)
+    for index in _LIST_FIELDS[tag]:
+        if values[index] is not None:
+            values[index] = list(values[index])
     return _TYPES[tag](*values)
 
 

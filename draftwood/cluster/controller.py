@@ -12,7 +12,7 @@ from draftwood.cluster.budget import BudgetPolicy
 from draftwood.cluster.capacity import count_pages
 from draftwood.cluster.crew import Crew, Executor, Rank
 from draftwood.cluster.intake import Intake
-from draftwood.cluster.outbox import Event, Outbox, Ticket
+from draftwood.cluster.outbox import Outbox, Ticket
 from draftwood.cluster.pages import PagePool
 from draftwood.cluster.scheduler import Scheduler
 from draftwood.config import PAGE_SIZE
@@ -20,6 +20,7 @@ from draftwood.errors import DraftwoodError, EngineError, QueueFullError
 from draftwood.messages import Allocate, Budget, Loaded
 from draftwood.requests import Request
 from draftwood.workers.blueprint import Blueprint
+from draftwood.workers.channel import Address, Listener
 
 
 class Controller:
@@ -33,7 +34,8 @@ class Controller:
     def __init__(self, blueprint: Blueprint, make_executor: Callable[[Blueprint], Executor]) -> None:
         self._blueprint, self._executor = blueprint, make_executor(blueprint)
         self._crew = Crew(blueprint.config.watchdog_timeout)
-        self._outbox = Outbox()
+        self._outbox = Outbox(lambda entry: self._scheduler.abort(entry))
+        self._clients: set[asyncio.Task[None]] = set()
         self._has_work = asyncio.Event()
         self._life: asyncio.Task[None] | None = None
         self._decode_timing = {"steps": 0, "seconds": 0.0, "pass_seconds": 0.0}
@@ -52,6 +54,14 @@ class Controller:
                 self._life.cancel()
             await asyncio.wait([self._life])
 
+    async def invite(self, client: str) -> tuple[Address, bytes]:
+        """Where a client connects to hear of its requests, and the secret that admits it."""
+        self._require_alive()
+        listener = Listener(self._executor.host)
+        self._clients.add(task := asyncio.create_task(self._outbox.serve(client, listener)))
+        task.add_done_callback(self._clients.discard)
+        return listener.address, listener.secret
+
     async def submit(self, client: str, requests: Sequence[Request]) -> None:
         """Queue all of these, or none."""
         self._require_alive()
@@ -60,19 +70,15 @@ class Controller:
         load = len(scheduler.running) + len(scheduler.waiting) + sum(len(answers) for answers, _ in opened)
         if config.max_queued_requests and load > config.max_running_requests + config.max_queued_requests:
             raise QueueFullError(
-                f"More than {config.max_queued_requests} requests would wait; try later, or raise --max-queued-requests."
+                f"Over {config.max_queued_requests} requests would wait; try later, or raise --max-queued-requests."
             )
         for request, (answers, seed) in zip(requests, opened, strict=True):
             self._outbox.open(Ticket(client, request.id, request.stream, seed, [scheduler.add(a) for a in answers]))
         self._has_work.set()
 
-    async def fetch(self, client: str) -> list[Event]:
-        return await self._outbox.fetch(client)
-
     async def abort(self, request_ids: Sequence[str]) -> None:
         for request_id in request_ids:
-            for entry in self._outbox.close(request_id):
-                self._scheduler.abort(entry)
+            self._outbox.abort(request_id)
 
     async def set_speculation(self, changes: dict[str, Any]) -> None:
         self._require_alive()
@@ -155,7 +161,6 @@ class Controller:
         plan = scheduler.plan()
         only_decodes = all(entry.decodes for entry in scheduler.running.values())
         outcome = await self._crew.run(plan)
-        # Clients are woken only at the next await, by which time the next plan is on its way.
         for entry, delta in scheduler.commit(plan, outcome):
             self._outbox.deliver(entry, delta)
         if only_decodes:

@@ -16,6 +16,8 @@ Rank = int | None  # None is the drafter.
 class Executor(Protocol):
     """Puts the workers somewhere. It is a transport: the same loops run behind every one."""
 
+    host: str  # The address at which others reach the controller.
+
     async def start(self) -> dict[Rank, socket.socket]:
         """Start every worker, and return a connection to each."""
 

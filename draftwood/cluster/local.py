@@ -19,6 +19,8 @@ _JOIN_SECONDS = 30.0  # A thread cannot be killed, so it gets time to finish its
 
 
 class LocalExecutor:
+    host = "127.0.0.1"
+
     def __init__(self, blueprint: Blueprint) -> None:
         self._blueprint = blueprint
         self._threads: list[threading.Thread] = []

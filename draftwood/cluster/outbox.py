@@ -1,14 +1,21 @@
-"""Open requests, and the events that wait for their clients to fetch them."""
+"""Open requests, and the sockets on which their clients hear of them.
+
+Events do not go through Ray: a call for each step took 3.7 ms of processor time from the ranks' cores.
+"""
 
 import asyncio
+import contextlib
 from collections import defaultdict
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 
 from draftwood.cluster.scheduler import Entry
 from draftwood.errors import DraftwoodError
+from draftwood.messages import Failure, News, Notice, Ready
 from draftwood.requests import Delta, Result
+from draftwood.workers.channel import Listener, frame
 
-Event = tuple[str, Delta] | str  # A request's id with its news, or a warning for the client's log.
+_CONNECT_SECONDS = 60.0
 
 
 @dataclass(frozen=True, slots=True)
@@ -21,56 +28,72 @@ class Ticket:
 
 
 class Outbox:
-    """A client fetches all its events with one call, so a slow one gets larger batches and holds up nobody."""
+    """Writing never waits, so a slow client holds up nobody."""
 
-    def __init__(self) -> None:
+    def __init__(self, abort: Callable[[Entry], None]) -> None:
+        self._abort = abort
         self._by_request: dict[str, Ticket] = {}
         self._by_entry: dict[Entry, Ticket] = {}
-        self._events: defaultdict[str, list[Event]] = defaultdict(list)
-        self._signals: defaultdict[str, asyncio.Event] = defaultdict(asyncio.Event)
+        self._clients: dict[str, asyncio.StreamWriter] = {}
+        self._unsent: defaultdict[str, list[tuple[str, Delta]]] = defaultdict(list)
         self.error: DraftwoodError | None = None
+
+    async def serve(self, client: str, listener: Listener) -> None:
+        """Admit a client, and abort its requests once it is gone."""
+        with contextlib.suppress(OSError):
+            with contextlib.closing(listener):
+                channel = await asyncio.to_thread(listener.accept, _CONNECT_SECONDS)
+            reader, writer = await asyncio.open_connection(sock=channel.socket)
+            self._clients[client] = writer
+            with contextlib.closing(writer):
+                writer.write(frame(Ready()))
+                if not self.error:
+                    await reader.read(1)
+        self._clients.pop(client, None)
+        for ticket in [ticket for ticket in self._by_request.values() if ticket.client == client]:
+            self.abort(ticket.request_id)
 
     def open(self, ticket: Ticket) -> None:
         self._by_request[ticket.request_id] = ticket
         self._by_entry |= dict.fromkeys(ticket.entries, ticket)
+        if ticket.client not in self._clients:
+            self.abort(ticket.request_id)
 
-    def close(self, request_id: str) -> list[Entry]:
-        """Forget a request, and return its entries if it was still open."""
-        ticket = self._by_request.pop(request_id, None)
-        entries = ticket.entries if ticket else []
-        for entry in entries:
-            self._by_entry.pop(entry, None)
-        return entries
+    def abort(self, request_id: str) -> None:
+        if ticket := self._by_request.pop(request_id, None):
+            for entry in ticket.entries:
+                if self._by_entry.pop(entry, None):
+                    self._abort(entry)
 
     def deliver(self, entry: Entry, delta: Delta) -> None:
         ticket = self._by_entry[entry]
         if delta.finish_reason:
             del self._by_entry[entry]
             if not any(sibling in self._by_entry for sibling in ticket.entries):
-                choices, first = [e.answer.choice() for e in self.close(ticket.request_id)], ticket.entries[0]
+                del self._by_request[ticket.request_id]
+                choices, first = [sibling.answer.choice() for sibling in ticket.entries], ticket.entries[0]
                 result = Result(choices, first.answer.num_prompt_tokens, first.cached_tokens or 0, ticket.seed)
                 delta = replace(delta, result=result)
         if ticket.stream or delta.result:
-            self._post(ticket.client, (ticket.request_id, delta))
+            if not self._unsent:  # Sent at the loop's next turn, once the next plan is on its way.
+                asyncio.get_running_loop().call_soon(self._flush)
+            self._unsent[ticket.client].append((ticket.request_id, delta))
 
     def warn(self, message: str) -> None:
-        for client in self._signals:
-            self._post(client, message)
+        for writer in self._clients.values():
+            writer.write(frame(Notice(message)))
 
     def fail(self, error: DraftwoodError) -> None:
-        """From now on, a client that has fetched its events gets this error."""
+        """Tell every client, and hang up."""
         self.error = self.error or error
-        for signal in self._signals.values():
-            signal.set()
+        self._flush()
+        while self._clients:
+            _, writer = self._clients.popitem()
+            writer.write(frame(Failure(str(self.error), is_config_error=False)))
+            writer.close()
 
-    async def fetch(self, client: str) -> list[Event]:
-        while client not in self._events:
-            if self.error:
-                raise self.error
-            self._signals[client].clear()
-            await self._signals[client].wait()
-        return self._events.pop(client)
-
-    def _post(self, client: str, event: Event) -> None:
-        self._events[client].append(event)
-        self._signals[client].set()
+    def _flush(self) -> None:
+        while self._unsent:
+            client, deltas = self._unsent.popitem()
+            if writer := self._clients.get(client):
+                writer.write(frame(News(tuple(deltas))))

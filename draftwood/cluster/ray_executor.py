@@ -3,7 +3,6 @@
 import asyncio
 import contextlib
 import functools
-import secrets
 import socket
 from concurrent.futures import Future
 from typing import Any
@@ -61,19 +60,19 @@ class RayExecutor:
     def __init__(self, group: Any, placement: Placement, blueprint: Blueprint) -> None:
         self._group, self._placement, self._blueprint = group, placement, blueprint
         self._actors: dict[Rank, Any] = {}
+        self.host: str = ray.util.get_node_ip_address()
 
     async def start(self) -> dict[Rank, socket.socket]:
         for rank, seat in self._placement.workers.items():
             actor = ray.remote(WorkerActor).options(**_seated(self._group, seat))
             self._actors[rank] = actor.remote(self._blueprint, rank, self._placement.links_gpus)
-        secret = secrets.token_bytes(32)
         try:
             # Waiting for all of them here finds one that cannot start, before the others wait for it.
             async with asyncio.timeout(_START_SECONDS):
                 meetings = await asyncio.gather(*(actor.meeting.remote() for actor in self._actors.values()))
-            with contextlib.closing(Listener(ray.util.get_node_ip_address(), secret)) as listener:
+            with contextlib.closing(Listener(self.host)) as listener:
                 for actor in self._actors.values():
-                    actor.run.remote(listener.address, secret, meetings[0])
+                    actor.run.remote(listener.address, listener.secret, meetings[0])
                 return dict([await asyncio.to_thread(_greet, listener) for _ in self._actors])
         except (RayError, OSError) as error:
             raise _did_not_start("A worker", error) from None

@@ -9,12 +9,16 @@ from concurrent.futures import Future
 
 from draftwood.cluster.head import Head
 from draftwood.errors import DraftwoodError, EngineError
+from draftwood.messages import Failure, Notice
 from draftwood.requests import Delta, Request
+from draftwood.workers.channel import connect
 
 logger = logging.getLogger("draftwood")
 
-News = tuple[str, Delta] | DraftwoodError
-Sink = Callable[[News], object]
+_CONNECT_SECONDS = 30.0
+
+Event = tuple[str, Delta] | DraftwoodError
+Sink = Callable[[Event], object]
 
 
 class Dispatcher:
@@ -22,6 +26,14 @@ class Dispatcher:
         self._head, self._client = head, uuid.uuid4().hex
         self._sinks: dict[str, Sink] = {}
         self._error: DraftwoodError | None = None
+        address, secret = head.call("invite", self._client).result()
+        try:
+            self._channel = connect(address, secret, _CONNECT_SECONDS)
+            self._channel.receive()  # From here on, the controller knows this client.
+        except OSError as error:
+            raise EngineError(
+                f"Cannot reach the controller at {address} ({error}); run on a node of its cluster."
+            ) from None
         threading.Thread(target=self._pump, name="draftwood-events", daemon=True).start()
 
     @contextlib.contextmanager
@@ -50,15 +62,17 @@ class Dispatcher:
             self._head.call("abort", request_ids)
 
     def _pump(self) -> None:
-        try:
-            while True:
-                for event in self._head.call("fetch", self._client).result():
-                    if isinstance(event, str):
-                        logger.warning(event)
-                    elif sink := self._sinks.pop(event[0], None) if event[1].result else self._sinks.get(event[0]):
-                        sink(event)
-        except DraftwoodError as error:
-            self.fail(error)
+        cause = "The controller is gone. It may have been killed, for instance for lack of memory; start a new engine."
+        with contextlib.closing(self._channel), contextlib.suppress(OSError):
+            while not isinstance(message := self._channel.receive(), Failure):
+                if isinstance(message, Notice):
+                    logger.warning(message.message)
+                    continue
+                for request_id, delta in message.deltas:
+                    if sink := self._sinks.pop(request_id, None) if delta.result else self._sinks.get(request_id):
+                        sink((request_id, delta))
+            cause = message.message
+        self.fail(EngineError(cause))
 
 
 def _pass_on_refusal(submission: Future[None], sink: Sink) -> None:

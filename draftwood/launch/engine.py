@@ -12,7 +12,7 @@ from typing import Any, Self, overload
 from draftwood.cluster.head import open_head
 from draftwood.config import EngineConfig
 from draftwood.errors import ConfigError, DraftwoodError, EngineError, RequestError
-from draftwood.launch.dispatcher import Dispatcher, News
+from draftwood.launch.dispatcher import Dispatcher, Event
 from draftwood.launch.prompts import Messages, Prompt, build_requests, is_batch, is_conversation
 from draftwood.requests import Delta, Request, Result
 
@@ -30,10 +30,9 @@ class Engine:
         logger.setLevel(self.config.log_level.upper())
         with contextlib.ExitStack() as resources:
             self._head, blueprint = resources.enter_context(open_head(self.config))
-            drafter = blueprint.drafter.name if blueprint.drafter else "nothing"
-            logger.info(
-                f"Loading {self.config.model} at TP={self.config.tp_size} on {blueprint.device}, drafting with {drafter}."
-            )
+            where = f"at TP={self.config.tp_size} on {blueprint.device}"
+            drafts = f"with {blueprint.drafter.name} drafts" if blueprint.drafter else "without drafts"
+            logger.info(f"Loading {self.config.model} {where}, {drafts}.")
             for warning in self._head.call("start").result():
                 logger.warning(warning)
             self._dispatcher = Dispatcher(self._head)
@@ -113,7 +112,7 @@ class Engine:
         return _in_order(given, requests, dict([event async for event in self._arun(requests)]))
 
     def _run(self, requests: list[Request]) -> Generator[tuple[str, Delta], None, None]:
-        inbox: queue.SimpleQueue[News] = queue.SimpleQueue()
+        inbox: queue.SimpleQueue[Event] = queue.SimpleQueue()
         with self._dispatcher.submitted(requests, inbox.put):
             unfinished = len(requests)
             while unfinished:
@@ -122,11 +121,11 @@ class Engine:
                 yield event
 
     async def _arun(self, requests: list[Request]) -> AsyncGenerator[tuple[str, Delta], None]:
-        loop, inbox = asyncio.get_running_loop(), asyncio.Queue[News]()
+        loop, inbox = asyncio.get_running_loop(), asyncio.Queue[Event]()
 
-        def sink(news: News) -> None:
+        def sink(event: Event) -> None:
             with contextlib.suppress(RuntimeError):  # The caller's loop has closed.
-                loop.call_soon_threadsafe(inbox.put_nowait, news)
+                loop.call_soon_threadsafe(inbox.put_nowait, event)
 
         with self._dispatcher.submitted(requests, sink):
             unfinished = len(requests)
@@ -142,10 +141,10 @@ def _streamed(prompt: Any, fields: dict[str, Any]) -> list[Request]:
     return build_requests([prompt], fields, chat=is_conversation(prompt), stream=True)
 
 
-def _unwrap(news: News) -> tuple[str, Delta]:
-    if isinstance(news, DraftwoodError):
-        raise type(news)(*news.args)  # A copy, since many callers may get the same error.
-    return news
+def _unwrap(event: Event) -> tuple[str, Delta]:
+    if isinstance(event, DraftwoodError):
+        raise type(event)(*event.args)  # A copy, since many callers may get the same error.
+    return event
 
 
 def _in_order(given: Any, requests: list[Request], last_deltas: dict[str, Delta]) -> Any:

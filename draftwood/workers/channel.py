@@ -57,9 +57,9 @@ class Channel:
 class Listener:
     """Accepts those who prove that they know the secret. Nothing from a peer is decoded before that."""
 
-    def __init__(self, host: str, secret: bytes) -> None:
+    def __init__(self, host: str) -> None:
         self._socket = socket.create_server((host, 0), family=socket.AF_INET6 if ":" in host else socket.AF_INET)
-        self._secret = secret
+        self.secret = secrets.token_bytes(32)
         self.address: Address = self._socket.getsockname()[:2]
 
     def accept(self, timeout: float) -> Channel:
@@ -68,7 +68,7 @@ class Listener:
             self._socket.settimeout(max(deadline - time.monotonic(), 0.001))
             connection, _ = self._socket.accept()
             with contextlib.suppress(OSError):
-                return _handshake(connection, self._secret, b"listener", b"caller")
+                return _handshake(connection, self.secret, b"listener", b"caller")
 
     def close(self) -> None:
         self._socket.close()

@@ -53,7 +53,11 @@ class StepRunner:
             cache.allocate(num_pages + -(-max_nodes // PAGE_SIZE))
 
     def verify(
-        self, rows: Sequence[Row], requests: Sequence[RequestView], trees: Sequence[TokenTree | None], taps: Sequence[int]
+        self,
+        rows: Sequence[Row],
+        requests: Sequence[RequestView],
+        trees: Sequence[TokenTree | None],
+        taps: Sequence[int],
     ) -> Verdict:
         batch, placed = self.lay_out(rows, requests, trees)
         sampling = self.sampler.prepare([(place.request, place.tree) for place in placed]) if placed else None

@@ -55,9 +55,7 @@ class Verifier:
         if self._wiring.link and hidden is not None:
             self._wiring.link.send(outcome, hidden)
 
-    def _adopt_trees(
-        self, plan: StepPlan, requests: Sequence[RequestView]
-    ) -> tuple[Sequence[TokenTree | None], float]:
+    def _adopt_trees(self, plan: StepPlan, requests: Sequence[RequestView]) -> tuple[Sequence[TokenTree | None], float]:
         """The trees that every rank verifies, and the drafter's time in its model."""
         roots = tuple(
             TokenTree.root(request.tokens[-1]) if row.end == len(request.tokens) else None

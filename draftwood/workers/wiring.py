@@ -1,7 +1,6 @@
 """A worker's connections, and how separate processes set them up."""
 
 import contextlib
-import secrets
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from datetime import timedelta
@@ -57,9 +56,8 @@ class Host:
     """Rank 0's side of the meeting."""
 
     def __init__(self, host: str) -> None:
-        secret = secrets.token_bytes(32)
-        self._host, self._listener = host, Listener(host, secret)
-        self.meeting = Meeting(self._listener.address, secret)
+        self._host, self._listener = host, Listener(host)
+        self.meeting = Meeting(self._listener.address, self._listener.secret)
 
     def wire(self, topology: Topology) -> Wiring:
         group_store, link_store = dist.HashStore(), dist.HashStore()
