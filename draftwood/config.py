@@ -19,7 +19,7 @@ def flag(name: str) -> str:
     return "--" + name.replace("_", "-")
 
 
-def value_type(setting: Field[Any]) -> type:
+def value_type(setting: Field[Any]) -> Any:
     """A setting's type, without its `| None`."""
     return (typing.get_args(setting.type) or (setting.type,))[0]
 

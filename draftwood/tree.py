@@ -44,6 +44,8 @@ class TokenTree:
 
     def take(self, nodes: Sequence[int]) -> "TokenTree":
         """The tree of these nodes, in this order, which must put each after its parent."""
+        if list(nodes) == list(range(len(self))):
+            return self
         renumbered = {-1: -1} | {node: index for index, node in enumerate(nodes)}
         return TokenTree(
             tuple(self.tokens[node] for node in nodes),

@@ -44,7 +44,8 @@ class Controller:
         """Returns once the engine is ready, with the warnings that the user should see."""
         ready: asyncio.Future[list[str]] = asyncio.get_running_loop().create_future()
         self._life = asyncio.create_task(self._live(ready))
-        await asyncio.wait([ready, self._life], return_when=asyncio.FIRST_COMPLETED)
+        ends: list[asyncio.Future[Any]] = [ready, self._life]
+        await asyncio.wait(ends, return_when=asyncio.FIRST_COMPLETED)
         self._require_alive()
         return ready.result()
 

@@ -35,7 +35,7 @@ class WorkerActor:
         self._host = Host(ray.util.get_node_ip_address()) if rank == 0 else None
 
     def meeting(self) -> Meeting | None:
-        return self._host and self._host.meeting
+        return self._host.meeting if self._host else None
 
     def run(self, controller: Address, secret: bytes, meeting: Meeting) -> None:
         channel = connect(controller, secret, MEETING_SECONDS)

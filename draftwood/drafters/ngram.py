@@ -9,7 +9,7 @@ from draftwood.kernels.reference import Kernels
 from draftwood.messages import Budget
 from draftwood.tree import Candidates, Source, merge
 
-_LONGEST_MATCH = 12
+_LONGEST_MATCH = 24
 _RECENT = 16  # Occurrences examined for each suffix, which bounds a step's work however long the text.
 _SUFFIXES = (1, 2, 4)  # Lengths that are indexed. The longer ones reach old matches that the shorter have crowded out.
 
@@ -49,12 +49,12 @@ class NgramDrafter(Drafter):
         self._indexes: defaultdict[int, _Index] = defaultdict(_Index)
 
     def propose(self, rows: Sequence[DraftRow], budget: Budget) -> list[Candidates]:
-        return [self._grow(row.request, row.depth) for row in rows]
+        return [self._grow(row.request, row.depth, budget.min_worth) for row in rows]
 
     def release(self, request_id: int) -> None:
         self._indexes.pop(request_id, None)
 
-    def _grow(self, request: RequestView, depth: int) -> Candidates:
+    def _grow(self, request: RequestView, depth: int, min_worth: float) -> Candidates:
         tokens = request.tokens
         chains: dict[tuple[int, ...], Candidates] = {}
         for length, end in self._indexes[request.id].matches(tokens):
@@ -64,9 +64,13 @@ class NgramDrafter(Drafter):
                 continue
             worth, worths = 0.5 ** len(chains), []
             for matched in range(length, length + depth):
-                worth *= matched / (matched + 2)  # The longer a match has held, the likelier it holds once more.
+                worth *= matched / (matched + 4)  # The longer a match has held, the likelier it holds once more.
+                if worth < min_worth:
+                    break
                 worths.append(worth)
-            chains[continuation] = Candidates.chain(tokens[-1], continuation, worths, Source.NGRAM)
+            if not worths:  # Nor will any of the shorter matches be worth a node.
+                break
+            chains[continuation] = Candidates.chain(tokens[-1], continuation[: len(worths)], worths, Source.NGRAM)
             if len(chains) == self._width:
                 break
-        return merge(tokens[-1], chains.values())
+        return merge(tokens[-1], chains.values()) if chains else Candidates.root(tokens[-1])

@@ -22,7 +22,7 @@ from draftwood.tree import Candidates, Source, TokenTree
 
 # The target takes the argmax of its scores. The drafter's favourite is that argmax more often than its own softmax
 # says, so scores are sharpened before they are read as chances of acceptance.
-_SHARPNESS = 1.5
+_SHARPNESS = 1.2
 
 
 @dataclass(frozen=True, kw_only=True)

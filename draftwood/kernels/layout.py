@@ -41,6 +41,7 @@ class Batch:
     Causal attention and trees are both data in that form, so no kernel tells them apart.
     """
 
+    extents: tuple[tuple[int, int, int], ...]  # Each row's first token, end token and longest prefix, on the host.
     tokens: Tensor  # [tokens]
     positions: Tensor  # [tokens]
     slots: Tensor  # [tokens], where each writes its cache entry
@@ -49,7 +50,6 @@ class Batch:
     row_starts: Tensor  # [rows + 1]
     page_table: Tensor  # [rows, pages]
     outputs: Tensor  # [outputs], the tokens whose logits are wanted
-    extents: tuple[tuple[int, int, int], ...]  # Each row's first token, end token and longest prefix, on the host.
 
 
 def build_batch(rows: Sequence[RowInput], outputs: Sequence[int], device: torch.device) -> Batch:
@@ -78,5 +78,6 @@ def build_batch(rows: Sequence[RowInput], outputs: Sequence[int], device: torch.
         extents.append((first, len(tokens), end))
 
     row_starts = [0, *(last for _, last, _ in extents)]
-    arrays: list[ArrayLike] = [tokens, positions, slots, prefix_lengths, paths, row_starts, page_table, outputs]
-    return Batch(*(upload(array, np.int32, device) for array in arrays), extents=tuple(extents))  # type: ignore[misc]
+    arrays = (tokens, positions, slots, prefix_lengths, paths, row_starts, page_table, outputs)
+    tensors: list[Any] = [upload(array, np.int32, device) for array in arrays]
+    return Batch(tuple(extents), *tensors)

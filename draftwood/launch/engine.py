@@ -52,7 +52,7 @@ class Engine:
         self.shutdown()
 
     @overload
-    def generate(self, prompt: Prompt, **fields: Any) -> Result: ...  # type: ignore[overload-overlap]
+    def generate(self, prompt: Prompt, **fields: Any) -> Result: ...
     @overload
     def generate(self, prompt: Sequence[Prompt], **fields: Any) -> list[Result]: ...
     def generate(self, prompt: Any, **fields: Any) -> Result | list[Result]:

@@ -1,5 +1,6 @@
 """The model's tokenizer and chat template."""
 
+import functools
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -33,7 +34,7 @@ class Tokenizer:
 
 class PretrainedTokenizer(Tokenizer):
     def __init__(self, checkpoint: Checkpoint, chat_template: str | None, trust_remote_code: bool) -> None:
-        from transformers import AutoTokenizer  # Takes seconds, and only the controller needs it.
+        from transformers import AutoTokenizer, TokenizersBackend  # Takes seconds, and only the controller needs it.
 
         try:
             self._inner = AutoTokenizer.from_pretrained(checkpoint.small_files(), trust_remote_code=trust_remote_code)
@@ -41,6 +42,9 @@ class PretrainedTokenizer(Tokenizer):
             remedy = "pass --trust-remote-code" if "trust_remote_code" in str(error) else "set --tokenizer-path"
             cause = str(error).strip().partition("\n")[0]
             raise ConfigError(f"Cannot load the tokenizer of {checkpoint.name} ({cause}); {remedy}.") from None
+        self._decode = functools.partial(self._inner.decode, clean_up_tokenization_spaces=False)
+        if type(self._inner)._decode is TokenizersBackend._decode:  # Its wrappers cost more than the decoding.
+            self._decode = functools.partial(self._inner.backend_tokenizer.decode, skip_special_tokens=False)
         self._inner.chat_template = chat_template or self._inner.chat_template
         self.end_tokens = () if self._inner.eos_token_id is None else (self._inner.eos_token_id,)
         marked = {token for token, added in self._inner.added_tokens_decoder.items() if added.special}
@@ -56,7 +60,7 @@ class PretrainedTokenizer(Tokenizer):
         return self._inner.encode(text, add_special_tokens=isinstance(prompt, str), verbose=False)
 
     def decode(self, tokens: Sequence[int]) -> str:
-        return self._inner.decode(tokens, clean_up_tokenization_spaces=False)
+        return self._decode(tokens)
 
     def _render(self, chat: Chat) -> str:
         if not self._inner.chat_template:

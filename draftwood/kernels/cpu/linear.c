@@ -3,6 +3,9 @@
  * A matrix is a run of panels [in][2 * LANES], so reading it is one forward stream. A panel's two vectors are
  * neighbouring outputs, or the gate and up projections of the same outputs. In bfloat16 they share 32-bit words, and
  * a shift and a mask widen them. Each output is one chain of multiply-adds over the inputs, whatever the batch.
+ *
+ * Rows that fit one tile are bound by memory: spare registers then serve several distant panels at once, since a core
+ * reads a few streams faster than one. More rows are bound by arithmetic, and fetch the next panel behind it.
  */
 #include "pool.h"
 #include "simd.h"
@@ -10,7 +13,8 @@
 #define PANEL (2 * LANES)
 #define TILE_ROWS (LANES == 16 ? 12 : 6) /* As many accumulators as the registers hold. */
 #define BLOCK_BYTES (1 << 20)            /* Of inputs, that stay in cache while the weights stream past. */
-#define AHEAD 4096                       /* Bytes by which a lone tile's prefetching leads. */
+#define AHEAD 1024                       /* Bytes by which a stream's prefetching leads. */
+#define STREAMS(rows) MIN(4, TILE_ROWS / (rows))
 
 struct matrix {
     const char *weight;
@@ -43,34 +47,43 @@ INLINE void widen(const char *weights, int format, vec *first, vec *second) {
     }
 }
 
-INLINE void step(vec *first, vec *second, const float *x, const char *weights, const int rows, const int format) {
+INLINE void step(vec *sums, const float *x, const char *weights, const int rows, const int format) {
     vec a, b;
     widen(weights, format, &a, &b);
     UNROLL for (int r = 0; r < rows; r++) {
         vec input = splat(x[r]);
-        first[r] = add_product(first[r], input, a);
-        second[r] = add_product(second[r], input, b);
+        sums[2 * r] = add_product(sums[2 * r], input, a);
+        sums[2 * r + 1] = add_product(sums[2 * r + 1], input, b);
     }
 }
 
-/* sums[rows][2] = x [in][rows] times one panel. Meanwhile it prefetches from `ahead`, `pace` bytes for two inputs. */
-INLINE void multiply(vec *sums, const float *x, const char *weights, int in, const char *ahead, size_t pace,
-                     const int rows, const int format) {
-    vec first[TILE_ROWS], second[TILE_ROWS];
-    UNROLL for (int r = 0; r < rows; r++) first[r] = second[r] = splat(0);
-    for (int pairs = in / 2; pairs > 0; pairs--, ahead += pace) {
-        UNROLL for (size_t line = 0; line < 2 * step_bytes(format); line += 64) __builtin_prefetch(ahead + line, 0, 2);
-        UNROLL for (int i = 0; i < 2; i++, x += rows, weights += step_bytes(format))
-            step(first, second, x, weights, rows, format);
+/* out[streams][rows][2] = x [in][rows] times a panel of each stream. With a `pace`, it prefetches from `next`, that
+ * many bytes for two inputs; without, along its own streams. */
+INLINE void multiply(vec *out, const float *x, const char *const *panels, int in, const char *next, size_t pace,
+                     const int rows, const int streams, const int format) {
+    vec sums[2 * TILE_ROWS];
+    const char *weights[TILE_ROWS];
+    UNROLL for (int s = 0; s < streams; s++) weights[s] = panels[s];
+    UNROLL for (int i = 0; i < 2 * rows * streams; i++) sums[i] = splat(0);
+    size_t at = 0, bytes = step_bytes(format);
+    for (int pairs = in / 2; pairs > 0; pairs--, next += pace) {
+        UNROLL for (size_t line = 0; line < 2 * bytes; line += 64) {
+            if (pace) __builtin_prefetch(next + line, 0, 3);
+            else UNROLL for (int s = 0; s < streams; s++) __builtin_prefetch(weights[s] + at + line + AHEAD, 0, 0);
+        }
+        UNROLL for (int i = 0; i < 2; i++, x += rows, at += bytes)
+            UNROLL for (int s = 0; s < streams; s++) step(sums + 2 * rows * s, x, weights[s] + at, rows, format);
     }
-    if (in % 2) step(first, second, x, weights, rows, format);
-    UNROLL for (int r = 0; r < rows; r++) sums[2 * r] = first[r], sums[2 * r + 1] = second[r];
+    if (in % 2) UNROLL for (int s = 0; s < streams; s++) step(sums + 2 * rows * s, x, weights[s] + at, rows, format);
+    UNROLL for (int i = 0; i < 2 * rows * streams; i++) out[i] = sums[i];
 }
 
-typedef void multiply_fn(vec *, const float *, const char *, int, const char *, size_t);
-#define VARIANT(rows, format)                                                                                    \
-    static void multiply_##rows##_##format(vec *s, const float *x, const char *w, int n, const char *a, size_t p) { \
-        multiply(s, x, w, n, a, p, rows, format);                                                                \
+typedef void multiply_fn(vec *out, const float *x, const char *const *panels, int in, const char *next, size_t pace);
+#define VARIANT(rows, format)                                                                                     \
+    static void multiply_##rows##_##format(vec *out, const float *x, const char *const *panels, int in,           \
+                                           const char *next, size_t pace) {                                       \
+        if (pace) multiply(out, x, panels, in, next, pace, rows, 1, format);                                      \
+        else multiply(out, x, panels, in, NULL, 0, rows, STREAMS(rows), format);                                  \
     }
 #define VARIANTS(rows) VARIANT(rows, FLOAT32) VARIANT(rows, FLOAT16) VARIANT(rows, BFLOAT16)
 #define ENTRY(rows) {multiply_##rows##_FLOAT32, multiply_##rows##_FLOAT16, multiply_##rows##_BFLOAT16},
@@ -99,6 +112,21 @@ static void finish(const struct product *p, int panel, int row, vec first, vec s
     }
 }
 
+static void stream_panels(const void *job, int begin, int end) {
+    const struct product *p = job;
+    int in = p->matrix->in_features, format = p->matrix->format, rows = p->rows;
+    int count = panel_count(p->matrix), streams = STREAMS(rows), gap = CEIL_DIV(count, streams);
+    for (int first = begin; first < end; first++) {
+        const char *panels[TILE_ROWS];
+        vec sums[2 * TILE_ROWS];
+        for (int s = 0, panel = first; s < streams; s++, panel += gap) /* A stream that has run out repeats the first. */
+            panels[s] = p->matrix->weight + (panel < count ? panel : first) * (in * step_bytes(format));
+        multipliers[rows - 1][format](sums, p->tiles, panels, in, NULL, 0);
+        for (int panel = first, i = 0; panel < count; panel += gap)
+            for (int r = 0; r < rows; r++, i += 2) finish(p, panel, r, sums[i], sums[i + 1]);
+    }
+}
+
 static void multiply_panels(const void *job, int begin, int end) {
     const struct product *p = job;
     int in = p->matrix->in_features, format = p->matrix->format;
@@ -106,11 +134,11 @@ static void multiply_panels(const void *job, int begin, int end) {
     for (int panel = begin; panel < end; panel++) {
         const char *weights = p->matrix->weight + panel * panel_bytes;
         for (int tile = 0; tile < p->tile_count; tile++) {
-            /* Several tiles share out the fetching of the next panel, so memory stays busy behind all of them. */
-            const char *ahead = weights + (p->tile_count == 1 ? AHEAD : panel_bytes + panel_bytes * tile / p->tile_count);
+            /* The tiles share out the next panel, so memory stays busy behind all of them. */
+            const char *next = weights + panel_bytes + panel_bytes * tile / p->tile_count;
             int row = tile_start(p, tile), rows = tile_start(p, tile + 1) - row;
             vec sums[2 * TILE_ROWS];
-            multipliers[rows - 1][format](sums, p->tiles + (size_t)row * in, weights, in, ahead, pace);
+            multipliers[rows - 1][format](sums, p->tiles + (size_t)row * in, &weights, in, next, pace);
             for (int r = 0; r < rows; r++) finish(p, panel, row + r, sums[2 * r], sums[2 * r + 1]);
         }
     }
@@ -144,7 +172,8 @@ void linear(const struct matrix *m, float *out, const float *x, int rows, const 
             .rows = count, .tile_count = CEIL_DIV(count, TILE_ROWS),
         };
         parallel_for(p.tile_count, arrange_tiles, &p);
-        parallel_for(panel_count(m), multiply_panels, &p);
+        if (p.tile_count > 1) parallel_for(panel_count(m), multiply_panels, &p);
+        else parallel_for(CEIL_DIV(panel_count(m), STREAMS(count)), stream_panels, &p);
         row += count;
     }
 }

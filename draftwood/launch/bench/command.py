@@ -49,7 +49,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(arguments: argparse.Namespace) -> int:
     # Rounds repeat their prompts, which a prefix cache would answer.
-    settings = engine_settings(arguments) | {"disable_radix_cache": True}
+    settings = engine_settings(arguments)
+    settings["disable_radix_cache"] = True
     fields = {name: getattr(arguments, name) for name in ("max_tokens", "temperature", "seed")}
     SamplingParams.from_fields(fields)
     tasks = load_tasks(arguments.prompts, arguments.max_prompt_chars, arguments.every)
