@@ -94,8 +94,9 @@ class EngineConfig:
         for name, value in settings.items():
             if name not in names:
                 raise ConfigError(f"There is no setting {name!r}.{did_you_mean(name, names)}")
-            if values.setdefault(names[name], value) != value:
+            if names[name] in values:
                 raise ConfigError(f"{names[name]} is set twice, the second time as {name!r}; keep one.")
+            values[names[name]] = value
         return EngineConfig(**values)
 
 

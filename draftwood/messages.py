@@ -1,5 +1,6 @@
 """The records that cross processes, and their msgpack encoding. Decoding can build these types and no other."""
 
+from array import array
 from dataclasses import dataclass, fields
 from typing import Any, TypeVar, dataclass_transform
 
@@ -112,6 +113,17 @@ class Row:
     depth: int
 
 
+@dataclass(slots=True)
+class RequestView:
+    """What a request's admission and rows add up to, in each worker. Drafters only read it."""
+
+    id: int
+    num_prompt_tokens: int
+    sampling: Sampling
+    tokens: list[int]
+    pages: "array[int]"
+
+
 @_record
 class Budget:
     """How many nodes a step may verify, roots aside."""
@@ -138,7 +150,7 @@ class StepPlan:
 
 @_record
 class Proposal:
-    """Announces the drafter's trees: an int32 tensor [nodes, 4] of (row, parent, token, source), roots aside."""
+    """Announces the drafter's trees."""
 
     epoch: int
     step: int
@@ -182,13 +194,13 @@ class StepOutcome:
 
 
 @_record
-class TensorHeader:
-    """Precedes a tensor on the link, or carries it if it is small."""
+class LinkHeader:
+    """Precedes a tensor on the link, or carries a few integers itself. Without a dtype, the tensor is integers too."""
 
     message: Proposal | StepOutcome
-    dtype: str
-    shape: tuple[int, ...]
-    content: bytes | None
+    integers: tuple[int, ...] | None = None
+    shape: tuple[int, ...] = ()
+    dtype: str | None = None
 
 
 @_record

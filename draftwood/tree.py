@@ -37,10 +37,17 @@ class TokenTree:
 
     def paths(self) -> list[tuple[int, ...]]:
         """For each node, the nodes below the root that lead to it, itself last. A path's length is its depth."""
-        paths: list[tuple[int, ...]] = [()]
+        return self._lineages(range(len(self)))
+
+    def branches(self) -> list[tuple[int, ...]]:
+        """`paths`, with each node as its token."""
+        return self._lineages(self.tokens)
+
+    def _lineages(self, labels: Sequence[int]) -> list[tuple[int, ...]]:
+        lineages: list[tuple[int, ...]] = [()]
         for node in range(1, len(self)):
-            paths.append((*paths[self.parents[node]], node))
-        return paths
+            lineages.append((*lineages[self.parents[node]], labels[node]))
+        return lineages
 
     def take(self, nodes: Sequence[int]) -> "TokenTree":
         """The tree of these nodes, in this order, which must put each after its parent."""

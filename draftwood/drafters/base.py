@@ -7,19 +7,8 @@ import torch
 from torch import Tensor
 
 from draftwood.kernels.reference import Kernels
-from draftwood.messages import Budget, Sampling
+from draftwood.messages import Budget, RequestView
 from draftwood.tree import Candidates
-
-
-@dataclass(slots=True)
-class RequestView:
-    """A worker's copy of a request, which each plan brings up to date. Drafters only read it."""
-
-    id: int
-    num_prompt_tokens: int
-    sampling: Sampling
-    tokens: list[int]
-    pages: list[int]
 
 
 @dataclass(frozen=True, slots=True)

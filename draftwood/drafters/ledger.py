@@ -11,13 +11,13 @@ from collections import defaultdict
 from dataclasses import dataclass, field
 
 from draftwood.config import PAGE_SIZE
-from draftwood.drafters.base import RequestView
+from draftwood.messages import RequestView
 
 
 @dataclass(slots=True)
 class _Progress:
     valid: int = 0
-    pages: list[int] = field(default_factory=list)  # Those that hold the valid positions.
+    pages: "array[int]" = field(default_factory=lambda: array("i"))  # Those that hold the valid positions.
     digests: list[bytes] = field(default_factory=list)
 
 

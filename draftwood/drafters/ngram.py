@@ -4,9 +4,9 @@ from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from draftwood.drafters.base import Drafter, DrafterSpec, DraftRow, RequestView
+from draftwood.drafters.base import Drafter, DrafterSpec, DraftRow
 from draftwood.kernels.reference import Kernels
-from draftwood.messages import Budget
+from draftwood.messages import Budget, RequestView
 from draftwood.tree import Candidates, Source, merge
 
 _LONGEST_MATCH = 24

@@ -10,13 +10,14 @@ from dataclasses import dataclass
 from torch import Tensor
 
 from draftwood.config import PAGE_SIZE
-from draftwood.drafters.base import Drafter, DrafterSpec, DraftRow, RequestView, Span
+from draftwood.drafters.base import Drafter, DrafterSpec, DraftRow, Span
 from draftwood.drafters.ledger import PageLedger
 from draftwood.kernels.draws import build_draw, build_filters
+from draftwood.kernels.edits import build_edits
 from draftwood.kernels.group import Group
 from draftwood.kernels.layout import RowInput, build_batch
 from draftwood.kernels.reference import Kernels
-from draftwood.messages import Budget
+from draftwood.messages import Budget, RequestView
 from draftwood.models.registry import ModelSpec
 from draftwood.tree import Candidates, Source, TokenTree
 
@@ -55,6 +56,9 @@ class _Growth:
             self.paths[node] = (*self.paths[self.parents[node]], next(slots))
         tokens, paths = [self.tokens[n] for n in self.frontier], [self.paths[n] for n in self.frontier]
         return RowInput(self.request.pages, len(self.request.tokens), (), tokens, paths)
+
+    def branch(self, node: int) -> tuple[int, ...]:
+        return (*self.branch(self.parents[node]), self.tokens[node]) if node else ()
 
     def candidates(self) -> Candidates:
         sources = (Source.TARGET, *[Source.MODEL] * (len(self.tokens) - 1))
@@ -99,7 +103,7 @@ class StandaloneDrafter(Drafter):
         while batch:
             depth += 1
             sizes = [len(tree.tokens) for tree in growing]
-            self._branch(growing, self._forward(batch, outputs), depth)
+            self._add_children(growing, self._forward(batch, outputs), depth)
             advanced = [
                 (tree, tree.advance(size, budget, self._spec.width, slots))
                 for tree, size in zip(growing, sizes, strict=True)
@@ -131,13 +135,16 @@ class StandaloneDrafter(Drafter):
         # Two models may pad one vocabulary to different sizes.
         return logits[:, : self._spec.target_vocab_size].contiguous()
 
-    def _branch(self, trees: Sequence[_Growth], logits: Tensor, depth: int) -> None:
-        """Give each frontier node its best children, under the noise and the filters that the target will use."""
+    def _add_children(self, trees: Sequence[_Growth], logits: Tensor, depth: int) -> None:
+        """Give each frontier node its best children, under the penalties, filters and noise that the target will use."""
         nodes = [(tree, node) for tree in trees for node in tree.frontier]
         if not nodes:
             return
         samplings = [tree.request.sampling for tree, _ in nodes]
         device = self._kernels.device
+        branches = [(tree.request, [tree.branch(node) for node in tree.frontier]) for tree in trees]
+        if edits := build_edits(branches, slice(0, logits.shape[1]), device):
+            edits.apply(logits)
         if any(sampling.filters for sampling in samplings):
             logits = self._kernels.truncate(logits, build_filters(samplings, device))
         positions = [len(tree.request.tokens) - 1 + depth for tree, _ in nodes]

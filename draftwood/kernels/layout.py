@@ -1,5 +1,6 @@
 """The flat tensors that describe a forward pass, and how the host builds them."""
 
+from array import array
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -57,27 +58,34 @@ def build_batch(rows: Sequence[RowInput], outputs: Sequence[int], device: torch.
     positions: list[int] = []
     slots: list[int] = []
     prefix_lengths: list[int] = []
+    paths: list[int] = []
+    page_table = array("i")
     extents = []
     depth = max((len(path) for row in rows for path in row.node_paths), default=0)
-    paths = np.full((sum(len(row.tokens) + len(row.node_tokens) for row in rows), depth), -1, np.int32)
-    page_table = np.zeros((len(rows), max(len(row.pages) for row in rows)), np.int32)
+    width = max(len(row.pages) for row in rows)
 
-    for index, row in enumerate(rows):
+    for row in rows:
         first, end = len(tokens), row.start + len(row.tokens)
-        page_table[index, : len(row.pages)] = row.pages
+        page_table.extend(row.pages)  # One memory copy for an array, however long the context.
+        page_table.frombytes(bytes(page_table.itemsize * (width - len(row.pages))))
         tokens += row.tokens
         positions += range(row.start, end)
         slots += [slot_of(row.pages, position) for position in range(row.start, end)]
         prefix_lengths += range(row.start + 1, end + 1)
+        paths += [-1] * (depth * len(row.tokens))
         for token, path in zip(row.node_tokens, row.node_paths, strict=True):
-            paths[len(tokens), : len(path)] = path
             tokens.append(token)
             positions.append(end - 1 + len(path))
             slots.append(path[-1])
             prefix_lengths.append(end)
+            paths += (*path, *[-1] * (depth - len(path)))
         extents.append((first, len(tokens), end))
 
     row_starts = [0, *(last for _, last, _ in extents)]
-    arrays = (tokens, positions, slots, prefix_lengths, paths, row_starts, page_table, outputs)
-    tensors: list[Any] = [upload(array, np.int32, device) for array in arrays]
+    parts = (tokens, positions, slots, prefix_lengths, paths, row_starts, page_table, outputs)
+    whole = array("i")  # So that there is one copy to the device.
+    for part in parts:
+        whole.extend(part)
+    tensors: list[Any] = list(upload(whole, np.int32, device).split_with_sizes([len(part) for part in parts]))
+    tensors[4], tensors[6] = tensors[4].view(len(tokens), depth), tensors[6].view(len(rows), width)
     return Batch(tuple(extents), *tensors)

@@ -16,8 +16,7 @@ class Detokenizer:
 
     def __init__(self, tokenizer: Tokenizer, prompt: Sequence[int]) -> None:
         self._tokenizer = tokenizer
-        self._window = list(prompt[-_CONTEXT_TOKENS:])
-        self._given = len(tokenizer.decode(self._window).rstrip(_INCOMPLETE))
+        self._start_window(prompt)
         self._incomplete = ""
 
     def push(self, token: int) -> str:
@@ -29,20 +28,21 @@ class Detokenizer:
         self._given += len(finished)
         self._incomplete = fresh[len(finished) :]
         if not self._incomplete and len(self._window) > 4 * _CONTEXT_TOKENS:
-            self._shorten_window()
+            self._start_window(self._window)
         return finished
 
     def flush(self) -> str:
         """What is left when the tokens end in the middle of a character."""
         return self._incomplete
 
-    def _shorten_window(self) -> None:
-        """Cut between characters: some decoders void a whole run of byte tokens if it starts inside one."""
+    def _start_window(self, tokens: Sequence[int]) -> None:
+        """Keep the last few, cut between characters: some decoders void a whole run of byte tokens that starts inside one."""
         for size in range(_CONTEXT_TOKENS, 2 * _CONTEXT_TOKENS + 1):
-            text = self._tokenizer.decode(self._window[-size:])
+            self._window = list(tokens[-size:])
+            text = self._tokenizer.decode(self._window)
             if not text.startswith(_INCOMPLETE):
                 break
-        self._window, self._given = self._window[-size:], len(text)
+        self._given = len(text.rstrip(_INCOMPLETE))
 
 
 class StopStrings:

@@ -4,10 +4,10 @@ from collections.abc import Sequence
 
 import torch
 
-from draftwood.drafters.base import DraftRow, RequestView, Span
+from draftwood.drafters.base import DraftRow, Span
 from draftwood.kernels.choose import choose_kernels
 from draftwood.kernels.reference import Kernels
-from draftwood.messages import Budget, Proposal, Ready, StepPlan
+from draftwood.messages import Budget, Proposal, Ready, RequestView, StepPlan
 from draftwood.tree import Candidates, prune, select
 from draftwood.workers.blueprint import Blueprint
 from draftwood.workers.channel import Channel

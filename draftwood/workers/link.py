@@ -10,16 +10,17 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from draftwood.messages import Proposal, StepOutcome, TensorHeader
+from draftwood.messages import LinkHeader, Proposal, StepOutcome
 from draftwood.workers.channel import Channel
 
 logger = logging.getLogger(__name__)
 
-Parcel = tuple[Proposal | StepOutcome, Tensor]
+Payload = Tensor | tuple[int, ...]
+Parcel = tuple[Proposal | StepOutcome, Payload]
 _Queue = queue.SimpleQueue[Parcel | None]  # None marks the end of the link.
 
 # A Gloo transfer wakes three more threads, which takes longer than all the rest of a small tree's journey.
-_INLINE_BYTES = 4096
+_INLINE_INTEGERS = 512
 
 
 class Link:
@@ -29,11 +30,11 @@ class Link:
         self._outbox, self._inbox = outbox, inbox
         self._ended = False
 
-    def send(self, message: Proposal | StepOutcome, tensor: Tensor) -> None:
+    def send(self, message: Proposal | StepOutcome, payload: Payload) -> None:
         if not self._ended:
-            self._outbox.put((message, tensor))
+            self._outbox.put((message, payload))
 
-    def receive(self, timeout: float | None = None) -> tuple[Any, Tensor] | None:
+    def receive(self, timeout: float | None = None) -> tuple[Any, Any] | None:
         """The next parcel, or `None` if none came in time or the link has ended."""
         try:
             parcel = None if self._ended else self._inbox.get(timeout=timeout)
@@ -65,42 +66,36 @@ class ProcessLink(Link):
         for loop in (self._send_all, self._receive_all):
             threading.Thread(target=self._run, args=(loop,), name="draftwood-link", daemon=True).start()
 
-    def send(self, message: Proposal | StepOutcome, tensor: Tensor) -> None:
+    def send(self, message: Proposal | StepOutcome, payload: Payload) -> None:
+        fits = isinstance(payload, tuple) and len(payload) <= (_INLINE_INTEGERS if self._device.type == "cpu" else 0)
         with contextlib.suppress(OSError, ValueError):  # The link has ended, as `receive` will tell.
-            if self._queued == self._sent and self._fits_inline(tensor) and self._channel.has_room():
-                self._transmit(message, tensor)
+            if fits and self._queued == self._sent and self._channel.has_room():
+                self._channel.send(LinkHeader(message, tuple(payload)))
             else:
                 self._queued += 1
-                super().send(message, tensor)
-
-    def _fits_inline(self, tensor: Tensor) -> bool:
-        return tensor.nbytes <= (_INLINE_BYTES if self._device.type == "cpu" else 0)
-
-    def _transmit(self, message: Proposal | StepOutcome, tensor: Tensor) -> None:
-        tensor = tensor.to(self._device).contiguous()
-        content = None
-        if self._fits_inline(tensor):
-            content = tensor.view(torch.uint8).numpy().tobytes() if tensor.numel() else b""
-        self._channel.send(TensorHeader(message, str(tensor.dtype).removeprefix("torch."), (*tensor.shape,), content))
-        if content is None:
-            self._outgoing.send([tensor], 1 - self._outgoing.rank(), 0).wait()
+                super().send(message, payload)
 
     def _send_all(self) -> None:
         while parcel := self._outbox.get():
-            self._transmit(*parcel)
+            message, payload = parcel
+            if isinstance(payload, Tensor):
+                tensor, dtype = payload.to(self._device).contiguous(), str(payload.dtype).removeprefix("torch.")
+            else:
+                tensor, dtype = torch.tensor(payload, dtype=torch.int32, device=self._device), None
+            self._channel.send(LinkHeader(message, None, tuple(tensor.shape), dtype))
+            if tensor.numel():
+                self._outgoing.send([tensor], 1 - self._outgoing.rank(), 0).wait()
             self._sent += 1
 
     def _receive_all(self) -> None:
         while True:
             header = self._channel.receive()
-            dtype = getattr(torch, header.dtype)
-            if header.content:
-                tensor = torch.frombuffer(bytearray(header.content), dtype=dtype).view(header.shape)
-            else:
-                tensor = torch.empty(header.shape, dtype=dtype, device=self._device)
-            if header.content is None:
-                self._incoming.recv([tensor], 1 - self._incoming.rank(), 0).wait()
-            self._inbox.put((header.message, tensor))
+            if (payload := header.integers) is None:
+                tensor = torch.empty(header.shape, dtype=getattr(torch, header.dtype or "int32"), device=self._device)
+                if tensor.numel():
+                    self._incoming.recv([tensor], 1 - self._incoming.rank(), 0).wait()
+                payload = tensor if header.dtype else tuple(tensor.tolist())
+            self._inbox.put((header.message, payload))
 
     def _run(self, loop: Callable[[], None]) -> None:
         try:

@@ -1,7 +1,8 @@
 """Each worker's copy of the running requests, rebuilt from the plans alone."""
 
-from draftwood.drafters.base import RequestView
-from draftwood.messages import StepPlan
+from array import array
+
+from draftwood.messages import RequestView, StepPlan
 
 
 class Mirror:
@@ -13,9 +14,10 @@ class Mirror:
         for request_id in plan.released:
             del self._requests[request_id]
         for new in plan.admissions:
-            self._requests[new.request_id] = RequestView(new.request_id, new.num_prompt_tokens, new.sampling, [], [])
+            view = RequestView(new.request_id, new.num_prompt_tokens, new.sampling, [], array("i"))
+            self._requests[new.request_id] = view
         requests = [self._requests[row.request_id] for row in plan.rows]
         for row, request in zip(plan.rows, requests, strict=True):
             request.tokens += row.new_tokens
-            request.pages[row.first_page :] = row.pages
+            request.pages[row.first_page :] = array("i", row.pages)
         return requests

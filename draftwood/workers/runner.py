@@ -8,11 +8,10 @@ import numpy as np
 from torch import Tensor
 
 from draftwood.config import PAGE_SIZE
-from draftwood.drafters.base import RequestView
 from draftwood.kernels.group import Group
 from draftwood.kernels.layout import Batch, RowInput, build_batch, slot_of, upload
 from draftwood.kernels.reference import Kernels
-from draftwood.messages import Row, Run
+from draftwood.messages import RequestView, Row, Run
 from draftwood.models.base import Model
 from draftwood.models.caches import AcceptedPaths
 from draftwood.tree import Source, TokenTree, walk

@@ -7,15 +7,14 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from draftwood.drafters.base import RequestView
 from draftwood.kernels.draws import build_draw, build_filters
+from draftwood.kernels.edits import Edits, build_edits
 from draftwood.kernels.group import Group
 from draftwood.kernels.layout import upload
 from draftwood.kernels.reference import Draw, Filters, Kernels
-from draftwood.messages import TokenScore
+from draftwood.messages import RequestView, TokenScore
 from draftwood.models.layers import VocabularyTable
 from draftwood.tree import TokenTree
-from draftwood.workers.edits import Edits, build_edits
 
 
 @dataclass(frozen=True, slots=True)
@@ -48,13 +47,14 @@ class Sampler:
 
     def prepare(self, rows: Sequence[tuple[RequestView, TokenTree]]) -> SamplingBatch:
         device = self._kernels.device
-        samplings = [request.sampling for request, tree in rows for _ in tree.tokens]
-        positions = [len(request.tokens) + len(path) for request, tree in rows for path in tree.paths()]
+        nodes = [(request, tree.branches()) for request, tree in rows]
+        samplings = [request.sampling for request, branches in nodes for _ in branches]
+        positions = [len(request.tokens) + len(branch) for request, branches in nodes for branch in branches]
         filtered = {node: s for node, s in enumerate(samplings) if s.filters}
         scored = {node: s.top_logprobs for node, s in enumerate(samplings) if s.top_logprobs is not None}
         return SamplingBatch(
             build_draw(samplings, positions, device),
-            build_edits(rows, self._head.tokens, device),
+            build_edits(nodes, self._head.tokens, device),
             (upload([*filtered], np.int64, device), build_filters([*filtered.values()], device)) if filtered else None,
             (upload([*scored], np.int64, device), scored) if scored else None,
         )

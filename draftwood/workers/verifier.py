@@ -5,10 +5,9 @@ from collections.abc import Sequence
 
 import torch
 
-from draftwood.drafters.base import RequestView
 from draftwood.kernels.choose import choose_kernels
 from draftwood.kernels.cpu.shared_memory import share_memory
-from draftwood.messages import Ready, StepOutcome, StepPlan, Trees
+from draftwood.messages import Ready, RequestView, StepOutcome, StepPlan, Trees
 from draftwood.tree import TokenTree
 from draftwood.workers.blueprint import Blueprint
 from draftwood.workers.channel import Channel

@@ -1,4 +1,4 @@
-"""Penalties, bias and `min_tokens`, as sparse edits of each node's logits."""
+"""Penalties, bias and `min_tokens`, as sparse edits of each node's logits. Target and drafter share them."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -8,9 +8,8 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from draftwood.drafters.base import RequestView
 from draftwood.kernels.layout import upload
-from draftwood.tree import TokenTree
+from draftwood.messages import RequestView
 
 
 @dataclass(frozen=True, slots=True)
@@ -27,19 +26,21 @@ class Edits:
         flat[self.places] = torch.where(values > 0, values / self.factors, values * self.factors) + self.shifts
 
 
-def build_edits(rows: Sequence[tuple[RequestView, TokenTree]], shard: slice, device: torch.device) -> Edits | None:
-    """The edits that fall in this rank's part of the vocabulary, for the nodes of all trees in order."""
+def build_edits(
+    rows: Sequence[tuple[RequestView, Sequence[Sequence[int]]]], shard: slice, device: torch.device
+) -> Edits | None:
+    """The edits in one part of the vocabulary. A row gives each of its nodes as the drafts that lead to it."""
     places, factors, shifts = [], [], []
     first_node = 0
-    for request, tree in rows:
+    for request, branches in rows:
         if _is_edited(request):
-            tokens, row_factors, row_shifts = _tree_edits(request, tree)
+            tokens, row_factors, row_shifts = _row_edits(request, branches)
             mine = (tokens >= shard.start) & (tokens < shard.stop)
-            nodes = np.arange(first_node, first_node + len(tree))
+            nodes = np.arange(first_node, first_node + len(branches))
             places.append((nodes[:, None] * (shard.stop - shard.start) + tokens[mine] - shard.start).ravel())
             factors.append(row_factors[:, mine].ravel())
             shifts.append(row_shifts[:, mine].ravel())
-        first_node += len(tree)
+        first_node += len(branches)
     if not places:
         return None
     return Edits(
@@ -55,26 +56,24 @@ def _is_edited(request: RequestView) -> bool:
     return bool(too_short or s.logit_bias or s.frequency_penalty or s.presence_penalty or s.repetition_penalty != 1)
 
 
-def _tree_edits(request: RequestView, tree: TokenTree) -> tuple[NDArray[np.int64], NDArray, NDArray]:
+def _row_edits(request: RequestView, branches: Sequence[Sequence[int]]) -> tuple[NDArray[np.int64], NDArray, NDArray]:
     """The tokens that any node edits, with factors and shifts [nodes, those tokens]."""
     s = request.sampling
     output = request.tokens[request.num_prompt_tokens :]
     # As in transformers and OpenAI's API: repetition looks at the prompt too, frequency and presence do not.
     prompt = request.tokens[: request.num_prompt_tokens] if s.repetition_penalty != 1 else []
     biased = [token for token, _ in s.logit_bias]
-    tokens = np.unique(np.array([*prompt, *output, *tree.tokens, *biased, *s.end_tokens], np.int64))
+    drafts = [token for branch in branches for token in branch]
+    tokens = np.unique(np.array([*prompt, *output, *drafts, *biased, *s.end_tokens], np.int64))
 
-    counts = np.zeros((len(tree), len(tokens)))
-    counts[0] = np.bincount(tokens.searchsorted(output), minlength=len(tokens))
-    columns = tokens.searchsorted(tree.tokens)
-    for node in range(1, len(tree)):  # A node counts its ancestors and itself, never its siblings.
-        counts[node] = counts[tree.parents[node]]
-        counts[node, columns[node]] += 1
+    counts = np.tile(np.bincount(tokens.searchsorted(output), minlength=len(tokens)), (len(branches), 1))
+    owners = np.repeat(np.arange(len(branches)), [len(branch) for branch in branches])
+    np.add.at(counts, (owners, tokens.searchsorted(drafts)), 1)  # A node counts its ancestors, never its siblings.
 
     seen = counts > 0
     shifts = -s.frequency_penalty * counts - s.presence_penalty * seen
     shifts[:, tokens.searchsorted(biased)] += [bias for _, bias in s.logit_bias]
-    too_short = np.flatnonzero([len(output) + len(path) < s.min_tokens for path in tree.paths()])
+    too_short = np.flatnonzero([len(output) + len(branch) < s.min_tokens for branch in branches])
     shifts[np.ix_(too_short, tokens.searchsorted(s.end_tokens))] = -np.inf
     seen[:, tokens.searchsorted(prompt)] = True
     return tokens, np.where(seen, s.repetition_penalty, 1.0), shifts
