@@ -1,0 +1,42 @@
+from types import SimpleNamespace
+
+import pytest
+import torch
+
+from draftwood import EngineConfig
+from draftwood.cluster.capacity import count_pages
+from draftwood.cluster.placement import place
+from draftwood.messages import Loaded
+
+GIB = 2**30
+
+
+def blueprint(tp_size, drafter_dtype=torch.bfloat16, **settings):
+    config, drafter = EngineConfig(tp_size=tp_size, **settings), SimpleNamespace(dtype=drafter_dtype)
+    return SimpleNamespace(config=config, device="cuda", drafter=drafter, context_length=10**6, max_nodes=0)
+
+
+@pytest.mark.parametrize(
+    ("tp_size", "gpus", "drafter_bundle", "links_gpus"),
+    [(1, 1, 0, False), (1, 2, 1, True), (8, 8, 7, True), (8, 9, 8, True)],
+)
+def test_the_drafter_takes_a_spare_gpu_or_shares_the_last(tp_size, gpus, drafter_bundle, links_gpus):
+    placement = place(blueprint(tp_size), gpus)
+    assert [bundle["GPU"] for bundle in placement.bundles] == [1] * gpus
+    assert [placement.workers[rank].bundle for rank in range(tp_size)] == list(range(tp_size))
+    assert (placement.workers[None].bundle, placement.links_gpus) == (drafter_bundle, links_gpus)
+
+
+def test_a_drafter_without_weights_takes_no_gpu():
+    placement = place(blueprint(2, drafter_dtype=None), 8)
+    assert [bundle["GPU"] for bundle in placement.bundles] == [1, 1]
+    assert not placement.links_gpus
+
+
+def test_the_gpu_that_the_drafter_shares_sets_the_page_count():
+    def worker(gpu, free, bytes_per_token):
+        return Loaded(0, "", "cuda", "", (), 0, bytes_per_token, gpu, free * GIB, 100 * GIB)
+
+    workers = [worker("a", 30, 2**16), worker("b", 30, 2**16), worker("b", 26, 2**16)]
+    assert count_pages(blueprint(2, mem_fraction_static=0.75), workers) == GIB // 2**17 // 16
+    assert count_pages(blueprint(2, mem_fraction_static=0.75, max_total_tokens=100), workers) == 6

@@ -1,0 +1,38 @@
+import pytest
+import torch
+
+from draftwood.kernels.choose import choose_kernels
+from draftwood.kernels.cpu import library
+from draftwood.kernels.cpu.kernels import CpuKernels
+
+needs_tuned = pytest.mark.skipif(not library.supported_targets(), reason="needs x86-64 Linux with AVX2")
+
+
+def choose():
+    return choose_kernels(torch.device("cpu"), torch.bfloat16, 2, "auto")
+
+
+@needs_tuned
+def test_the_widest_vectors_are_chosen():
+    kernels, warning = choose()
+    assert (kernels.name, warning) == (library.supported_targets()[0], None)
+
+
+@needs_tuned
+def test_a_kernel_that_disagrees_is_replaced(monkeypatch):
+    monkeypatch.setattr(CpuKernels, "move", lambda *_: None)
+    kernels, warning = choose()
+    assert kernels.name == "reference"
+    assert "disagrees with the reference in move" in warning
+
+
+def test_another_processor_gets_the_reference(monkeypatch):
+    monkeypatch.setattr("platform.machine", lambda: "aarch64")
+    kernels, warning = choose()
+    assert kernels.name == "reference"
+    assert "x86-64" in warning
+
+
+@needs_tuned
+def test_the_avx512_build_compiles_on_any_x86_machine():
+    assert library.load("avx512").mailbox_bytes() > 0

@@ -1,0 +1,144 @@
+import json
+
+import pytest
+
+from tests.support.engines import start, user
+
+FLAGS = ["--max-tokens", 12, "--seed", 1]
+
+
+def chat_line(custom_id, text, **fields):
+    body = {"model": "any", "messages": user(text), **fields}
+    return {"custom_id": custom_id, "method": "POST", "url": "/v1/chat/completions", "body": body}
+
+
+LINES = [
+    chat_line("long", "Größe 日本", max_tokens=40, ignore_eos=True),
+    {"prompt": "Once"},
+    chat_line("short", "b", max_tokens=1),
+]
+CLEAN = "".join(json.dumps(line, ensure_ascii=False) + "\n" for line in LINES)
+
+
+@pytest.fixture
+def job(draftwood, tmp_path):
+    def run(content, *flags):
+        run.source.write_bytes(content if isinstance(content, bytes) else content.encode())
+        status, _, run.errors = draftwood("generate", "--input", run.source, "--output", run.output, *FLAGS, *flags)
+        return status
+
+    run.source, run.output = tmp_path / "in.jsonl", tmp_path / "out.jsonl"
+    run.rows = lambda: [json.loads(line) for line in run.output.read_bytes().splitlines()]
+    run.answers = lambda: [row["response"]["body"]["choices"] for row in run.rows()]
+    return run
+
+
+def test_rows_are_in_input_order_and_in_openais_shape(job, tiny_chat):
+    extra = [
+        chat_line("scored", "c", n=2, logprobs=True, top_logprobs=2, max_completion_tokens=3, return_token_ids=True),
+        {"custom_id": 7, "url": "/v1/completions", "body": {"prompt": ["a", "b"], "logprobs": 1, "stream": False}},
+    ]
+    assert job(CLEAN + "\n" + "\n".join(map(json.dumps, extra)), "--served-model-name", "tiny") == 0
+    rows = job.rows()
+    assert [(row["custom_id"], row["error"], row["response"]["status_code"]) for row in rows] == [
+        (custom_id, None, 200) for custom_id in ("long", "line-2", "short", "scored", 7)
+    ]
+    with start(tiny_chat, dtype="auto") as engine:
+        chat = engine.chat(user("Größe 日本"), max_tokens=40, ignore_eos=True, seed=1)
+        completion = engine.generate("Once", max_tokens=12, seed=1)
+    long, once, _, scored, pair = (row["response"]["body"] for row in rows)
+    assert (long["object"], long["model"]) == ("chat.completion", "tiny")
+    assert long["choices"][0]["message"] == {"role": "assistant", "content": chat.text}
+    assert (long["usage"]["prompt_tokens"], long["usage"]["completion_tokens"]) == (chat.prompt_tokens, 40)
+    assert set(long["speculation"]) == {"steps", "drafted", "accepted", "forced", "accept_length"}
+    assert (once["object"], once["choices"][0]["text"]) == ("text_completion", completion.text)
+    assert [len(entry["top_logprobs"]) for entry in scored["choices"][1]["logprobs"]["content"]] == [2] * 3
+    assert len(scored["choices"][1]["token_ids"]) == 3
+    assert [choice["index"] for choice in pair["choices"]] == [0, 1]
+    assert len(pair["choices"][1]["logprobs"]["token_logprobs"]) > 0
+
+
+def test_a_bad_line_gets_an_error_row_and_stops_nothing(job):
+    bad = {
+        json.dumps(chat_line("streamed", "a", stream=True)): ("streamed", "cannot stream"),
+        json.dumps(chat_line("url", "a") | {"url": "/v1/nothing"}): ("url", "/v1/nothing"),
+        json.dumps(chat_line("cut", "a"))[:-9]: ("cut", "not valid JSON"),
+        json.dumps(chat_line("hot", "a", temperature=-1)): ("hot", "temperature"),
+        json.dumps(chat_line("schema", "a", response_format={"type": "json_object"})): ("schema", "response_format"),
+        json.dumps(chat_line("big", "a" * 300)): ("big", "context holds 256"),
+        json.dumps(chat_line("long", "a")): ("long", "Line 1 has the same custom_id"),
+        json.dumps(chat_line("beside", "a") | {"seed": 1}): ("beside", "beside body"),
+        '{"prompt": "a", "messages": []}': ("line-12", "cannot also have messages"),
+        '{"prompt": "a", "seed": 1, "seed": 2}': ("line-13", "two values"),
+        '{"prompt": "caf\udce9"}': ("line-14", "UTF-8"),
+        '"text"': ("line-15", "not a JSON object"),
+        "{}": ("line-16", "lacks messages or prompt"),
+    }
+    content = (CLEAN + "\n".join(bad) + '\n{"prompt": "end"}').encode(errors="surrogateescape")
+    for _ in range(2):  # A rerun knows its own error rows.
+        assert job(content) == 1
+        rows = job.rows()
+        assert [row["error"] for row in rows[:3] + rows[-1:]] == [None] * 4
+        for number, (row, (custom_id, cause)) in enumerate(zip(rows[3:-1], bad.values(), strict=True), 4):
+            assert (row["custom_id"], row["response"]["status_code"]) == (custom_id, 400)
+            assert row["error"]["message"].startswith(f"Line {number}: ") and cause in row["error"]["message"]
+
+
+@pytest.mark.parametrize(
+    "content",
+    [
+        CLEAN.encode("utf-8-sig"),
+        CLEAN.encode("utf-16"),
+        CLEAN.encode("utf-16-be"),
+        CLEAN.replace("\n", "\r\n").encode(),
+        CLEAN.replace("\n", "\n \n").strip().encode(),
+        json.dumps(LINES, indent=2).encode(),
+    ],
+    ids=["bom", "utf-16", "utf-16-be", "crlf", "blank-lines", "array"],
+)
+def test_files_as_people_save_them(job, content):
+    assert job(CLEAN) == 0
+    expected = job.answers()
+    assert job(content, "--overwrite") == 0
+    assert job.answers() == expected
+
+
+def test_a_rerun_keeps_the_finished_rows_and_redoes_a_torn_one(job):
+    job(CLEAN)
+    expected, (first, _, last) = job.answers(), job.output.read_bytes().splitlines(keepends=True)
+    marked = last.replace(b'"created": ', b'"kept": true, "created": ')
+    job.output.write_bytes(marked + first[:50])
+    assert job(CLEAN) == 0
+    assert job.answers() == expected
+    assert job.output.read_bytes().endswith(marked)
+    assert "1 kept from an earlier run" in job.errors
+
+
+def test_another_inputs_output_is_never_overwritten_unasked(job):
+    job(CLEAN)
+    results = job.output.read_bytes()
+    for existing, content, flags in [
+        (results, CLEAN.replace("Once", "Twice"), []),
+        (results, CLEAN, ["--temperature", 0.5]),
+        (b"my notes", CLEAN, []),
+        (results, CLEAN, ["--overwrite", "--context-length", 9999]),
+    ]:
+        job.output.write_bytes(existing)
+        assert job(content, *flags) == 2
+        assert job.output.read_bytes() == existing
+    assert job('{"prompt": "new"}', "--overwrite") == 0
+    assert len(job.rows()) == 1
+
+
+def test_unusable_files_are_refused(job, draftwood, tmp_path):
+    assert job("\n") == 2 and "no requests" in job.errors
+    job.source.write_text(CLEAN)
+    for source, output, message in [
+        (tmp_path / "absent", job.output, "Cannot read"),
+        (tmp_path, job.output, "Cannot read"),
+        (job.source, job.source, "the same file"),
+        (job.source, tmp_path, "Cannot write"),
+    ]:
+        status, _, errors = draftwood("generate", "--input", source, "--output", output, "--overwrite")
+        assert status == 2 and message in errors
+    assert job.source.read_text() == CLEAN

@@ -1,0 +1,56 @@
+import io
+import os
+import re
+import subprocess
+import sys
+
+import pytest
+
+from tests.support.engines import start, user
+
+
+def test_generate_prints_the_answer_and_then_the_figures(draftwood, tiny_chat, monkeypatch):
+    with start(tiny_chat, dtype="auto") as engine:
+        expected = engine.chat(user("Hello"), max_tokens=40, seed=3).text + "\n"
+    flags = ["--max-tokens", 40, "--seed", 3, "--speculative-draft-model-path", tiny_chat]
+    status, out, err = draftwood("generate", "Hello", *flags)
+    assert (status, out) == (0, expected)
+    assert float(re.search(r"tokens/s; accept length ([\d.]+)", err)[1]) > 1.5
+
+    monkeypatch.setattr(sys, "stdin", io.StringIO("Hello\n"))
+    _, coloured, _ = draftwood("generate", "--show-drafts", *flags)
+    assert "\033[32m" in coloured
+    assert re.sub(r"\033\[(32|0)m", "", coloured) == expected
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        (["Hi", "--temperature", -1], "temperature must be a number from 0"),
+        (["Hi", "--tp", "two"], "invalid int value"),
+        (["Hi", "--no-such-flag"], "unrecognized arguments"),
+        (["Hi", "--speculative-algorithm", "MEDUSA"], "choose one of auto, NONE"),
+        (["Hi", "--model", "./absent"], "neither a folder"),
+        (["Hi", "--input", "in.jsonl"], "both --input and --output"),
+        (["x" * 300], "shorten the prompt"),
+        ([""], "no prompt"),
+    ],
+)
+def test_a_mistake_exits_with_2_and_one_message(draftwood, arguments, message):
+    status, out, err = draftwood("generate", *arguments)
+    (line,) = [line for line in err.splitlines() if not line.startswith("Loading")]
+    assert (status, out) == (2, "")
+    assert line.startswith("draftwood: ") and message in line
+
+
+def test_without_a_compiler_two_ranks_and_a_drafter_run_with_one_warning(tiny_chat, tmp_path):
+    flags = ["--model", tiny_chat, "--speculative-draft-model-path", tiny_chat, "--tp", "2", "--device", "cpu"]
+    done = subprocess.run(
+        [sys.executable, "-m", "draftwood", "generate", "Hi", "--max-tokens", "20", "--seed", "3", *flags],
+        env=os.environ | {"CC": "no-such-compiler", "XDG_CACHE_HOME": str(tmp_path)},
+        capture_output=True,
+        text=True,
+    )
+    assert done.returncode == 0, done.stderr
+    assert done.stderr.count("Using the slower reference kernels") == 1
+    assert "accept length" in done.stderr

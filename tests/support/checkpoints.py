@@ -1,0 +1,101 @@
+"""Tiny checkpoints written by transformers, and its answers on them."""
+
+import functools
+
+import torch
+import transformers
+from tokenizers import Tokenizer, decoders, models, pre_tokenizers
+
+from draftwood.models.checkpoint import Checkpoint
+
+SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+
+_TEMPLATE = (
+    "{% for m in messages %}<s>{{ m.role }}: {{ m.content }}</s>{% endfor %}"
+    "{% if add_generation_prompt %}<s>{{ speaker | default('assistant') }}: {% endif %}"
+)
+_LLAMA3_ROPE = {
+    "rope_type": "llama3",
+    "rope_theta": 10000.0,
+    "factor": 8.0,
+    "low_freq_factor": 1.0,
+    "high_freq_factor": 4.0,
+    "original_max_position_embeddings": 64,
+}
+# The sizes are awkward on purpose: no width fills whole panels, and none divides evenly among three ranks.
+_FAMILIES = {
+    "llama": ("Llama", {"head_dim": 16, "rope_parameters": _LLAMA3_ROPE, "attention_bias": True, "mlp_bias": True}),
+    "qwen2": ("Qwen2", {"num_attention_heads": 10, "num_key_value_heads": 5, "tie_word_embeddings": True}),
+    "qwen3": ("Qwen3", {"head_dim": 24, "num_key_value_heads": 4}),
+}
+FAMILIES = list(_FAMILIES)
+
+
+def write_model(folder, family="llama", *, seed=0, blur=0.0, tokenizer=False, **overrides):
+    """With `blur`, the same model with perturbed weights: a drafter that is often right."""
+    name, settings = _FAMILIES[family]
+    sizes = {
+        "vocab_size": 258,
+        "hidden_size": 60,
+        "intermediate_size": 150,
+        "num_hidden_layers": 3,
+        "num_attention_heads": 8,
+        "num_key_value_heads": 2,
+        "max_position_embeddings": 256,
+        "bos_token_id": None,
+        "eos_token_id": None,
+    }
+    if family == "llama":
+        sizes["hidden_size"] = 56
+    config = getattr(transformers, f"{name}Config")(**sizes | settings | overrides)
+    model = getattr(transformers, f"{name}ForCausalLM")(config)
+    values, errors = torch.Generator().manual_seed(seed), torch.Generator().manual_seed(seed + 1)
+    for key, parameter in model.named_parameters():  # transformers' own ones and zeros would hide mistakes.
+        noise = torch.randn(parameter.shape, generator=values) + blur * torch.randn(parameter.shape, generator=errors)
+        scale = 0.2 if parameter.ndim == 1 else (3 if "head" in key else 1.2) * parameter.shape[1] ** -0.5
+        parameter.data = noise * scale + key.endswith("norm.weight")
+    model.save_pretrained(folder, max_shard_size="200KB")
+    if tokenizer:
+        byte_tokenizer().save_pretrained(folder)
+    return str(folder)
+
+
+def byte_tokenizer():
+    """256 bytes, then <s> and </s>."""
+    alphabet = sorted(pre_tokenizers.ByteLevel.alphabet())
+    inner = Tokenizer(models.BPE({character: index for index, character in enumerate(alphabet)}, []))
+    inner.pre_tokenizer, inner.decoder = pre_tokenizers.ByteLevel(add_prefix_space=False), decoders.ByteLevel()
+    inner.add_special_tokens(["<s>", "</s>"])
+    return transformers.TokenizersBackend(tokenizer_object=inner, eos_token="</s>", chat_template=_TEMPLATE)
+
+
+@functools.cache
+def local_folder(model):
+    checkpoint = Checkpoint.locate(model)
+    checkpoint.weight_files()
+    return str(checkpoint.small_files())
+
+
+@functools.lru_cache(maxsize=4)
+def oracle(model):
+    return transformers.AutoModelForCausalLM.from_pretrained(local_folder(model), dtype=torch.float32).eval()
+
+
+@torch.no_grad()
+def oracle_greedy(model, prompt, count, **settings):
+    tokens = torch.tensor([prompt])
+    found = oracle(model).generate(
+        tokens, attention_mask=torch.ones_like(tokens), max_new_tokens=count, do_sample=False, **settings
+    )
+    return found[0, len(prompt) :].tolist()
+
+
+@torch.no_grad()
+def oracle_logits(model, prompt, answer):
+    """[len(answer), vocabulary]: the logits from which each token of the answer was drawn."""
+    return oracle(model)(torch.tensor([[*prompt, *answer[:-1]]])).logits[0, len(prompt) - 1 :]
+
+
+def random_prompts(lengths, seed=0, vocab_size=256):
+    generator = torch.Generator().manual_seed(seed)
+    return [torch.randint(vocab_size, (length,), generator=generator).tolist() for length in lengths]

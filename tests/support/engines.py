@@ -1,0 +1,47 @@
+import time
+from dataclasses import replace
+from unittest import mock
+
+import draftwood
+from draftwood.cluster import head
+
+
+def start(model, *, drafter=None, edit=lambda blueprint: blueprint, **settings):
+    """A float32 engine: local unless it has several ranks, and without drafts unless asked."""
+    defaults = {"dtype": "float32", "device": "cpu", "executor": "ray" if settings.get("tp_size", 1) > 1 else "local"}
+    if "speculative_draft_model_path" not in settings:
+        defaults["speculative_algorithm"] = "NONE"
+    resolve = head.resolve
+
+    def edited(*arguments):
+        blueprint = edit(resolve(*arguments))
+        return replace(blueprint, drafter=drafter) if drafter else blueprint
+
+    with mock.patch.object(head, "resolve", edited):
+        return draftwood.Engine(model=model, **defaults | {"speculative_fixed_budget": True} | settings)
+
+
+def tokens_of(results):
+    return [result.token_ids for result in results]
+
+
+def accepted(results):
+    return sum(result.speculation.accepted for result in results)
+
+
+def user(text):
+    return [{"role": "user", "content": text}]
+
+
+def wait_until(condition, seconds=60):
+    deadline = time.monotonic() + seconds
+    while not condition():
+        assert time.monotonic() < deadline, "the condition never came true"
+        time.sleep(0.01)
+
+
+def assert_drains(engine):
+    """Nothing runs or waits, and every page is back."""
+    wait_until(lambda: (stats := engine.stats())["running"] == stats["queued"] == 0)
+    stats = engine.stats()
+    assert stats["free_pages"] == stats["total_pages"]

@@ -1,0 +1,66 @@
+import random
+from array import array
+
+import pytest
+import torch
+
+from draftwood.kernels.choose import choose_kernels
+from draftwood.kernels.group import Group
+from draftwood.kernels.layout import upload
+from draftwood.messages import RequestView, Row, Sampling
+from draftwood.models.caches import AcceptedPaths
+from draftwood.models.checkpoint import Checkpoint
+from draftwood.models.registry import ModelSpec
+from draftwood.workers.runner import StepRunner
+from tests.support.checkpoints import FAMILIES, oracle_logits, random_prompts
+from tests.support.trees import random_candidates, spellings
+
+EVERYTHING = Sampling(1, 0.7, 5, 0.9, 0.1, 1.2, 0.3, 0.3, ((4, 1.0),), 9, (2,), 3)
+
+
+class MirroredPair(Group):
+    """Rank 0 of two, whose peer sends whatever it does."""
+
+    size = 2
+
+    def all_gather(self, tensor):
+        return torch.stack([tensor, tensor])
+
+
+def mixed_step(model, device, group):
+    """An unfinished prompt, a bare root and two trees."""
+    kernels, _ = choose_kernels(torch.device(device), torch.float32, 2, "auto")
+    shard, _ = ModelSpec.read(Checkpoint.locate(model), "float32", "auto").load(kernels, group)
+    runner = StepRunner(shard, kernels, group, num_pages=8, max_nodes=30)
+    rng, prompts = random.Random(0), random_prompts([20, 3, 16, 21])
+    requests = [RequestView(n, 2, EVERYTHING, prompt, array("i", [n, 7 - n])) for n, prompt in enumerate(prompts)]
+    rows = [Row(n, (), 0, (), 0, len(prompt) - 5 * (n == 0), 8) for n, prompt in enumerate(prompts)]
+    trees = [None, *(random_candidates(rng, size, prompts[n][-1]).tree for n, size in enumerate([1, 19, 12], 1))]
+    return runner, *runner.lay_out(rows, requests, trees)
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_each_nodes_logits_equal_those_of_its_path_alone(families, family):
+    runner, batch, placed = mixed_step(families[family], "cpu", Group())
+    logits, _ = runner.forward(batch, ())
+    expected = [
+        oracle_logits(families[family], place.request.tokens, [*path, 0])[-1]
+        for place in placed
+        for path in spellings(place.tree)
+    ]
+    torch.testing.assert_close(logits, torch.stack(expected), atol=1e-4, rtol=1e-4)
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize("group", [Group(), MirroredPair()], ids=["tp1", "tp2"])
+def test_forward_sample_and_commit_run_on_meta_tensors(families, family, group):
+    """A meta tensor has no values, so any reading of one on the host would raise."""
+    runner, batch, placed = mixed_step(families[family], "meta", group)
+    sampling = runner.sampler.prepare([(place.request, place.tree) for place in placed])
+    assert sampling.edits and sampling.filtered and sampling.scored
+    logits, hidden = runner.forward(batch, (0, 2))
+    tokens, scores = runner.sample(logits, sampling)
+    runner.commit(AcceptedPaths(*(upload(slots, "int32", torch.device("meta")) for slots in ([128, 130], [3, 4]))))
+    assert tokens.is_meta and tokens.shape == (32,)
+    assert scores.top.shape == (32, 3)
+    assert hidden.shape[:2] == (15 + 3 + 16 + 21 + 29, 2)
