@@ -1,7 +1,6 @@
 """Time our settings beside any OpenAI-compatible server, and write JSON, a table and a chart."""
 
 import argparse
-import contextlib
 import json
 import logging
 import os
@@ -12,7 +11,6 @@ from typing import Any
 from tqdm import tqdm
 
 import draftwood
-from draftwood.config import EngineConfig
 from draftwood.errors import ConfigError
 from draftwood.launch.bench import report
 from draftwood.launch.bench.contenders import Contender, Ours, Peer
@@ -23,12 +21,12 @@ from draftwood.requests import SamplingParams
 
 logger = logging.getLogger("draftwood")
 
-_CASES: dict[str, dict[str, Any]] = {"plain": {"speculative_algorithm": "NONE"}, "speculative": {}}
+_CASES = ("plain", "speculative")
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
-    add("--cases", nargs="+", choices=_CASES, default=list(_CASES), help="Our engines: without drafts, and as set.")
+    add("--cases", nargs="+", choices=_CASES, default=list(_CASES), help="Our engine with drafting off, and as set.")
     add("--peer", action="append", default=[], metavar="NAME=URL", help="Another server to time. Repeatable.")
     add("--peer-fields", default="{}", metavar="JSON", help="Added to each request to a peer, such as its model.")
     add(
@@ -61,21 +59,23 @@ def run(arguments: argparse.Namespace) -> int:
     contenders = _peers(arguments.peer, arguments.peer_fields)
     for peer in contenders.values():  # Also finds a wrong URL before our weights load.
         peer.answer(ask(WARM_UP), fields)
-    with contextlib.ExitStack() as engines:
+    if "speculative" not in arguments.cases:
+        settings["speculative_algorithm"] = "NONE"
+    with draftwood.Engine(**settings) as engine:
         for case in dict.fromkeys(arguments.cases):
-            contenders[case] = Ours(engines.enter_context(draftwood.Engine(**settings | _CASES[case])))
-            contenders[case].answer(ask(WARM_UP), fields)
+            contenders[case] = Ours(engine, drafts=case == "speculative")
+            Round().run(contenders[case], [ask(WARM_UP)], fields, 1)
         results = [
             result
             for concurrency in dict.fromkeys(arguments.concurrency)
             for result in _measure(contenders, tasks, fields, concurrency, arguments.rounds)
         ]
-        workers = {name: list(report.processes(stats)) for name, one in contenders.items() if (stats := one.stats())}
+        workers = list(report.processes(engine.stats()))
 
     setup = {"machine": report.machine(), "settings": settings, "sampling": fields, "prompts": len(tasks)}
     output.write_text(json.dumps(setup | {"results": results, "processes": workers}, indent=2) + "\n")
     print(report.table(results))
-    report.chart(results, EngineConfig(**settings).model, output.with_suffix(".png"))
+    report.chart(results, engine.config.model, output.with_suffix(".png"))
     for name in {result["contender"] for result in results if result["cached_tokens"]}:
         logger.warning(f"{name} answered parts of prompts from its cache; switch that off for a fair comparison.")
     print(f"Wrote {output} and {output.with_suffix('.png')}.", file=sys.stderr)

@@ -30,14 +30,22 @@ class Timing:
 
 
 class Contender(Protocol):
+    def take_turn(self) -> None: ...
+
     def answer(self, task: Task, fields: Mapping[str, Any]) -> Timing: ...
 
-    def stats(self) -> dict[str, Any] | None: ...
+    def overhead(self) -> tuple[int, float]:
+        """Decoding steps so far and their seconds outside the models' passes, or zeros where that is not known."""
 
 
 class Ours:
-    def __init__(self, engine: "draftwood.Engine") -> None:
-        self._engine = engine
+    """The cases share an engine: two would not fit the same GPUs."""
+
+    def __init__(self, engine: "draftwood.Engine", drafts: bool) -> None:
+        self._engine, self._drafts = engine, drafts
+
+    def take_turn(self) -> None:
+        self._engine.set_speculation(enabled=self._drafts)
 
     def answer(self, task: Task, fields: Mapping[str, Any]) -> Timing:
         began, arrivals = time.perf_counter(), []
@@ -48,8 +56,12 @@ class Ours:
         waits = arrivals[0] - began, arrivals[-1] - arrivals[0]
         return Timing(task.category, result.completion_tokens, *waits, result.cached_tokens, result.speculation)
 
-    def stats(self) -> dict[str, Any]:
-        return self._engine.stats()
+    def overhead(self) -> tuple[int, float]:
+        stats = self._engine.stats()
+        if any(process["device"] != "cpu" for process in stats["processes"]):
+            return 0, 0.0  # The host's clock sees a GPU's pass being launched, not running.
+        timing = stats["decode_timing"]
+        return timing["steps"], timing["seconds"] - timing["pass_seconds"]
 
 
 class Peer:
@@ -75,8 +87,11 @@ class Peer:
         waits = arrivals[0] - began, arrivals[-1] - arrivals[0]
         return Timing(task.category, usage["completion_tokens"], *waits, cached, Speculation())
 
-    def stats(self) -> None:
-        return None
+    def take_turn(self) -> None:
+        pass
+
+    def overhead(self) -> tuple[int, float]:
+        return 0, 0.0
 
     def _chunks(self, body: dict[str, Any]) -> Iterator[dict[str, Any]]:
         request = urllib.request.Request(self._url, json.dumps(body).encode(), {"Content-Type": "application/json"})

@@ -22,17 +22,17 @@ class Round:
     overhead_seconds: float = 0.0
 
     def run(self, contender: Contender, tasks: Sequence[Task], fields: Mapping[str, Any], concurrency: int) -> None:
-        before, began = contender.stats(), time.perf_counter()
+        contender.take_turn()
+        before, began = contender.overhead(), time.perf_counter()
         clients = ThreadPoolExecutor(concurrency)
         try:
             self.timings += clients.map(lambda task: contender.answer(task, fields), tasks)
         finally:
             clients.shutdown(wait=False, cancel_futures=True)
         self.seconds += time.perf_counter() - began
-        if before and (after := contender.stats()):
-            spent = {name: value - before["decode_timing"][name] for name, value in after["decode_timing"].items()}
-            self.steps += spent["steps"]
-            self.overhead_seconds += spent["seconds"] - spent["pass_seconds"]
+        after = contender.overhead()
+        self.steps += after[0] - before[0]
+        self.overhead_seconds += after[1] - before[1]
 
     def figures(self) -> dict[str, float | None]:
         return {
