@@ -14,6 +14,8 @@ from draftwood.config import PAGE_SIZE
 from draftwood.kernels.layout import Batch
 from draftwood.kernels.noise import gumbel
 
+_MAX_SCORES = 2**25  # Attention scores held at once, so that a long prompt cannot exhaust the device.
+
 
 @dataclass(frozen=True, slots=True)
 class Matrix:
@@ -128,17 +130,20 @@ class Kernels:
         for row, (first, end, length) in enumerate(batch.extents):
             positions = torch.arange(length, device=self.device)
             prefix = batch.page_table[row, positions // PAGE_SIZE] * PAGE_SIZE + positions % PAGE_SIZE
-            paths = batch.paths[first:end]
-            hidden = torch.cat([positions >= batch.prefix_lengths[first:end, None], paths < 0], dim=1)
-            paths = torch.where(paths < 0, batch.slots[first:end, None], paths)  # Padding must read finite values.
-            on_prefix = torch.einsum("thgd,phd->thgp", q[first:end], cache.keys[prefix].float())
-            on_path = torch.einsum("thgd,tphd->thgp", q[first:end], cache.keys[paths].float())
-            scores = torch.cat([on_prefix, on_path], dim=-1).masked_fill(hidden[:, None, None], -torch.inf)
-            on_prefix, on_path = scores.softmax(dim=-1).split([length, paths.shape[1]], dim=-1)
-            outputs.append(
-                torch.einsum("thgp,phd->thgd", on_prefix, cache.values[prefix].float())
-                + torch.einsum("thgp,tphd->thgd", on_path, cache.values[paths].float())
-            )
+            keys, values = cache.keys[prefix].float(), cache.values[prefix].float()
+            step = max(1, _MAX_SCORES // (q.shape[1] * q.shape[2] * length))
+            for block in (slice(start, min(start + step, end)) for start in range(first, end, step)):
+                paths = batch.paths[block]
+                hidden = torch.cat([positions >= batch.prefix_lengths[block, None], paths < 0], dim=1)
+                paths = torch.where(paths < 0, batch.slots[block, None], paths)  # Padding must read finite values.
+                on_prefix = torch.einsum("thgd,phd->thgp", q[block], keys)
+                on_path = torch.einsum("thgd,tphd->thgp", q[block], cache.keys[paths].float())
+                scores = torch.cat([on_prefix, on_path], dim=-1).masked_fill(hidden[:, None, None], -torch.inf)
+                on_prefix, on_path = scores.softmax(dim=-1).split([length, paths.shape[1]], dim=-1)
+                outputs.append(
+                    torch.einsum("thgp,phd->thgd", on_prefix, values)
+                    + torch.einsum("thgp,tphd->thgd", on_path, cache.values[paths].float())
+                )
         return torch.cat(outputs).flatten(1).to(qkv.dtype)
 
     def move(self, cache: KeyValues, sources: Tensor, destinations: Tensor) -> None:

@@ -56,7 +56,7 @@ class ProcessLink(Link):
     """An end whose tensors travel on two process groups of two, and are announced on a socket.
 
     The receive is posted only after the announcement, because a waiting NCCL receive spins on the GPU. Each direction
-    has a daemon thread, which is simply abandoned if its call never returns.
+    has a daemon thread and a CUDA stream of its own, which are simply abandoned if a call never returns.
     """
 
     def __init__(self, channel: Channel, outgoing: Any, incoming: Any, device: torch.device) -> None:
@@ -72,6 +72,8 @@ class ProcessLink(Link):
             if fits and self._queued == self._sent and self._channel.has_room():
                 self._channel.send(LinkHeader(message, tuple(payload)))
             else:
+                if self._device.type == "cuda" and isinstance(payload, Tensor):
+                    torch.cuda.current_stream().synchronize()  # Another stream is about to read it.
                 self._queued += 1
                 super().send(message, payload)
 
@@ -84,7 +86,7 @@ class ProcessLink(Link):
                 tensor, dtype = torch.tensor(payload, dtype=torch.int32, device=self._device), None
             self._channel.send(LinkHeader(message, None, tuple(tensor.shape), dtype))
             if tensor.numel():
-                self._outgoing.send([tensor], 1 - self._outgoing.rank(), 0).wait()
+                self._finish(self._outgoing.send([tensor], 1 - self._outgoing.rank(), 0))
             self._sent += 1
 
     def _receive_all(self) -> None:
@@ -93,12 +95,21 @@ class ProcessLink(Link):
             if (payload := header.integers) is None:
                 tensor = torch.empty(header.shape, dtype=getattr(torch, header.dtype or "int32"), device=self._device)
                 if tensor.numel():
-                    self._incoming.recv([tensor], 1 - self._incoming.rank(), 0).wait()
+                    self._finish(self._incoming.recv([tensor], 1 - self._incoming.rank(), 0))
+                if tensor.is_cuda:  # So that its memory is not reused while the caller's stream still reads it.
+                    tensor.record_stream(torch.cuda.default_stream(self._device))
                 payload = tensor if header.dtype else tuple(tensor.tolist())
             self._inbox.put((header.message, payload))
 
+    def _finish(self, transfer: Any) -> None:
+        transfer.wait()
+        if self._device.type == "cuda":  # NCCL's wait holds back the stream, not the thread.
+            torch.cuda.current_stream().synchronize()
+
     def _run(self, loop: Callable[[], None]) -> None:
         try:
+            if self._device.type == "cuda":
+                torch.cuda.set_stream(torch.cuda.Stream(self._device))
             loop()
         except (OSError, RuntimeError) as error:  # Process groups report a lost peer as RuntimeError.
             logger.debug("The drafter link ended: %s", error)

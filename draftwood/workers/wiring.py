@@ -92,14 +92,17 @@ def _group(store: Any, rank: int, host: str, topology: Topology) -> Group:
     if topology.tp_size == 1:
         return Group()
     timeout = timedelta(seconds=max(topology.timeout, MEETING_SECONDS))
-    return TorchGroup(_backend(store, rank, topology.tp_size, host, topology.group_device, timeout))
+    group = TorchGroup(_backend(store, rank, topology.tp_size, host, topology.group_device, timeout))
+    # A broken setup should show now, and NCCL should take its buffers before free memory is measured.
+    group.all_reduce(torch.zeros(1, device=topology.group_device)).item()
+    return group
 
 
 def _link(channel: Channel, store: Any, side: int, host: str, topology: Topology) -> Link:
     device = topology.link_device
     groups = [_backend(dist.PrefixStore(way, store), side, 2, host, device, _LINK_TIMEOUT) for way in ("down", "up")]
-    for group in groups:  # NCCL connects on first use, which must not fall inside a step's deadline.
-        (group.recv if side else group.send)([torch.zeros(1, device=device)], 1 - side, 0).wait()
+    for sender, group in enumerate(groups):  # NCCL connects on first use, which must not fall inside a deadline.
+        (group.send if side == sender else group.recv)([torch.zeros(1, device=device)], 1 - side, 0).wait()
     return ProcessLink(channel, groups[side], groups[1 - side], device)
 
 

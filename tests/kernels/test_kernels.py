@@ -119,7 +119,8 @@ class Scene:
 @backends
 @pytest.mark.parametrize("seed", range(12))
 @pytest.mark.parametrize(("dtype", "tolerance"), [(torch.float32, 2e-5), (torch.bfloat16, 1e-2)], ids=str)
-def test_tree_attention_equals_dense_attention_on_each_path(backend, seed, dtype, tolerance):
+def test_tree_attention_equals_dense_attention_on_each_path(backend, seed, dtype, tolerance, monkeypatch):
+    monkeypatch.setattr("draftwood.kernels.reference._MAX_SCORES", 2000)
     scene = Scene(seed)
     expected = torch.stack([scene.dense(view) for view in scene.views])
     torch.testing.assert_close(scene.run(make(backend, dtype)), expected, atol=tolerance, rtol=tolerance)
