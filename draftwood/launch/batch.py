@@ -22,6 +22,7 @@ from draftwood.launch.json_lines import Record, read_records
 from draftwood.launch.openai_format import Call, error_body, read_body, response_body
 from draftwood.requests import Speculation
 
+_INVALID = "invalid_request"
 _ENVELOPE = {"custom_id", "method", "url", "body"}
 _CUSTOM_ID = re.compile(r'"custom_id"\s*:\s*"([^"\\]*)"')
 
@@ -44,13 +45,13 @@ def run_batch(
     def lines() -> Iterator[_Line]:
         return _read_lines(source, config.model, defaults)
 
-    index = [(line.number, line.custom_id, line.response_id) for line in lines()]
+    index = {line.number: line.response_id for line in lines()}
     if not index:
         raise ConfigError(f"{source} holds no requests; write one JSON object a line.")
-    numbers, custom_ids = {digest: number for number, _, digest in index}, {custom_id for _, custom_id, _ in index}
+    numbers = {response_id: number for number, response_id in index.items()}
 
     def line_of(row: Any) -> int | None:
-        if row["error"] and row["custom_id"] in custom_ids:
+        if row["error"] and row["error"]["code"] == _INVALID:
             return None  # The line or the settings may have been corrected.
         return numbers[row["response"]["body"]["id"]]
 
@@ -144,7 +145,7 @@ class _Job:
             self.errors += 1
             message = f"Line {line.number}: {error}"
             response = {"status_code": 400, "body": error_body(message)}
-            problem = {"code": "invalid_request", "message": message}
+            problem = {"code": _INVALID, "message": message}
             return {"custom_id": line.custom_id, "response": response, "error": problem}
         results = found if isinstance(found, list) else [found]
         for result in results:

@@ -44,8 +44,8 @@ class BatchOutput:
         self._file.seek(0)
         offset = 0
         for text in self._file:
-            if not text.endswith(b"\n") and _ROW_OPENING.startswith(text[: len(_ROW_OPENING)]):
-                self._file.truncate(offset)  # That run was killed in mid-row.
+            if _is_torn(text):
+                self._file.truncate(offset)
                 break
             try:
                 if text.strip() and (line := line_of(json.loads(text))) is not None:
@@ -56,6 +56,10 @@ class BatchOutput:
                     "choose another --output, or pass --overwrite."
                 ) from None
             offset += len(text)
+            if not text.endswith(b"\n"):  # A whole row, and the last.
+                self._file.write(b"\n")
+                self._file.flush()
+                break
 
     def append(self, line: int, row: dict[str, Any]) -> None:
         self._offsets[line] = self._file.seek(0, os.SEEK_END)
@@ -77,3 +81,14 @@ class BatchOutput:
 
     def close(self) -> None:
         self._file.close()
+
+
+def _is_torn(text: bytes) -> bool:
+    """Whether this is what a run leaves that is killed in mid-row."""
+    if text.endswith(b"\n") or not _ROW_OPENING.startswith(text[: len(_ROW_OPENING)]):
+        return False
+    try:
+        json.loads(text)
+    except ValueError:
+        return True
+    return False

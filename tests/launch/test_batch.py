@@ -114,6 +114,14 @@ def test_a_rerun_keeps_the_finished_rows_and_redoes_a_torn_one(job):
     assert "1 kept from an earlier run" in job.errors
 
 
+def test_a_rerun_after_mending_a_line_keeps_the_good_rows(job):
+    assert job(CLEAN + "{oops") == 1
+    job.output.write_bytes(job.output.read_bytes().strip())
+    assert job(CLEAN + '{"custom_id": "mended", "prompt": "a"}') == 0
+    assert [row["custom_id"] for row in job.rows()] == ["long", "line-2", "short", "mended"]
+    assert "3 kept" in job.errors
+
+
 def test_another_inputs_output_is_never_overwritten_unasked(job):
     job(CLEAN)
     results = job.output.read_bytes()
@@ -121,6 +129,8 @@ def test_another_inputs_output_is_never_overwritten_unasked(job):
         (results, CLEAN.replace("Once", "Twice"), []),
         (results, CLEAN, ["--temperature", 0.5]),
         (b"my notes", CLEAN, []),
+        (results.splitlines()[0], '{"prompt": "other"}', []),
+        (CLEAN.splitlines()[0].encode(), CLEAN, []),
         (results, CLEAN, ["--overwrite", "--context-length", 9999]),
     ]:
         job.output.write_bytes(existing)
