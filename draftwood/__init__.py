@@ -9,6 +9,7 @@ from draftwood.requests import Choice, Delta, Logprob, Result, Speculation
 if TYPE_CHECKING:
     from draftwood.launch.engine import Engine
 
+__version__ = "0.1.0"
 __all__ = [
     "Choice",
     "ConfigError",

@@ -1,6 +1,7 @@
 """What a caller asks for, and what comes back."""
 
 import math
+import re
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, fields
 from numbers import Integral, Real
@@ -113,7 +114,8 @@ def _logit_bias(value: Any) -> dict[int, float]:
     if not isinstance(value, Mapping):
         raise RequestError(f"logit_bias must map token ids to numbers, not {value!r}.")
     # JSON can only spell a key as a string.
-    tokens = token_ids("logit_bias", [int(key) if isinstance(key, str) and key.isdecimal() else key for key in value])
+    keys = [int(key) if isinstance(key, str) and re.fullmatch(r"\d{1,18}", key) else key for key in value]
+    tokens = token_ids("logit_bias", keys)
     biases = [_number("Each value in logit_bias", bias, float, -100, 100) for bias in value.values()]
     return dict(zip(tokens, biases, strict=True))
 

@@ -60,6 +60,7 @@ def test_bad_settings_are_explained(settings, message):
         {"stop_token_ids": "12"},
         {"logit_bias": {"cat": 1}},
         {"logit_bias": {1: 101}},
+        pytest.param({"logit_bias": {"9" * 5000: 1}}, id="endless key"),
         {"top_logprobs": 2},
         {"top_logprobs": 21, "logprobs": True},
         {"ignore_eos": "no"},

@@ -4,13 +4,13 @@ import pytest
 
 from draftwood.tree import TokenTree, merge, prune, select, walk
 from draftwood.workers.proposals import pack_trees, unpack_trees
-from tests.support.trees import random_candidates, spellings
+from tests.support.trees import random_candidates
 
 pytestmark = pytest.mark.parametrize("seed", range(25))
 
 
 def worths(candidates):
-    return dict(zip(spellings(candidates.tree), candidates.worths, strict=True))
+    return dict(zip(candidates.tree.branches(), candidates.worths, strict=True))
 
 
 def test_merge_is_the_union_with_the_best_worths(seed):
@@ -35,18 +35,18 @@ def test_select_equals_sorting_all_nodes(seed):
         for row, candidates in enumerate(rows)
     ]
     best = sorted((node for nodes in ranked for node in nodes), reverse=True)[:budget]
-    chosen = {(row, text) for row, tree in enumerate(select(rows, budget, row_budget)) for text in spellings(tree)[1:]}
+    chosen = {(row, text) for row, tree in enumerate(select(rows, budget, row_budget)) for text in tree.branches()[1:]}
     assert chosen == {(row, text) for _, row, text in best}
 
 
 def test_walk_follows_the_target_as_far_as_the_tree_goes(seed):
     rng = random.Random(seed)
     tree = random_candidates(rng, 20, vocab_size=2).tree
-    target = {text: rng.randrange(2) for text in spellings(tree)}
+    target = {text: rng.randrange(2) for text in tree.branches()}
     expected = [()]
     while (following := (*expected[-1], target[expected[-1]])) in target:
         expected.append(following)
-    assert [spellings(tree)[node] for node in walk(tree, list(target.values()))] == expected
+    assert [tree.branches()[node] for node in walk(tree, list(target.values()))] == expected
 
 
 def test_trees_survive_packing(seed):

@@ -53,8 +53,8 @@ class Crew:
             writer.write(data)
 
     async def collect(self) -> dict[Rank, Any]:
-        """One message from each worker."""
-        return dict([await self._inbox.get() for _ in list(self._writers)])
+        """One message from each worker. If one is lost, this waits for `watch` to raise."""
+        return dict([await self._inbox.get() for _ in self._readers])
 
     async def run(self, plan: StepPlan) -> StepOutcome:
         self.broadcast(plan)

@@ -54,7 +54,8 @@ class LocalHead:
         self._loop = asyncio.new_event_loop()
         self._thread = threading.Thread(target=self._loop.run_forever, name="draftwood-controller", daemon=True)
         self._thread.start()
-        self._open, self._lock = True, threading.Lock()
+        self._open = True
+        self._lock = threading.RLock()  # Collecting an abandoned stream aborts it, which can happen inside `call`.
 
     def call(self, method: str, *arguments: Any) -> Future[Any]:
         with self._lock:

@@ -6,22 +6,25 @@ import logging
 import os
 import secrets
 import site
+import socket
 import tempfile
 import threading
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping, MutableMapping
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
-from unittest import mock
+from typing import Any
+from urllib.parse import urlsplit
 
 import psutil
 import ray
 from ray._private import ray_constants
+from ray.exceptions import RayError
 
 from draftwood.errors import ConfigError
 
 _OBJECT_STORE_BYTES = 128 << 20  # Only requests and events pass through it.
-_EXIT_SECONDS = 10.0
+_REACH_SECONDS = _EXIT_SECONDS = 10.0
 
 _lock = threading.Lock()
 _users = 0
@@ -60,8 +63,10 @@ def _connect(address: str | None, gpus: int) -> None:
         _cleanup.enter_context(_private_cluster(gpus))
         return
     try:
+        if (target := urlsplit(f"//{address}")).port:  # Ray would keep trying a closed port for minutes.
+            socket.create_connection((target.hostname, target.port), _REACH_SECONDS).close()
         ray.init(address=address, logging_level=logging.ERROR)
-    except (OSError, RuntimeError, ValueError) as error:
+    except (OSError, RuntimeError, ValueError, RayError) as error:
         raise ConfigError(
             f"Cannot join the Ray cluster at {address} ({error}). Check --ray-address and RAY_ADDRESS, "
             "or leave both unset for a private cluster."
@@ -76,8 +81,8 @@ def _private_cluster(gpus: int) -> Iterator[None]:
     with (
         tempfile.TemporaryDirectory(prefix="draftwood-ray-") as home,
         ThreadPoolExecutor(1, "draftwood-ray") as keeper,
-        # Ray reads this switch, which makes 127.0.0.1 the node's address, when it is imported.
-        mock.patch.object(ray_constants, "ENABLE_RAY_CLUSTER", False),
+        # This switch makes 127.0.0.1 the node's address. Ray read it from the environment when it was imported.
+        _overridden(vars(ray_constants), {"ENABLE_RAY_CLUSTER": False}),
     ):
         (Path(home) / "ray_bootstrap_config.yaml").write_text("{}")
         real_home = str(Path.home())
@@ -91,7 +96,7 @@ def _private_cluster(gpus: int) -> Iterator[None]:
             environment["RAY_AUTH_TOKEN"] = _auth_token()
 
         def start() -> None:
-            with mock.patch.dict(os.environ, environment):
+            with _overridden(os.environ, environment):
                 ray.init(
                     address="local",
                     num_cpus=1,
@@ -108,12 +113,27 @@ def _private_cluster(gpus: int) -> Iterator[None]:
         try:
             try:
                 # Linux kills the daemons when the thread that started them ends, and the caller's might end early.
-                start() if threading.current_thread() is threading.main_thread() else keeper.submit(start).result()
+                if threading.current_thread() is threading.main_thread():
+                    start()
+                else:
+                    keeper.submit(start).result()
             finally:
                 daemons = {child for child in set(psutil.Process().children()) - strangers if _is_ray(child)}
             yield
         finally:
             _stop(daemons)
+
+
+@contextlib.contextmanager
+def _overridden(values: MutableMapping[str, Any], changes: Mapping[str, Any]) -> Iterator[None]:
+    before = {name: values[name] for name in changes if name in values}
+    values.update(changes)
+    try:
+        yield
+    finally:
+        for name in changes.keys() - before.keys():
+            values.pop(name, None)
+        values.update(before)
 
 
 @functools.cache

@@ -122,6 +122,8 @@ class RayHead:
                 result.set_result(done.result())
             elif isinstance(error, RayTaskError) and isinstance(error.cause, DraftwoodError):
                 result.set_exception(error.cause)
+            elif isinstance(error, RayTaskError):
+                result.set_exception(EngineError(f"The controller could not {method}: {error.cause!r}"))
             else:
                 result.set_exception(EngineError(f"The controller is gone ({_last_line(error)}); start a new engine."))
 

@@ -136,7 +136,7 @@ class StandaloneDrafter(Drafter):
         return logits[:, : self._spec.target_vocab_size].contiguous()
 
     def _add_children(self, trees: Sequence[_Growth], logits: Tensor, depth: int) -> None:
-        """Give each frontier node its best children, under the penalties, filters and noise that the target will use."""
+        """Give each frontier node its best children, under the target's own penalties, filters and noise."""
         nodes = [(tree, node) for tree in trees for node in tree.frontier]
         if not nodes:
             return

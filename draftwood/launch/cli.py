@@ -6,9 +6,9 @@ import os
 import signal
 import sys
 from collections.abc import Sequence
-from importlib.metadata import version
 from typing import NoReturn
 
+from draftwood import __version__
 from draftwood.errors import ConfigError, DraftwoodError, RequestError
 from draftwood.launch import generate
 from draftwood.launch.bench import command as bench
@@ -26,7 +26,7 @@ class _Parser(argparse.ArgumentParser):
 def main(argv: Sequence[str] | None = None) -> int:
     """Exits with 2 for a user's mistake, 1 for a failure, and 130 for an interruption."""
     parser = _Parser(prog="draftwood", description="Serve a language model with speculative token trees.")
-    parser.add_argument("--version", action="version", version=version("draftwood"))
+    parser.add_argument("--version", action="version", version=__version__)
     commands = parser.add_subparsers(dest="command", required=True)
     for name, module in _COMMANDS.items():
         command = commands.add_parser(name, help=module.__doc__, description=module.__doc__, allow_abbrev=False)

@@ -39,7 +39,10 @@ def run(arguments: argparse.Namespace) -> int:
 
     prompt = arguments.prompt
     if prompt is None and not sys.stdin.isatty():
-        prompt = sys.stdin.read().strip()
+        try:
+            prompt = sys.stdin.read().strip()
+        except UnicodeDecodeError as error:
+            raise ConfigError(f"Standard input is not {error.encoding} text; convert it first.") from None
     if not prompt:
         raise ConfigError('There is no prompt; try `draftwood generate "Name three rivers."`, or --input and --output.')
     with draftwood.Engine(**settings) as engine:

@@ -29,13 +29,14 @@ class Checkpoint:
         folder = Path(name).expanduser()
         if folder.is_dir():
             return Checkpoint(str(folder.resolve()), _files_in(folder))
+        cached = None
         try:
-            listing = hub.model_info(name, revision=revision, timeout=10)
+            cached = hub.try_to_load_from_cache(name, "config.json", revision=revision)
+            listing = hub.model_info(name, revision=revision, timeout=5 if cached else 60)
             return Checkpoint(name, frozenset(file.rfilename for file in listing.siblings or ()), listing.sha)
         except HFValidationError:
             raise ConfigError(f"{name!r} is neither a folder nor a Hub name such as 'org/model'.") from None
         except Exception as error:  # The Hub client's network errors share no base class.
-            cached = hub.try_to_load_from_cache(name, "config.json", revision=revision)
             if isinstance(cached, str):
                 return Checkpoint(name, _files_in(Path(cached).parent), Path(cached).parent.name)
             raise ConfigError(

@@ -36,11 +36,11 @@ class Detokenizer:
         return self._incomplete
 
     def _start_window(self, tokens: Sequence[int]) -> None:
-        """Keep the last few, cut between characters: some decoders void a whole run of byte tokens that starts inside one."""
-        for size in range(_CONTEXT_TOKENS, 2 * _CONTEXT_TOKENS + 1):
+        """Keep the last few, cut between characters: some decoders void a run of byte tokens that starts inside one."""
+        for size in range(_CONTEXT_TOKENS, 16 * _CONTEXT_TOKENS):
             self._window = list(tokens[-size:])
             text = self._tokenizer.decode(self._window)
-            if not text.startswith(_INCOMPLETE):
+            if size >= len(tokens) or not text.startswith(_INCOMPLETE):
                 break
         self._given = len(text.rstrip(_INCOMPLETE))
 

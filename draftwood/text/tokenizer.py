@@ -4,8 +4,6 @@ import functools
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-import jinja2
-
 from draftwood.errors import ConfigError, RequestError
 from draftwood.models.checkpoint import Checkpoint
 from draftwood.requests import Chat
@@ -73,7 +71,7 @@ class PretrainedTokenizer(Tokenizer):
         keywords = {"add_generation_prompt": True, **chat.template_kwargs}
         try:
             return self._inner.apply_chat_template(messages, tokenize=False, **keywords)
-        except (jinja2.TemplateError, TypeError, ValueError) as error:
+        except Exception as error:  # A template is code, and can raise anything.
             raise RequestError(f"The chat template refused these messages: {error}") from None
 
 

@@ -12,7 +12,7 @@ import sys
 import psutil
 import pytest
 
-from tests.support.checkpoints import write_model
+from tests.support.checkpoints import byte_tokenizer, write_model
 from tests.support.engines import wait_until
 
 
@@ -36,10 +36,11 @@ def alive(processes):
 
 @pytest.fixture(scope="module")
 def endless(tmp_path_factory):
-    """Talks for minutes: it has a long context, and its end token lies outside its vocabulary."""
-    return write_model(
-        tmp_path_factory.mktemp("endless"), tokenizer=True, vocab_size=257, max_position_embeddings=10**5
-    )
+    """Talks for minutes: it has a long context and no end token."""
+    folder, tokenizer = tmp_path_factory.mktemp("endless"), byte_tokenizer()
+    tokenizer.eos_token = None
+    tokenizer.save_pretrained(folder)
+    return write_model(folder, max_position_embeddings=10**5)
 
 
 @pytest.mark.skipif(not (shutil.which("strace") and shutil.which("ip")), reason="needs strace and ip")
@@ -70,7 +71,8 @@ def test_no_process_outlives_it(endless, ending, status):
         try:
             assert process.stdout.read(1)
             family = psutil.Process(process.pid).children(recursive=True)
-            assert sum(member.name().startswith("ray::WorkerAct") for member in family) == 2
+            actors = [member for member in family if member.name().startswith(("ray::WorkerAct", "ray::Controll"))]
+            assert len(actors) == 3
             listening = [c.laddr.ip for member in family for c in member.net_connections() if c.status == "LISTEN"]
             assert listening and all(map(is_loopback, listening))
             # A terminal sends Ctrl-C to the whole process group.
@@ -79,7 +81,8 @@ def test_no_process_outlives_it(endless, ending, status):
         finally:
             process.kill()
     if ending == signal.SIGKILL:
-        wait_until(lambda: not alive(family))
+        wait_until(lambda: not alive(actors))
+        wait_until(lambda: not alive(family), seconds=180)  # Ray's agents first try to report the loss, for a minute.
     assert not alive(family)
     assert process.returncode == status if status else process.returncode != 0
     assert "Traceback" not in errors

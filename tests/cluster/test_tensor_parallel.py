@@ -60,7 +60,8 @@ def test_smollm2_equals_transformers(tp_size):
 
 class TestTwoRanksWithADraftModel:
     @pytest.fixture(scope="class")
-    def engine(self, tiny, tiny_draft):
+    @classmethod
+    def engine(cls, tiny, tiny_draft):
         with start(tiny, tp_size=2, speculative_draft_model_path=tiny_draft, max_running_requests=4) as engine:
             yield engine
 

@@ -3,13 +3,12 @@ from array import array
 from draftwood.drafters.base import DraftRow
 from draftwood.drafters.ngram import NgramDrafter
 from draftwood.messages import Budget, RequestView, Sampling
-from tests.support.trees import spellings
 
 
 def propose(tokens, depth=3, drafter=None):
     row = DraftRow(RequestView(0, 1, Sampling(), tokens, array("i")), depth)
     (found,) = (drafter or NgramDrafter(width=3)).propose([row], Budget(16, 16, 0.0))
-    return dict(zip(spellings(found.tree)[1:], found.worths[1:], strict=True))
+    return dict(zip(found.tree.branches()[1:], found.worths[1:], strict=True))
 
 
 def test_new_text_gets_no_drafts():

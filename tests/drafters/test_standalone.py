@@ -13,7 +13,6 @@ from draftwood.models.checkpoint import Checkpoint
 from draftwood.models.registry import ModelSpec
 from tests.support.checkpoints import oracle_logits, random_prompts
 from tests.support.engines import start
-from tests.support.trees import spellings
 
 
 def view(request_id, tokens, pages, sampling=None):
@@ -36,7 +35,7 @@ def test_each_worth_is_its_paths_probability_under_the_shared_noise(tiny, temper
     assert max(map(len, found[0].tree.paths())) >= 3
     assert max(map(len, found[1].tree.paths())) == 2
     for request, candidates in zip(requests, found, strict=True):
-        for path, worth in list(zip(spellings(candidates.tree), candidates.worths, strict=True))[1:]:
+        for path, worth in list(zip(candidates.tree.branches(), candidates.worths, strict=True))[1:]:
             scores = oracle_logits(tiny, request.tokens, path)
             if temperature:
                 keys = [position_key(request.id, len(request.tokens) + n) for n in range(len(path))]
@@ -47,7 +46,7 @@ def test_each_worth_is_its_paths_probability_under_the_shared_noise(tiny, temper
 
 @pytest.mark.parametrize(
     "fields",
-    [{"temperature": 0}, {"temperature": 1.5}, {"temperature": 1.5, "top_k": 3}, {"frequency_penalty": 2}],
+    [{"temperature": 0}, {"temperature": 1.5}, {"top_k": 3}, {"frequency_penalty": 2}],
     ids=str,
 )
 def test_a_model_drafting_for_itself_is_always_right(tiny, fields):

@@ -90,6 +90,13 @@ def test_an_unknown_hub_name(monkeypatch):
         start("nobody/nothing")
 
 
+def test_a_drafter_that_cannot_load_stops_the_start(tiny_chat, copy):
+    path = copy / "config.json"
+    path.write_text(json.dumps(json.loads(path.read_text()) | {"intermediate_size": 160}))
+    with pytest.raises(ConfigError, match="has shape"):
+        start(tiny_chat, speculative_draft_model_path=copy)
+
+
 def test_a_drafter_with_another_vocabulary(tiny, tiny_chat, tmp_path):
     with pytest.raises(ConfigError, match=r"\(300 tokens\) has another vocabulary than the target \(258"):
         start(tiny, speculative_draft_model_path=write_model(tmp_path / "larger", vocab_size=300))

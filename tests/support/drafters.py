@@ -81,7 +81,7 @@ class _ScriptedDrafter(Drafter):
 
 @dataclass(frozen=True, kw_only=True)
 class Dissenting(LlamaArchitecture):
-    """A model whose rank 1 swaps its two best logits in its third pass."""
+    """A model whose rank 1 swaps the root's two best logits in its third pass."""
 
     def build(self, loader):
         model, passes = super().build(loader), []
@@ -91,8 +91,8 @@ class Dissenting(LlamaArchitecture):
             logits, hidden = forward(batch, taps)
             passes.append(batch)
             if loader.group.rank == 1 and len(passes) == 3:
-                best = logits.topk(2, dim=1)
-                logits.scatter_(1, best.indices.flip(1), best.values)
+                best = logits[0].topk(2)
+                logits[0, best.indices.flip(0)] = best.values
             return logits, hidden
 
         model.forward = dissent

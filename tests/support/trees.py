@@ -12,8 +12,3 @@ def random_candidates(rng, size, root=0, vocab_size=5):
     return Candidates(
         TokenTree(tuple(tokens), tuple(parents), (Source.TARGET, *[Source.MODEL] * (size - 1))), tuple(worths)
     )
-
-
-def spellings(tree):
-    """Each node as the tokens that lead to it."""
-    return [tuple(tree.tokens[node] for node in path) for path in tree.paths()]

@@ -13,7 +13,7 @@ from draftwood.models.checkpoint import Checkpoint
 from draftwood.models.registry import ModelSpec
 from draftwood.workers.runner import StepRunner
 from tests.support.checkpoints import FAMILIES, oracle_logits, random_prompts
-from tests.support.trees import random_candidates, spellings
+from tests.support.trees import random_candidates
 
 EVERYTHING = Sampling(1, 0.7, 5, 0.9, 0.1, 1.2, 0.3, 0.3, ((4, 1.0),), 9, (2,), 3)
 
@@ -46,7 +46,7 @@ def test_each_nodes_logits_equal_those_of_its_path_alone(families, family):
     expected = [
         oracle_logits(families[family], place.request.tokens, [*path, 0])[-1]
         for place in placed
-        for path in spellings(place.tree)
+        for path in place.tree.branches()
     ]
     torch.testing.assert_close(logits, torch.stack(expected), atol=1e-4, rtol=1e-4)
 
