@@ -88,6 +88,8 @@ _RANGES: dict[str, tuple[type, float, float]] = {
 
 
 def _number(name: str, value: Any, kind: type, low: float, high: float) -> Any:
+    if kind is int and isinstance(value, float) and value.is_integer() and abs(value) < 2**53:
+        value = int(value)  # Data frames write 32 as 32.0 in a column that has gaps.
     is_number = isinstance(value, Integral if kind is int else Real) and not isinstance(value, bool)
     if not (is_number and low <= value <= high):
         span = f"of at least {low}" if high == math.inf else f"from {low} to {high}"

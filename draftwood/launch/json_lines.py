@@ -70,6 +70,7 @@ def _parse(number: int, text: str) -> Record:
 def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
     value: dict[str, Any] = {}
     for key, item in pairs:
-        if value.setdefault(key, item) != item:
+        if key in value and value[key] != item:
             raise ValueError(f"the key {key!r} has two values")
+        value[key] = item
     return value

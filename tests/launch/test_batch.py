@@ -73,6 +73,7 @@ def test_a_bad_line_gets_an_error_row_and_stops_nothing(job):
         '{"prompt": "caf\udce9"}': ("line-14", "UTF-8"),
         '"text"': ("line-15", "not a JSON object"),
         "{}": ("line-16", "lacks messages or prompt"),
+        '{"prompt": "a", "top_p": NaN}': ("line-17", "top_p must be a number"),
     }
     content = (CLEAN + "\n".join(bad) + '\n{"prompt": "end"}').encode(errors="surrogateescape")
     for _ in range(2):  # A rerun knows its own error rows.
@@ -91,10 +92,11 @@ def test_a_bad_line_gets_an_error_row_and_stops_nothing(job):
         CLEAN.encode("utf-16"),
         CLEAN.encode("utf-16-be"),
         CLEAN.replace("\n", "\r\n").encode(),
+        CLEAN.replace(": 40", ": 40.0").encode(),
         CLEAN.replace("\n", "\n \n").strip().encode(),
         json.dumps(LINES, indent=2).encode(),
     ],
-    ids=["bom", "utf-16", "utf-16-be", "crlf", "blank-lines", "array"],
+    ids=["bom", "utf-16", "utf-16-be", "crlf", "floats", "blank-lines", "array"],
 )
 def test_files_as_people_save_them(job, content):
     assert job(CLEAN) == 0
