@@ -66,7 +66,12 @@ def test_it_binds_and_contacts_loopback_only(tiny_chat, tmp_path):
 )
 def test_no_process_outlives_it(endless, ending, status):
     with subprocess.Popen(
-        command(endless, "--seed", "0"), stdout=subprocess.PIPE, stderr=subprocess.PIPE, start_new_session=True
+        command(endless, "--seed", "0"),
+        stdout=subprocess.PIPE,
+        stderr=subprocess.PIPE,
+        start_new_session=True,
+        # A shell's background jobs inherit an ignored SIGINT, which a command in a terminal does not.
+        preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),
     ) as process:
         try:
             assert process.stdout.read(1)
