@@ -67,6 +67,7 @@ def test_no_part_of_a_stop_string_is_streamed(plain, drafting, stop, text):
 def test_a_stop_string_waits_for_min_tokens(drafting):
     result = drafting.generate(ECHO, temperature=0, max_tokens=40, min_tokens=8, stop="fox")
     assert result.text == ECHO[: ECHO.index("fox", 10)]
+    assert result.speculation.accepted > 0
 
 
 def test_nothing_after_the_end_token_is_counted_or_cached(plain, drafting):

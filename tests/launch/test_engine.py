@@ -82,6 +82,7 @@ def test_random_arrivals_and_aborts_from_many_threads_leak_no_page(roomy):
         assert engine.stats()["preemptions"] > 0
         assert_drains(engine)
     assert 10 < len(finished) < 80
+    assert sum(result.speculation.accepted for result in finished) > 0
     assert len({(result.prompt_tokens, result.text) for result in finished}) == 5
 
 
