@@ -15,6 +15,10 @@ def _setting(default: Any, text: str, *, aliases: tuple[str, ...] = (), choices:
     return field(default=default, metadata={"help": text, "aliases": aliases, "choices": choices})
 
 
+def pages_for(positions: int) -> int:
+    return -(-positions // PAGE_SIZE)
+
+
 def flag(name: str) -> str:
     return "--" + name.replace("_", "-")
 
@@ -65,6 +69,20 @@ class EngineConfig:
     speculative_eagle_topk: int | None = _setting(None, "Branches that the drafter follows at each depth.")
     speculative_disable_batch_threshold: int | None = _setting(None, "No drafts while more requests than this decode.")
     speculative_fixed_budget: bool = _setting(False, "Always verify the largest tree, for measurements and tests.")
+
+    grammar_backend: str = _setting(
+        "auto",
+        "`auto` is XGrammar, or llguidance where only that enforces a constraint whole and quickly.",
+        choices=("auto", "xgrammar", "llguidance", "outlines", "none"),
+    )
+    grammar_timeout: float = _setting(30.0, "Seconds after which a constraint that is still compiling is refused.")
+    disable_jump_forward: bool = _setting(False, "Keep the text that a grammar forces out of the trees.")
+    disable_grammar_pruning: bool = _setting(False, "Verify even drafts that a grammar forbids, for measurements.")
+    reasoning_parser: str = _setting(
+        "auto",
+        "How thinking is told from the answer. `auto` is `qwen3` for a tokenizer with <think> and </think>.",
+        choices=("auto", "none", "qwen3", "deepseek-r1", "kimi_k2"),
+    )
 
     context_length: int | None = _setting(None, "Most tokens in a prompt plus its answer. Default: the model's.")
     max_total_tokens: int | None = _setting(None, "Size of the cache in tokens. Default: from free memory.")

@@ -6,11 +6,12 @@ from typing import Any, TypeVar, dataclass_transform
 
 import msgpack
 
+from draftwood.constraints import Constraint
 from draftwood.requests import Choice, Delta, Logprob, Result, Speculation
-from draftwood.tree import TokenTree
+from draftwood.tree import Candidates, TokenTree
 
 _T = TypeVar("_T")
-_TYPES: list[Any] = [TokenTree, Choice, Delta, Logprob, Result, Speculation]
+_TYPES: list[Any] = [TokenTree, Candidates, Constraint, Choice, Delta, Logprob, Result, Speculation]
 
 
 @dataclass_transform(frozen_default=True)
@@ -111,6 +112,8 @@ class Row:
     start: int
     end: int
     depth: int
+    masked: bool = False  # The ranks wait for its masks.
+    steered: bool = False  # The drafter shows its candidates to the controller.
 
 
 @dataclass(slots=True)
@@ -147,6 +150,26 @@ class StepPlan:
     def wants_trees(self) -> bool:
         return self.budget is not None and any(row.depth for row in self.rows)
 
+    @property
+    def wants_masks(self) -> bool:
+        return any(row.masked for row in self.rows)
+
+
+@_record
+class Offer:
+    """The drafter's candidates for the steered rows, in their order."""
+
+    epoch: int
+    step: int
+    candidates: tuple[Candidates, ...]
+
+
+@_record
+class Pruned:
+    """The controller's reply to an offer: what the grammars allow of it, and what they force."""
+
+    candidates: tuple[Candidates, ...]
+
 
 @_record
 class Proposal:
@@ -164,6 +187,16 @@ class Trees:
     epoch: int
     step: int
     trees: tuple[TokenTree | None, ...]
+
+
+@_record
+class Masks:
+    """The tokens that may follow each node of a step's trees. Nodes inside strings mostly share one mask."""
+
+    epoch: int
+    step: int
+    table: tuple[bytes, ...]  # A bit for each token, the lowest first.
+    choices: tuple[int, ...]  # For each node of each tree, its mask in the table, or -1 for none.
 
 
 @_record
@@ -211,10 +244,40 @@ class News:
 
 
 @_record
+class Refusal:
+    """For a client: a request that was accepted has ended in a `RequestError`."""
+
+    request_id: str
+    message: str
+
+
+@_record
 class Notice:
     """A warning for a client's log."""
 
     message: str
+
+
+@_record
+class CompilerSetup:
+    tokens: tuple[bytes, ...]
+    backends: tuple[str, ...]
+
+
+@_record
+class CompileJob:
+    constraint: Constraint
+    backend: str
+    at_best: bool
+
+
+@_record
+class Compiled:
+    """A grammar for its backend to load, or else the problem. Another backend may not have a gap."""
+
+    grammar: bytes | None
+    problem: str = ""
+    is_gap: bool = False
 
 
 _TAGS = {cls: tag for tag, cls in enumerate(_TYPES)}

@@ -7,6 +7,7 @@ from dataclasses import dataclass, field, fields
 from numbers import Integral, Real
 from typing import Any, Literal
 
+from draftwood.constraints import CONSTRAINT_FIELDS, Constraint, read_constraint
 from draftwood.errors import RequestError
 
 MAX_CHOICES = 128
@@ -38,6 +39,8 @@ class SamplingParams:
     ignore_eos: bool = False
     logprobs: bool = False
     top_logprobs: int = 0
+    max_cached_tokens: int | None = None
+    constraint: Constraint | None = None
 
     def __post_init__(self) -> None:
         for name, (kind, low, high) in _RANGES.items():
@@ -60,15 +63,15 @@ class SamplingParams:
     @staticmethod
     def from_fields(given: Mapping[str, Any]) -> "SamplingParams":
         """Like the constructor, but `None` means absent and an unknown field is a `RequestError`."""
-        values = {name: value for name, value in given.items() if value is not None}
+        values = {name: value for name, value in given.items() if value is not None and name not in CONSTRAINT_FIELDS}
         if (limit := values.pop("max_completion_tokens", None)) is not None:
             limit = _number("max_completion_tokens", limit, *_RANGES["max_tokens"])
             if values.setdefault("max_tokens", limit) != limit:
                 raise RequestError("max_tokens and max_completion_tokens disagree; give one of them.")
-        known = [f.name for f in fields(SamplingParams)]
+        known = [f.name for f in fields(SamplingParams) if f.name != "constraint"] + list(CONSTRAINT_FIELDS)
         if unknown := [name for name in values if name not in known]:
             raise RequestError(f"Unsupported field {', '.join(unknown)}; the sampling fields are {', '.join(known)}.")
-        return SamplingParams(**values)
+        return SamplingParams(**values, constraint=read_constraint(given))
 
 
 _RANGES: dict[str, tuple[type, float, float]] = {
@@ -81,6 +84,7 @@ _RANGES: dict[str, tuple[type, float, float]] = {
     "repetition_penalty": (float, 0, 2),
     "frequency_penalty": (float, -2, 2),
     "presence_penalty": (float, -2, 2),
+    "max_cached_tokens": (int, 0, math.inf),
     "n": (int, 1, MAX_CHOICES),
     "seed": (int, -(2**63), 2**64 - 1),
     "top_logprobs": (int, 0, MAX_TOP_LOGPROBS),
@@ -172,7 +176,7 @@ class Logprob:
 
 @dataclass(frozen=True, slots=True)
 class Choice:
-    """One answer. `token_ids` includes the tokens that ended it, which `text` leaves out."""
+    """One answer. `token_ids` includes the tokens that ended it, which `text` leaves out, as it does thinking."""
 
     index: int
     text: str
@@ -180,11 +184,13 @@ class Choice:
     finish_reason: FinishReason
     logprobs: list[Logprob] | None
     speculation: Speculation
+    reasoning: str = ""
+    reasoning_tokens: int = 0
 
 
 @dataclass(frozen=True, slots=True)
 class Result:
-    """A finished request. `text`, `token_ids`, `finish_reason` and `logprobs` are those of its first choice."""
+    """A finished request. `text`, `reasoning`, `token_ids`, `finish_reason` and `logprobs` are its first choice's."""
 
     choices: list[Choice]
     prompt_tokens: int
@@ -194,6 +200,10 @@ class Result:
     @property
     def text(self) -> str:
         return self.choices[0].text
+
+    @property
+    def reasoning(self) -> str:
+        return self.choices[0].reasoning
 
     @property
     def token_ids(self) -> list[int]:
@@ -220,7 +230,7 @@ class Result:
 class Delta:
     """What one step added to choice `index`. The last delta of a stream carries the whole `result`.
 
-    `pieces` holds, for each token, the text that it released and its origin: "target", "model" or "ngram".
+    `pieces` holds, for each token, the text that it released and its origin: "target", "model", "ngram" or "forced".
     """
 
     index: int
@@ -229,6 +239,7 @@ class Delta:
     logprobs: list[Logprob] | None
     finish_reason: FinishReason | None
     result: Result | None = None
+    reasoning: str = ""
 
     @property
     def text(self) -> str:

@@ -12,6 +12,7 @@ class Source(IntEnum):
     TARGET = 0
     MODEL = 1
     NGRAM = 2
+    FORCED = 3
 
 
 @dataclass(frozen=True, slots=True)

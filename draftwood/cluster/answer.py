@@ -3,10 +3,20 @@
 from collections.abc import Sequence
 
 from draftwood.messages import Run, Sampling, TokenScore
-from draftwood.requests import Choice, Delta, FinishReason, Logprob, Speculation
+from draftwood.requests import Choice, Delta, FinishReason, Logprob, SamplingParams, Speculation
 from draftwood.text.detokenizer import Detokenizer, StopStrings
+from draftwood.text.grammar.backends.base import Grammar
+from draftwood.text.grammar.lexicon import Lexicon
+from draftwood.text.grammar.state import MAX_MASK_SECONDS, GrammarState
+from draftwood.text.reasoning import Thinking
 from draftwood.text.tokenizer import Tokenizer
 from draftwood.tree import Source
+
+_DEAD_END = (
+    "The constraint has reached a point where no token can follow. It may need a character that the model's vocabulary "
+    "lacks, or a token that stop_token_ids or min_tokens rules out, or be too ambiguous for its backend."
+)
+_TOO_SLOW = f"The constraint took over {MAX_MASK_SECONDS:g} s for one token; make it less ambiguous."
 
 
 class Answer:
@@ -16,16 +26,23 @@ class Answer:
         prompt: Sequence[int],
         max_tokens: int,
         sampling: Sampling,
-        stop: Sequence[str],
+        params: SamplingParams,
         tokenizer: Tokenizer,
+        thinking: Thinking,
     ) -> None:
         self.index, self.sampling = index, sampling
         self.tokens = list(prompt)
         self.num_prompt_tokens = len(prompt)
+        self.reusable = len(prompt) if params.max_cached_tokens is None else params.max_cached_tokens
         self.finish_reason: FinishReason | None = None
+        self.problem: str | None = None  # Why it cannot go on.
+        self.grammar: GrammarState | None = None  # It outlives preemption, as the tokens do.
+        self._constraint, self._thinking = params.constraint, thinking
         self._limit = len(prompt) + max_tokens
-        self._tokenizer, self._detokenizer, self._stops = tokenizer, Detokenizer(tokenizer, prompt), StopStrings(stop)
+        self._tokenizer, self._detokenizer = tokenizer, Detokenizer(tokenizer, prompt)
+        self._stops = StopStrings(params.stop)
         self._pieces: list[str] = []
+        self._thoughts: list[str] = []  # One for each token of thinking.
         self._logprobs: list[Logprob] = []
         self._speculation = Speculation()
 
@@ -37,37 +54,75 @@ class Answer:
     def room(self) -> int:
         return self._limit - len(self.tokens)
 
+    @property
+    def awaits_grammar(self) -> bool:
+        return self._constraint is not None and self.grammar is None
+
+    def constrain(self, grammar: Grammar, lexicon: Lexicon) -> None:
+        is_json = self._constraint is not None and self._constraint.kind == "json_schema"
+        self.grammar = GrammarState.start(grammar.start(), lexicon, self.sampling.end_tokens, self._thinking, is_json)
+
     def extend(self, run: Run) -> Delta:
-        """Take a run one token at a time, so that whatever ends the answer acts at its own position."""
-        is_first = self.generated == 0
+        """Take a run one token at a time, so that whatever ends the answer or its thinking acts at its own position."""
+        is_first, thought = self.generated == 0, len(self._thoughts)
         pieces = []
         for token, source in zip(run.tokens, run.sources, strict=True):
-            pieces.append((self._push(token), Source(source).name.lower()))
+            self._follow(token)
+            if self.problem:
+                break
+            self._pieces.append(self._push(token))
+            pieces.append((self._pieces[-1], Source(source).name.lower()))
             if self.finish_reason:
                 break
         count = len(pieces)
         logprobs = [self._logprob(token, score) for token, score in zip(run.tokens, run.scores[:count], strict=False)]
-        self._pieces += [text for text, _ in pieces]
         self._logprobs += logprobs
         if not is_first:
             accepted = min(count, len(run.tokens) - 1)
-            self._speculation += Speculation(steps=1, drafted=run.drafted, accepted=accepted, emitted=count)
-        return Delta(self.index, list(run.tokens[:count]), pieces, logprobs or None, self.finish_reason)
+            self._speculation += Speculation(1, run.drafted, accepted, run.sources[:count].count(Source.FORCED), count)
+        reasoning = "".join(self._thoughts[thought:])
+        return Delta(
+            self.index, list(run.tokens[:count]), pieces, logprobs or None, self.finish_reason, None, reasoning
+        )
 
     def choice(self) -> Choice:
         assert self.finish_reason
         text, tokens = "".join(self._pieces), self.tokens[self.num_prompt_tokens :]
-        return Choice(self.index, text, tokens, self.finish_reason, self._logprobs or None, self._speculation)
+        thinking = "".join(self._thoughts), len(self._thoughts)
+        return Choice(
+            self.index, text, tokens, self.finish_reason, self._logprobs or None, self._speculation, *thinking
+        )
+
+    def _follow(self, token: int) -> None:
+        """Move the grammar on. A draw is illegal only where the ranks had no mask, or an empty one."""
+        if self.grammar is None:
+            return
+        if self.grammar.is_too_slow:
+            self.problem = _TOO_SLOW
+        elif moved := self.grammar.after(token):
+            self.grammar = moved
+        elif not (token in self.sampling.end_tokens and self.grammar.is_complete):
+            self.problem = _DEAD_END
 
     def _push(self, token: int) -> str:
         """Add a token, and return the text that it releases."""
         self.tokens.append(token)
-        ends = token in self.sampling.end_tokens
-        text = "" if ends else self._detokenizer.push(token)
-        if ends or not self.room:
+        is_end_token = token in self.sampling.end_tokens
+        ends = is_end_token or bool(self.grammar and self.grammar.is_final)
+        thinking, self._thinking = self._thinking, self._thinking.after(token)
+        is_marker = thinking.owns(token) and token in (thinking.opener, thinking.closer)
+        text = "" if is_end_token or is_marker else self._detokenizer.push(token)
+        if ends or is_marker or not self.room:
             text += self._detokenizer.flush()
+        if is_marker:
+            self._detokenizer = Detokenizer(self._tokenizer, [token])
+        if thinking.owns(token):
+            self._thoughts.append(text)
+            text = ""
         text, stopped = self._stops.push(text, may_stop=self.generated > self.sampling.min_tokens)
-        if ends or stopped or not self.room:
+        if stopped and self.grammar:  # "stop" promises a whole match, and a stop string may have cut it short.
+            self.finish_reason = "stop" if self.grammar.would_complete("".join(self._pieces) + text) else "length"
+        elif ends or stopped or not self.room:
             self.finish_reason = "stop" if ends or stopped else "length"
             text += self._stops.flush()
         return text

@@ -1,6 +1,8 @@
 """The head controller: an event loop that steps the workers, and answers callers in mid-step."""
 
 import asyncio
+import contextlib
+import functools
 import os
 import socket
 import time
@@ -11,14 +13,17 @@ from typing import Any
 from draftwood.cluster.budget import BudgetPolicy
 from draftwood.cluster.capacity import count_pages
 from draftwood.cluster.crew import Crew, Executor, Rank
+from draftwood.cluster.grammars import GrammarStore
+from draftwood.cluster.guide import Guide
 from draftwood.cluster.intake import Intake
 from draftwood.cluster.outbox import Outbox, Ticket
 from draftwood.cluster.pages import PagePool
-from draftwood.cluster.scheduler import Scheduler
+from draftwood.cluster.scheduler import Entry, Scheduler
 from draftwood.config import PAGE_SIZE
-from draftwood.errors import DraftwoodError, EngineError, QueueFullError
+from draftwood.errors import DraftwoodError, EngineError, QueueFullError, RequestError
 from draftwood.messages import Allocate, Budget, Loaded
 from draftwood.requests import Request
+from draftwood.text.grammar.backends.base import Grammar
 from draftwood.workers.blueprint import Blueprint
 from draftwood.workers.channel import Address, Listener
 
@@ -27,6 +32,7 @@ class Controller:
     """Its public methods are what a client calls, directly or as those of a Ray actor."""
 
     _intake: Intake
+    _grammars: GrammarStore
     _scheduler: Scheduler
     _workers: dict[Rank, Loaded]
     _context_length: int
@@ -34,7 +40,7 @@ class Controller:
     def __init__(self, blueprint: Blueprint, make_executor: Callable[[Blueprint], Executor]) -> None:
         self._blueprint, self._executor = blueprint, make_executor(blueprint)
         self._crew = Crew(blueprint.config.watchdog_timeout)
-        self._outbox = Outbox(lambda entry: self._scheduler.abort(entry))
+        self._outbox = Outbox(self._abort)
         self._clients: set[asyncio.Task[None]] = set()
         self._has_work = asyncio.Event()
         self._life: asyncio.Task[None] | None = None
@@ -68,13 +74,22 @@ class Controller:
         self._require_alive()
         opened = await asyncio.to_thread(lambda: [self._intake.open(r, self._context_length) for r in requests])
         config, scheduler = self._blueprint.config, self._scheduler
-        load = len(scheduler.running) + len(scheduler.waiting) + sum(len(answers) for answers, _ in opened)
+        if config.grammar_backend == "none" and any(request.params.constraint for request in requests):
+            raise RequestError("This engine takes no constraints: it was started with --grammar-backend none.")
+        load = len(scheduler.running) + len(scheduler.waiting) + len(scheduler.compiling)
+        load += sum(len(answers) for answers, _ in opened)
         if config.max_queued_requests and load > config.max_running_requests + config.max_queued_requests:
             raise QueueFullError(
                 f"Over {config.max_queued_requests} requests would wait; try later, or raise --max-queued-requests."
             )
         for request, (answers, seed) in zip(requests, opened, strict=True):
-            self._outbox.open(Ticket(client, request.id, request.stream, seed, [scheduler.add(a) for a in answers]))
+            entries = [scheduler.add(answer) for answer in answers]
+            self._outbox.open(Ticket(client, request.id, request.stream, seed, entries))
+            for entry in entries:
+                if request.params.constraint and entry.id in scheduler.compiling:
+                    self._grammars.request(
+                        request.params.constraint, entry.id, functools.partial(self._constrain, entry)
+                    )
         self._has_work.set()
 
     async def abort(self, request_ids: Sequence[str]) -> None:
@@ -98,7 +113,7 @@ class Controller:
             processes.append({"role": role, "rank": rank} | {name: getattr(worker, name) for name in facts})
         return {
             "running": len(scheduler.running),
-            "queued": len(scheduler.waiting),
+            "queued": len(scheduler.waiting) + len(scheduler.compiling),
             "free_pages": scheduler.pool.free,
             "total_pages": scheduler.pool.total,
             "touched_pages": scheduler.pool.touched,
@@ -106,9 +121,22 @@ class Controller:
             "preemptions": scheduler.preemptions,
             "node_budget": budget.nodes if isinstance(budget, Budget) else 0,
             "drafting": "on" if isinstance(budget, Budget) else budget,
+            "grammars": self._grammars.stats(),
             "decode_timing": dict(self._decode_timing),
             "processes": [process | {"restarts": 0} for process in processes],
         }
+
+    def _constrain(self, entry: Entry, found: Grammar | str) -> None:
+        if isinstance(found, str):
+            self._outbox.refuse(entry, found)
+        else:
+            entry.answer.constrain(found, self._grammars.lexicon)
+            self._scheduler.grammar_arrived(entry)
+            self._has_work.set()
+
+    def _abort(self, entry: Entry) -> None:
+        self._grammars.withdraw(entry.id)
+        self._scheduler.abort(entry)
 
     def _require_alive(self) -> None:
         if self._outbox.error:
@@ -120,8 +148,9 @@ class Controller:
             async with asyncio.TaskGroup() as tasks:
                 tasks.create_task(self._crew.watch())
                 ready.set_result(await self._load())
-                while True:
-                    await self._step()
+                async with contextlib.aclosing(self._grammars):
+                    while True:
+                        await self._step()
         except ExceptionGroup as errors:
             cause = errors.exceptions[0]
             if not isinstance(cause, DraftwoodError):
@@ -135,6 +164,7 @@ class Controller:
     async def _load(self) -> list[str]:
         blueprint, config = self._blueprint, self._blueprint.config
         connections, self._intake = await asyncio.gather(self._executor.start(), asyncio.to_thread(Intake, blueprint))
+        self._grammars = GrammarStore(config, self._intake.tokenizer, blueprint.target.architecture.vocab_size)
         await self._crew.attach(connections)
         self._workers = await self._crew.collect()
         pages = count_pages(blueprint, self._workers.values())
@@ -161,9 +191,12 @@ class Controller:
         began = time.perf_counter()
         plan = scheduler.plan()
         only_decodes = all(entry.decodes for entry in scheduler.running.values())
-        outcome = await self._crew.run(plan)
+        outcome = await self._crew.run(plan, Guide(plan, scheduler.running, self._blueprint.config))
         for entry, delta in scheduler.commit(plan, outcome):
-            self._outbox.deliver(entry, delta)
+            if entry.answer.problem:
+                self._outbox.refuse(entry, entry.answer.problem)
+            else:
+                self._outbox.deliver(entry, delta)
         if only_decodes:
             self._decode_timing["steps"] += 1
             self._decode_timing["seconds"] += time.perf_counter() - began

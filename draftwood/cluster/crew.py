@@ -6,9 +6,10 @@ import socket
 from collections.abc import Callable
 from typing import Any, Protocol
 
+from draftwood.cluster.guide import Guide
 from draftwood.errors import ConfigError, EngineError
-from draftwood.messages import Failure, StepOutcome, StepPlan, decode
-from draftwood.workers.channel import FRAME_HEADER, frame
+from draftwood.messages import Failure, Offer, StepOutcome, StepPlan, Trees
+from draftwood.workers.channel import frame, read_message
 
 Rank = int | None  # None is the drafter.
 
@@ -47,23 +48,32 @@ class Crew:
             reader, self._writers[rank] = await asyncio.open_connection(sock=connection)
             self._readers.append(asyncio.create_task(self._read(rank, reader)))
 
-    def broadcast(self, message: Any) -> None:
+    def broadcast(self, message: Any, *, drafter: bool = True, ranks: bool = True) -> None:
         data = frame(message)
-        for writer in self._writers.values():
-            writer.write(data)
+        for rank, writer in self._writers.items():
+            if drafter if rank is None else ranks:
+                writer.write(data)
 
     async def collect(self) -> dict[Rank, Any]:
         """One message from each worker. If one is lost, this waits for `watch` to raise."""
         return dict([await self._inbox.get() for _ in self._readers])
 
-    async def run(self, plan: StepPlan) -> StepOutcome:
+    async def run(self, plan: StepPlan, guide: Guide) -> StepOutcome:
         self.broadcast(plan)
+        if plan.wants_masks and not plan.wants_trees:
+            self.broadcast(guide.masks(None), drafter=False)
         try:
             async with asyncio.timeout(self._timeout):
                 while True:
-                    _, outcome = await self._inbox.get()
-                    if (outcome.epoch, outcome.step) == (plan.epoch, plan.step):
-                        return outcome
+                    _, message = await self._inbox.get()
+                    if (message.epoch, message.step) != (plan.epoch, plan.step):
+                        continue
+                    if isinstance(message, Offer):
+                        self.broadcast(guide.prune(message), ranks=False)
+                    elif isinstance(message, Trees):
+                        self.broadcast(guide.masks(message.trees), drafter=False)
+                    else:
+                        return message
         except TimeoutError:
             raise EngineError(
                 f"A step took more than {self._timeout:g} seconds. If the machine is merely slow, "
@@ -89,8 +99,7 @@ class Crew:
         failure = None
         with contextlib.suppress(asyncio.IncompleteReadError, OSError):
             while failure is None:
-                (size,) = FRAME_HEADER.unpack(await reader.readexactly(FRAME_HEADER.size))
-                message = decode(await reader.readexactly(size))
+                message = await read_message(reader)
                 if isinstance(message, Failure):
                     failure = message
                 else:

@@ -8,7 +8,8 @@ from draftwood.cluster.answer import Answer
 from draftwood.errors import ConfigError, RequestError
 from draftwood.kernels.noise import choice_seed
 from draftwood.messages import Sampling
-from draftwood.requests import Request, SamplingParams
+from draftwood.requests import Chat, Request, SamplingParams
+from draftwood.text.reasoning import choose_reasoning
 from draftwood.text.tokenizer import PretrainedTokenizer, Tokenizer, has_tokenizer
 from draftwood.workers.blueprint import Blueprint
 
@@ -18,11 +19,12 @@ _GREEDY_BELOW = 1e-5  # Dividing by less could overflow, and the noise would not
 
 class Intake:
     def __init__(self, blueprint: Blueprint) -> None:
-        self._tokenizer = Tokenizer()
+        self.tokenizer = Tokenizer()
         if has_tokenizer(blueprint.tokenizer):
             trusted = blueprint.config.trust_remote_code
-            self._tokenizer = PretrainedTokenizer(blueprint.tokenizer, blueprint.chat_template, trusted)
+            self.tokenizer = PretrainedTokenizer(blueprint.tokenizer, blueprint.chat_template, trusted)
         self._vocab_size = blueprint.target.architecture.vocab_size
+        self._reasoning = choose_reasoning(blueprint.config.reasoning_parser, self.tokenizer)
 
         checkpoint, file = blueprint.target.checkpoint, "generation_config.json"
         generation = checkpoint.read_json(file) if file in checkpoint.files else {}
@@ -34,13 +36,13 @@ class Intake:
         declared = [
             _as_list(source.get("eos_token_id")) for source in (generation, checkpoint.read_json("config.json"))
         ]
-        ends = {*declared[0], *declared[1], *self._tokenizer.end_tokens}
+        ends = {*declared[0], *declared[1], *self.tokenizer.end_tokens}
         self._end_tokens = {token for token in ends if 0 <= token < self._vocab_size}
 
     def open(self, request: Request, context_length: int) -> tuple[list[Answer], int]:
         """One answer for each choice, and the seed that they use."""
         params = request.params
-        prompt = request.prompt if isinstance(request.prompt, tuple) else self._tokenizer.encode(request.prompt)
+        prompt = request.prompt if isinstance(request.prompt, tuple) else self.tokenizer.encode(request.prompt)
         if not prompt:
             raise RequestError("The prompt is empty; give at least one token.")
         room = context_length - len(prompt)
@@ -57,7 +59,12 @@ class Intake:
         seed = secrets.randbits(63) if params.seed is None else params.seed
         max_tokens = min(params.max_tokens or room, room)
         samplings = [self._sampling(params, choice_seed(seed, choice)) for choice in range(params.n)]
-        return [Answer(i, prompt, max_tokens, s, params.stop, self._tokenizer) for i, s in enumerate(samplings)], seed
+        thinking = self._reasoning.start(
+            prompt, is_chat=isinstance(request.prompt, Chat), is_constrained=bool(params.constraint)
+        )
+        return [
+            Answer(i, prompt, max_tokens, s, params, self.tokenizer, thinking) for i, s in enumerate(samplings)
+        ], seed
 
     def _require_known(self, name: str, tokens: Iterable[int]) -> None:
         if (largest := max(tokens, default=0)) >= self._vocab_size:

@@ -11,7 +11,7 @@ from dataclasses import dataclass, replace
 
 from draftwood.cluster.scheduler import Entry
 from draftwood.errors import DraftwoodError
-from draftwood.messages import Failure, News, Notice, Ready
+from draftwood.messages import Failure, News, Notice, Ready, Refusal
 from draftwood.requests import Delta, Result
 from draftwood.workers.channel import Listener, frame
 
@@ -65,8 +65,17 @@ class Outbox:
                 if self._by_entry.pop(entry, None):
                     self._abort(entry)
 
+    def refuse(self, entry: Entry, problem: str) -> None:
+        """End its whole request with a `RequestError`, after the deltas so far."""
+        if ticket := self._by_entry.get(entry):
+            self.abort(ticket.request_id)
+            self._flush()
+            if writer := self._clients.get(ticket.client):
+                writer.write(frame(Refusal(ticket.request_id, problem)))
+
     def deliver(self, entry: Entry, delta: Delta) -> None:
-        ticket = self._by_entry[entry]
+        if (ticket := self._by_entry.get(entry)) is None:
+            return  # Refused for another of its choices in the same step.
         if delta.finish_reason:
             del self._by_entry[entry]
             if not any(sibling in self._by_entry for sibling in ticket.entries):

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from draftwood.cluster.answer import Answer
 from draftwood.cluster.budget import BudgetPolicy
 from draftwood.cluster.pages import PagePool
-from draftwood.config import PAGE_SIZE
+from draftwood.config import PAGE_SIZE, pages_for
 from draftwood.messages import Admission, Budget, Row, StepOutcome, StepPlan
 from draftwood.requests import Delta
 
@@ -38,6 +38,7 @@ class Scheduler:
 
     def __init__(self, pool: PagePool, policy: BudgetPolicy, max_running: int, prefill_size: int) -> None:
         self.pool, self.policy = pool, policy
+        self.compiling: dict[int, Entry] = {}  # The grammar queue. Its requests hold no place in line.
         self.waiting: OrderedDict[int, Entry] = OrderedDict()
         self.running: dict[int, Entry] = {}
         self.preemptions = 0
@@ -46,13 +47,17 @@ class Scheduler:
         self._ids, self._steps = itertools.count(), itertools.count()
 
     def add(self, answer: Answer) -> Entry:
-        assert _pages_for(len(answer.tokens) + answer.room) <= self.pool.total
+        assert pages_for(len(answer.tokens) + answer.room) <= self.pool.total
         entry = Entry(next(self._ids), answer)
-        self.waiting[entry.id] = entry
+        (self.compiling if answer.awaits_grammar else self.waiting)[entry.id] = entry
         return entry
+
+    def grammar_arrived(self, entry: Entry) -> None:
+        self.waiting[entry.id] = self.compiling.pop(entry.id)
 
     def abort(self, entry: Entry) -> None:
         """Safe in mid-step: its pages are reused only by the next plan, which waits for this one's outcome."""
+        self.compiling.pop(entry.id, None)
         self.waiting.pop(entry.id, None)
         if entry.id in self.running:
             self._retire(entry)
@@ -86,7 +91,7 @@ class Scheduler:
                 deltas.append((entry, entry.answer.extend(run)))
             # Drafts that were accepted past the answer's end are not among its tokens, so they are never shared.
             self._advance(entry, len(entry.answer.tokens) - 1 if run.tokens else row.end)
-            if entry.answer.finish_reason:
+            if entry.answer.finish_reason or entry.answer.problem:
                 self._retire(entry)
         return deltas
 
@@ -108,9 +113,9 @@ class Scheduler:
         while self.waiting and allowance > 0 and len(self.running) < self._max_running:
             entry = next(iter(self.waiting.values()))
             tokens = entry.answer.tokens
-            hit = self.pool.match(tokens)
+            hit = self.pool.match(tokens[: entry.answer.reusable + 1] if entry.cached_tokens is None else tokens)
             # A spare page for each running request, or this one would soon be preempted with its prompt half done.
-            needed = _pages_for(len(tokens)) - len(hit) + self.pool.idle(hit) + len(self.running)
+            needed = pages_for(len(tokens)) - len(hit) + self.pool.idle(hit) + len(self.running)
             if needed > self.pool.free:
                 break
             self.pool.hold(hit)
@@ -131,14 +136,18 @@ class Scheduler:
         return depth
 
     def _grow(self, entry: Entry, positions: int) -> bool:
-        missing = _pages_for(positions) - len(entry.pages)
+        missing = pages_for(positions) - len(entry.pages)
         if 0 < missing <= self.pool.free:
             entry.pages += self.pool.allocate(missing)
         return len(entry.pages) * PAGE_SIZE >= positions
 
     def _row(self, entry: Entry, count: int, depth: int) -> Row:
         tokens, pages = tuple(entry.answer.tokens[entry.sent_tokens :]), tuple(entry.pages[entry.sent_pages :])
-        row = Row(entry.id, tokens, entry.sent_pages, pages, entry.computed, entry.computed + count, depth)
+        grammar = entry.answer.grammar if count == entry.pending else None
+        masked, steered = grammar is not None, bool(depth and grammar and not grammar.is_thinking)
+        row = Row(
+            entry.id, tokens, entry.sent_pages, pages, entry.computed, entry.computed + count, depth, masked, steered
+        )
         entry.sent_tokens, entry.sent_pages = len(entry.answer.tokens), len(entry.pages)
         return row
 
@@ -154,7 +163,3 @@ class Scheduler:
         self.pool.release(entry.pages)
         self._released.append(entry.id)
         entry.pages, entry.computed, entry.sent_tokens, entry.sent_pages = [], 0, 0, 0
-
-
-def _pages_for(positions: int) -> int:
-    return -(-positions // PAGE_SIZE)

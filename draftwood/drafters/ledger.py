@@ -10,7 +10,7 @@ from array import array
 from collections import defaultdict
 from dataclasses import dataclass, field
 
-from draftwood.config import PAGE_SIZE
+from draftwood.config import PAGE_SIZE, pages_for
 from draftwood.messages import RequestView
 
 
@@ -36,13 +36,13 @@ class PageLedger:
             if self._stamps.get(request.pages[index]) != self._digest(request, index):
                 break
             progress.valid = (index + 1) * PAGE_SIZE
-        progress.pages = request.pages[: -(-progress.valid // PAGE_SIZE)]
+        progress.pages = request.pages[: pages_for(progress.valid)]
         return min(progress.valid, len(request.tokens) - 1)
 
     def record(self, request: RequestView, start: int, end: int) -> None:
         """Note that entries were written from `valid_length` to `end`."""
         progress = self._requests[request.id]
-        progress.valid, progress.pages = end, request.pages[: -(-end // PAGE_SIZE)]
+        progress.valid, progress.pages = end, request.pages[: pages_for(end)]
         for index in range(start // PAGE_SIZE, end // PAGE_SIZE):
             self._stamps[request.pages[index]] = self._digest(request, index)
         if end % PAGE_SIZE:

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 
 from torch import Tensor
 
-from draftwood.config import PAGE_SIZE
+from draftwood.config import PAGE_SIZE, pages_for
 from draftwood.drafters.base import Drafter, DrafterSpec, DraftRow, Span
 from draftwood.drafters.ledger import PageLedger
 from draftwood.kernels.draws import build_draw, build_filters
@@ -77,7 +77,7 @@ class StandaloneDrafter(Drafter):
     def allocate(self, num_pages: int) -> None:
         scratch_slots = self._spec.max_rows * self._spec.width * self._spec.depth
         for cache in self._model.caches:
-            cache.allocate(num_pages + -(-scratch_slots // PAGE_SIZE))
+            cache.allocate(num_pages + pages_for(scratch_slots))
         self._first_scratch_slot = num_pages * PAGE_SIZE
 
     def release(self, request_id: int) -> None:

@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from draftwood.kernels.layout import RowInput, build_batch
-from draftwood.kernels.reference import Draw, Filters, Kernels, Norm
+from draftwood.kernels.reference import Draw, Filters, Kernels, Norm, TokenMasks
 
 _TOLERANCE = 5e-3  # Of the largest value. A float16 cache accounts for a tenth of that.
 
@@ -43,6 +43,10 @@ def _exercise(kernels: Kernels) -> dict[str, Tensor]:
         count = len(batch.tokens)
         results[name] = kernels.attend(random(count, 10 * 32), cache, batch, random(count, 32), (head_norm, head_norm))
         kernels.move(cache, tensor(64, 66, dtype=torch.int32), tensor(3, 4, dtype=torch.int32))
+
+    logits = random(3, 333)
+    kernels.mask(logits, TokenMasks((random(2, 43) * 1e4).int().byte(), tensor(1, -1, 0, dtype=torch.int32)), 7)
+    results["mask"] = logits.isfinite().float()
 
     draw = Draw(tensor(1, 0.5), tensor(0, 1), tensor(5, 2**60 + 9, dtype=torch.int64), noisy=True)
     scores, tokens, log_totals = kernels.top_scores(random(2, 333), draw, 7, 3)

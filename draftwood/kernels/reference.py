@@ -69,6 +69,12 @@ class Filters:
     min_p: Tensor  # [nodes] float32
 
 
+@dataclass(frozen=True, slots=True)
+class TokenMasks:
+    table: Tensor  # [masks, bytes] uint8, a bit for each token of the whole vocabulary, the lowest first
+    choices: Tensor  # [nodes] int32, a row of the table, or -1 for none
+
+
 class Kernels:
     name = "reference"
 
@@ -150,6 +156,12 @@ class Kernels:
         """Copy cache entries between int32 slots. No destination is another entry's source."""
         cache.keys[destinations] = cache.keys[sources]
         cache.values[destinations] = cache.values[sources]
+
+    def mask(self, logits: Tensor, masks: TokenMasks, first_token: int) -> None:
+        """Set to -inf what the masks forbid, in float32 logits [nodes, tokens] that start at `first_token`."""
+        token_ids = torch.arange(first_token, first_token + logits.shape[1], device=logits.device)
+        forbidden = (masks.table[:, token_ids >> 3] >> (token_ids & 7).byte()) & 1 == 0  # [masks, tokens]
+        logits.masked_fill_(forbidden[masks.choices] & (masks.choices >= 0)[:, None], -torch.inf)
 
     def top_scores(self, logits: Tensor, draw: Draw, first_token: int, k: int) -> tuple[Tensor, Tensor, Tensor]:
         """The k best scores of float32 logits [nodes, tokens] that start at `first_token`.

@@ -8,8 +8,8 @@ from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future
 
 from draftwood.cluster.head import Head
-from draftwood.errors import DraftwoodError, EngineError
-from draftwood.messages import Failure, Notice
+from draftwood.errors import DraftwoodError, EngineError, RequestError
+from draftwood.messages import Failure, News, Notice, Refusal
 from draftwood.requests import Delta, Request
 from draftwood.workers.channel import connect
 
@@ -65,14 +65,20 @@ class Dispatcher:
         cause = "The controller is gone. It may have been killed, for instance for lack of memory; start a new engine."
         with contextlib.closing(self._channel), contextlib.suppress(OSError):
             while not isinstance(message := self._channel.receive(), Failure):
-                if isinstance(message, Notice):
-                    logger.warning(message.message)
-                    continue
-                for request_id, delta in message.deltas:
-                    if sink := self._sinks.pop(request_id, None) if delta.result else self._sinks.get(request_id):
-                        sink((request_id, delta))
+                self._hand_on(message)
             cause = message.message
         self.fail(EngineError(cause))
+
+    def _hand_on(self, message: News | Notice | Refusal) -> None:
+        if isinstance(message, Notice):
+            logger.warning(message.message)
+        elif isinstance(message, Refusal):
+            if sink := self._sinks.pop(message.request_id, None):
+                sink(RequestError(message.message))
+        else:
+            for request_id, delta in message.deltas:
+                if sink := self._sinks.pop(request_id, None) if delta.result else self._sinks.get(request_id):
+                    sink((request_id, delta))
 
 
 def _pass_on_refusal(submission: Future[None], sink: Sink) -> None:

@@ -1,10 +1,13 @@
 """The fields of `EngineConfig` as command-line flags."""
 
 import argparse
+import os
 from dataclasses import fields
+from pathlib import Path
 from typing import Any
 
 from draftwood.config import EngineConfig, flag, value_type
+from draftwood.errors import ConfigError
 
 
 def add_engine_flags(parser: argparse.ArgumentParser) -> None:
@@ -26,6 +29,31 @@ def engine_settings(arguments: argparse.Namespace) -> dict[str, Any]:
     settings = {name: value for name, value in settings.items() if value is not None}
     EngineConfig(**settings)
     return settings
+
+
+def add_constraint_flags(parser: argparse.ArgumentParser) -> None:
+    group = parser.add_argument_group("constraint").add_mutually_exclusive_group()
+    group.add_argument("--json-schema", metavar="JSON|FILE", help="The answer fits this JSON schema.")
+    group.add_argument("--regex", metavar="PATTERN", help="The whole answer matches this regular expression.")
+    group.add_argument("--ebnf", metavar="TEXT|FILE", help="The answer follows this grammar, from its rule root.")
+
+
+def constraint_fields(arguments: argparse.Namespace) -> dict[str, str]:
+    if arguments.regex is not None:
+        return {"regex": arguments.regex}
+    for name, mark in ("json_schema", "{"), ("ebnf", "::="):
+        if (given := getattr(arguments, name)) is not None:
+            is_text = mark in given and not os.path.isfile(given)
+            return {name: given if is_text else read_text(Path(given), flag(name))}
+    return {}
+
+
+def read_text(path: Path, flag_name: str) -> str:
+    try:
+        data = path.expanduser().read_bytes()
+        return data.decode("utf-16" if data[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig")
+    except (OSError, UnicodeError) as error:
+        raise ConfigError(f"Cannot read {flag_name} {path} ({error}); name a text file in UTF-8.") from None
 
 
 def positive(text: str) -> int:

@@ -9,28 +9,32 @@ from typing import Any
 import draftwood
 from draftwood.errors import ConfigError
 from draftwood.launch.batch import run_batch
-from draftwood.launch.flags import engine_settings
+from draftwood.launch.flags import add_constraint_flags, constraint_fields, engine_settings
 from draftwood.requests import SamplingParams
 
 _SAMPLING_FLAGS = {"max_tokens": int, "temperature": float, "top_p": float, "top_k": int, "seed": int}
-_COLOURS = {"model": "\033[32m", "ngram": "\033[36m"}
+_COLOURS = {"model": "\033[32m", "ngram": "\033[36m", "forced": "\033[33m"}
 _RESET = "\033[0m"
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("prompt", nargs="?", metavar="PROMPT", help="The user's message. Default: standard input.")
-    parser.add_argument("--show-drafts", action="store_true", help="Colour accepted drafts: model green, n-gram cyan.")
+    parser.add_argument(
+        "--show-drafts", action="store_true", help="Colour accepted drafts: model green, n-gram cyan, forced yellow."
+    )
     parser.add_argument("--input", type=Path, metavar="IN.jsonl", help="A batch file, one request a line.")
     parser.add_argument("--output", type=Path, metavar="OUT.jsonl", help="Its results. A rerun keeps finished rows.")
     parser.add_argument("--overwrite", action="store_true", help="Start the output afresh.")
     sampling = parser.add_argument_group("sampling", "For a batch file, the defaults of each line.")
     for name, kind in _SAMPLING_FLAGS.items():
         sampling.add_argument("--" + name.replace("_", "-"), type=kind, metavar="N")
+    add_constraint_flags(parser)
 
 
 def run(arguments: argparse.Namespace) -> int:
     settings = engine_settings(arguments)
     fields = {name: value for name in _SAMPLING_FLAGS if (value := getattr(arguments, name)) is not None}
+    fields |= constraint_fields(arguments)
     SamplingParams.from_fields(fields)  # Before any weights load.
     if arguments.input or arguments.output:
         if not (arguments.input and arguments.output) or arguments.prompt is not None:
@@ -54,6 +58,7 @@ def _stream(engine: "draftwood.Engine", prompt: str, fields: dict[str, Any], sho
     times = [time.perf_counter()]
     for delta in engine.stream([{"role": "user", "content": prompt}], **fields):
         times.append(time.perf_counter())
+        print(delta.reasoning, end="", file=sys.stderr, flush=True)
         for text, source in delta.pieces:
             sys.stdout.write(f"{_COLOURS[source]}{text}{_RESET}" if show_drafts and source in _COLOURS else text)
         sys.stdout.flush()
@@ -65,6 +70,7 @@ def _stream(engine: "draftwood.Engine", prompt: str, fields: dict[str, Any], sho
     if (speculation := result.speculation).steps:
         report += (
             f", then {speculation.emitted / (times[-1] - times[1]):.1f} tokens/s; "
-            f"accept length {speculation.accept_length:.2f} ({speculation.accepted} of {speculation.drafted} drafts)"
+            f"accept length {speculation.accept_length:.2f} ({speculation.accepted} of {speculation.drafted} drafts"
+            f"{f', {speculation.forced} of them forced' if speculation.forced else ''})"
         )
     print(report, file=sys.stderr)

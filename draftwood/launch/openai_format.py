@@ -5,6 +5,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from draftwood.constraints import CONSTRAINT_FIELDS
 from draftwood.errors import RequestError
 from draftwood.requests import Choice, Logprob, Result
 
@@ -54,6 +55,8 @@ def read_body(url: Any, body: Any, defaults: Mapping[str, Any]) -> Call:
             fields |= {"logprobs": True, "top_logprobs": fields["logprobs"]}
     if "max_completion_tokens" in fields:
         defaults = {**defaults, "max_tokens": None}
+    if any(name in body and body[name] is not None for name in CONSTRAINT_FIELDS):  # Even {"type": "text"}.
+        defaults = {name: value for name, value in defaults.items() if name not in CONSTRAINT_FIELDS}
     return Call(chat, prompt, {**defaults, **fields}, return_token_ids)
 
 
@@ -72,6 +75,7 @@ def response_body(identifier: str, model: str, call: Call, results: Sequence[Res
             "completion_tokens": completion_tokens,
             "total_tokens": prompt_tokens + completion_tokens,
             "prompt_tokens_details": {"cached_tokens": sum(result.cached_tokens for result in results)},
+            "completion_tokens_details": {"reasoning_tokens": sum(choice.reasoning_tokens for choice in choices)},
         },
         "speculation": sum((result.speculation for result in results[1:]), results[0].speculation).to_dict(),
     }
@@ -84,6 +88,8 @@ def error_body(message: str) -> dict[str, Any]:
 def _choice(index: int, choice: Choice, call: Call) -> dict[str, Any]:
     body: dict[str, Any] = {"index": index, "finish_reason": choice.finish_reason, "logprobs": None}
     body |= {"message": {"role": "assistant", "content": choice.text}} if call.chat else {"text": choice.text}
+    if choice.reasoning_tokens:
+        body.get("message", body)["reasoning_content"] = choice.reasoning
     if choice.logprobs:
         body["logprobs"] = _chat_logprobs(choice.logprobs) if call.chat else _completion_logprobs(choice.logprobs)
     if call.return_token_ids:

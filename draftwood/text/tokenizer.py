@@ -29,6 +29,17 @@ class Tokenizer:
     def decode(self, tokens: Sequence[int]) -> str:
         return ""
 
+    def encode_fragment(self, text: str) -> list[int]:
+        """Without the special tokens that open a prompt."""
+        return []
+
+    def token_id(self, token: str) -> int | None:
+        return None
+
+    def token_bytes(self, vocab_size: int) -> list[bytes]:
+        """What each of the model's tokens adds to a text."""
+        raise RequestError("This model has no tokenizer, which a constraint needs; set --tokenizer-path.")
+
 
 class PretrainedTokenizer(Tokenizer):
     def __init__(self, checkpoint: Checkpoint, chat_template: str | None, trust_remote_code: bool) -> None:
@@ -59,6 +70,25 @@ class PretrainedTokenizer(Tokenizer):
 
     def decode(self, tokens: Sequence[int]) -> str:
         return self._decode(tokens)
+
+    def encode_fragment(self, text: str) -> list[int]:
+        return self._inner.encode(text, add_special_tokens=False, verbose=False)
+
+    def token_id(self, token: str) -> int | None:
+        found = self._inner.convert_tokens_to_ids(token)
+        return found if found is not None and self._inner.convert_ids_to_tokens(found) == token else None
+
+    def token_bytes(self, vocab_size: int) -> list[bytes]:
+        from xgrammar import TokenizerInfo  # It knows how each kind of tokenizer spells bytes.
+
+        try:
+            tokens = TokenizerInfo.from_huggingface(
+                self._inner, vocab_size=vocab_size, stop_token_ids=[0]
+            ).decoded_vocab
+        except (ValueError, RuntimeError) as error:
+            raise RequestError(f"Constraints do not work with this model's tokenizer: {error}") from None
+        tokens += [b""] * (vocab_size - len(tokens))
+        return [b"" if index in self.special_tokens else tokens[index] for index in range(vocab_size)]
 
     def _render(self, chat: Chat) -> str:
         if not self._inner.chat_template:

@@ -1,5 +1,6 @@
 """Messages over stream sockets that admit only this engine's processes."""
 
+import asyncio
 import contextlib
 import hmac
 import secrets
@@ -21,6 +22,11 @@ _HANDSHAKE_SECONDS = 10.0
 def frame(message: Any) -> bytes:
     data = encode(message)
     return FRAME_HEADER.pack(len(data)) + data
+
+
+async def read_message(reader: asyncio.StreamReader) -> Any:
+    (size,) = FRAME_HEADER.unpack(await reader.readexactly(FRAME_HEADER.size))
+    return decode(await reader.readexactly(size))
 
 
 class Channel:

@@ -7,7 +7,7 @@ import torch
 from draftwood.drafters.base import DraftRow, Span
 from draftwood.kernels.choose import choose_kernels
 from draftwood.kernels.reference import Kernels
-from draftwood.messages import Budget, Proposal, Ready, RequestView, StepPlan
+from draftwood.messages import Budget, Offer, Proposal, Ready, RequestView, StepPlan
 from draftwood.tree import Candidates, prune, select
 from draftwood.workers.blueprint import Blueprint
 from draftwood.workers.channel import Channel
@@ -35,11 +35,13 @@ class DrafterLoop:
         self._drafter.allocate(controller.receive().num_pages)
         self._vocab_size = blueprint.target.architecture.vocab_size
         self._mirror = Mirror()
+        self._next_plan: StepPlan | None = None  # One that came in place of a reply.
         controller.send(Ready())
 
     def serve(self) -> None:
         while True:
-            self._step(self._controller.receive())
+            plan, self._next_plan = self._next_plan or self._controller.receive(), None
+            self._step(plan)
 
     def _step(self, plan: StepPlan) -> None:
         for request_id in plan.released:
@@ -63,17 +65,22 @@ class DrafterLoop:
         rows = {index: DraftRow(requests[index], row.depth) for index, row in enumerate(plan.rows) if row.depth}
         before = self._drafter.pass_seconds
         proposed = self._drafter.propose(list(rows.values()), budget)
-        usable = [self._trim(found, row.depth, budget) for found, row in zip(proposed, rows.values(), strict=True)]
+        found = {index: self._trim(each, rows[index].depth) for index, each in zip(rows, proposed, strict=True)}
+        if steered := [index for index in rows if plan.rows[index].steered]:
+            self._controller.send(Offer(plan.epoch, plan.step, tuple(found[index] for index in steered)))
+            if isinstance(reply := self._controller.receive(), StepPlan):  # Rank 0 has gone ahead.
+                self._next_plan = reply
+                return
+            found |= zip(steered, reply.candidates, strict=True)
+        # Only now, since a node gains worth when its illegal siblings go.
+        usable = [_worthy(each, budget.min_worth) for each in found.values()]
         trees = dict(zip(rows, select(usable, budget.nodes, budget.row_nodes), strict=True))
         self._link.send(Proposal(plan.epoch, plan.step, self._drafter.pass_seconds - before), pack_trees(trees))
 
-    def _trim(self, candidates: Candidates, depth: int, budget: Budget) -> Candidates:
-        """Drop what the ranks have no page or no embedding for, and what is not worth their time."""
-        tokens, paths, worths = candidates.tree.tokens, candidates.tree.paths(), candidates.worths
-        return prune(
-            candidates,
-            lambda n: len(paths[n]) <= depth and 0 <= tokens[n] < self._vocab_size and worths[n] >= budget.min_worth,
-        )
+    def _trim(self, candidates: Candidates, depth: int) -> Candidates:
+        """Drop what the ranks have no page or no embedding for."""
+        tokens, paths = candidates.tree.tokens, candidates.tree.paths()
+        return prune(candidates, lambda node: len(paths[node]) <= depth and 0 <= tokens[node] < self._vocab_size)
 
     def _ingest_hidden(self, plan: StepPlan, requests: Sequence[RequestView]) -> None:
         if (parcel := self._link.receive()) is None:
@@ -85,3 +92,8 @@ class DrafterLoop:
             for row, request, run in zip(plan.rows, requests, outcome.runs, strict=True)
         ]
         self._drafter.ingest(spans, hidden.to(self.kernels.device))
+
+
+def _worthy(candidates: Candidates, min_worth: float) -> Candidates:
+    worths = candidates.worths
+    return candidates if min(worths) >= min_worth else prune(candidates, lambda node: worths[node] >= min_worth)

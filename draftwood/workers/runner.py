@@ -1,17 +1,17 @@
 """One rank's step: build flat tensors, `forward`, `sample`, walk the trees, and `commit` the accepted paths."""
 
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 import numpy as np
 from torch import Tensor
 
-from draftwood.config import PAGE_SIZE
+from draftwood.config import PAGE_SIZE, pages_for
 from draftwood.kernels.group import Group
 from draftwood.kernels.layout import Batch, RowInput, build_batch, slot_of, upload
-from draftwood.kernels.reference import Kernels
-from draftwood.messages import RequestView, Row, Run
+from draftwood.kernels.reference import Kernels, TokenMasks
+from draftwood.messages import Masks, RequestView, Row, Run
 from draftwood.models.base import Model
 from draftwood.models.caches import AcceptedPaths
 from draftwood.tree import Source, TokenTree, walk
@@ -49,7 +49,7 @@ class StepRunner:
         self._first_scratch_slot = num_pages * PAGE_SIZE
         self._max_nodes = max_nodes
         for cache in model.caches:
-            cache.allocate(num_pages + -(-max_nodes // PAGE_SIZE))
+            cache.allocate(num_pages + pages_for(max_nodes))
 
     def verify(
         self,
@@ -57,7 +57,9 @@ class StepRunner:
         requests: Sequence[RequestView],
         trees: Sequence[TokenTree | None],
         taps: Sequence[int],
+        await_masks: Callable[[], Masks] | None = None,
     ) -> Verdict:
+        """The controller fills the masks during the pass, so they are asked for only after it."""
         batch, placed = self.lay_out(rows, requests, trees)
         sampling = self.sampler.prepare([(place.request, place.tree) for place in placed]) if placed else None
         began = time.perf_counter()
@@ -66,7 +68,8 @@ class StepRunner:
 
         runs, paths = [Run()] * len(rows), []
         if sampling:
-            tokens, scores = self.sample(logits, sampling)
+            masks = self.sampler.upload_masks(await_masks()) if await_masks else None
+            tokens, scores = self.sample(logits, sampling, masks)
             drawn, scored = tokens.tolist(), scores.read() if scores else {}
             for place in placed:
                 tree, root = place.tree, place.root_output
@@ -100,8 +103,10 @@ class StepRunner:
     def forward(self, batch: Batch, taps: Sequence[int]) -> tuple[Tensor, Tensor | None]:
         return self._model.forward(batch, taps)
 
-    def sample(self, logits: Tensor, sampling: SamplingBatch) -> tuple[Tensor, Scores | None]:
-        return self.sampler.sample(logits, sampling)
+    def sample(
+        self, logits: Tensor, sampling: SamplingBatch, masks: TokenMasks | None = None
+    ) -> tuple[Tensor, Scores | None]:
+        return self.sampler.sample(logits, sampling, masks)
 
     def commit(self, paths: AcceptedPaths) -> None:
         for cache in self._model.caches:

@@ -11,8 +11,8 @@ from draftwood.kernels.draws import build_draw, build_filters
 from draftwood.kernels.edits import Edits, build_edits
 from draftwood.kernels.group import Group
 from draftwood.kernels.layout import upload
-from draftwood.kernels.reference import Draw, Filters, Kernels
-from draftwood.messages import RequestView, TokenScore
+from draftwood.kernels.reference import Draw, Filters, Kernels, TokenMasks
+from draftwood.messages import Masks, RequestView, TokenScore
 from draftwood.models.layers import VocabularyTable
 from draftwood.tree import TokenTree
 
@@ -59,12 +59,24 @@ class Sampler:
             (upload([*scored], np.int64, device), scored) if scored else None,
         )
 
-    def sample(self, logits: Tensor, batch: SamplingBatch) -> tuple[Tensor, Scores | None]:
+    def upload_masks(self, masks: Masks) -> TokenMasks | None:
+        if not masks.table:
+            return None
+        device, table = self._kernels.device, np.frombuffer(bytearray().join(masks.table), np.uint8)
+        return TokenMasks(
+            upload(table.reshape(len(masks.table), -1), np.uint8, device), upload(masks.choices, np.int32, device)
+        )
+
+    def sample(
+        self, logits: Tensor, batch: SamplingBatch, masks: TokenMasks | None = None
+    ) -> tuple[Tensor, Scores | None]:
         """The int32 token that follows each node, from this rank's logits [nodes, its tokens], which it overwrites."""
         shard = self._head.tokens
         raw = self._head.gather(logits[batch.scored[0]]) if batch.scored else None
         if batch.edits:
             batch.edits.apply(logits)
+        if masks:
+            self._kernels.mask(logits, masks, shard.start)
         if batch.filtered:  # Their thresholds depend on the whole vocabulary.
             nodes, filters = batch.filtered
             logits[nodes] = self._kernels.truncate(self._head.gather(logits[nodes]), filters)[:, shard]

@@ -46,7 +46,11 @@ class Verifier:
     def _step(self, plan: StepPlan) -> None:
         requests = self._mirror.apply(plan)
         trees, draft_seconds = self._adopt_trees(plan, requests)
-        verdict = self._runner.verify(plan.rows, requests, trees, self._taps if plan.send_hidden else ())
+        taps, await_masks = (
+            self._taps if plan.send_hidden else (),
+            self._controller.receive if plan.wants_masks else None,
+        )
+        verdict = self._runner.verify(plan.rows, requests, trees, taps, await_masks)
         outcome = StepOutcome(plan.epoch, plan.step, verdict.runs, verdict.pass_seconds + draft_seconds)
         if self._leads:
             self._controller.send(outcome)  # Before the commit, which then overlaps the controller's work.
@@ -67,8 +71,8 @@ class Verifier:
             assert (word.epoch, word.step) == (plan.epoch, plan.step)
             return word.trees, 0.0
         trees, draft_seconds = self._await_drafter(plan, roots)
-        for rank in self._wiring.ranks:
-            rank.send(Trees(plan.epoch, plan.step, trees))
+        for listener in [*self._wiring.ranks, *[self._controller] * plan.wants_masks]:
+            listener.send(Trees(plan.epoch, plan.step, trees))
         return trees, draft_seconds
 
     def _await_drafter(

@@ -13,6 +13,8 @@ from draftwood.cluster.pages import PagePool
 from draftwood.cluster.scheduler import Scheduler
 from draftwood.kernels.layout import slot_of
 from draftwood.messages import Run, Sampling, StepOutcome
+from draftwood.requests import SamplingParams
+from draftwood.text.reasoning import Thinking
 from draftwood.text.tokenizer import Tokenizer
 from draftwood.workers.mirror import Mirror
 from tests.support.drafters import Scripted
@@ -33,7 +35,9 @@ def make_scheduler(pages, share=True, max_running=6, prefill_size=24):
 
 
 def add(scheduler, prompt, max_tokens, ends=(END,)):
-    return scheduler.add(Answer(0, prompt, max_tokens, Sampling(end_tokens=ends), (), Tokenizer()))
+    return scheduler.add(
+        Answer(0, prompt, max_tokens, Sampling(end_tokens=ends), SamplingParams(), Tokenizer(), Thinking())
+    )
 
 
 class Worker:

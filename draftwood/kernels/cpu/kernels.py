@@ -13,7 +13,7 @@ from torch import Tensor
 from draftwood.config import PAGE_SIZE
 from draftwood.kernels.cpu import library
 from draftwood.kernels.layout import Batch
-from draftwood.kernels.reference import Draw, Filters, Kernels, KeyValues, Matrix, Norm
+from draftwood.kernels.reference import Draw, Filters, Kernels, KeyValues, Matrix, Norm, TokenMasks
 
 _FORMATS = {torch.float32: 0, torch.float16: 1, torch.bfloat16: 2}
 _ARENA_BYTES = 256 << 20
@@ -118,6 +118,11 @@ class CpuKernels(Kernels):
     def move(self, cache: KeyValues, sources: Tensor, destinations: Tensor) -> None:
         struct = addressof(cast(_PackedCache, cache).struct)
         self.library.move(struct, _address(sources, torch.int32), _address(destinations, torch.int32), sources.shape[0])
+
+    def mask(self, logits: Tensor, masks: TokenMasks, first_token: int) -> None:
+        table, choices = _address(masks.table, torch.uint8), _address(masks.choices, torch.int32)
+        assert first_token + logits.shape[1] <= 8 * masks.table.shape[1]
+        self.library.mask_logits(_address(logits), *logits.shape, table, masks.table.shape[1], choices, first_token)
 
     def top_scores(self, logits: Tensor, draw: Draw, first_token: int, k: int) -> tuple[Tensor, Tensor, Tensor]:
         rows, width = logits.shape

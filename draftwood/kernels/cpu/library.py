@@ -35,6 +35,7 @@ _FUNCTIONS: dict[str, tuple[Any, list[Any]]] = {
     "linear": (None, [_P, _P, _P, _I, _P, c_float, _P]),
     "attend": (None, [_P, _P, _P, _P, _I, _P, _P, _P, c_float]),
     "move": (None, [_P, _P, _P, _I]),
+    "mask_logits": (None, [_P, _I, _I, _P, _I, _P, _I]),
     "top_scores": (None, [_P, _P, _P, _P, _I, _I, _P, _P, _P, _I, _I]),
     "truncate_logits": (None, [_P, _I, _I, _P, _P, _P, _P]),
     "mailbox_bytes": (c_size_t, []),

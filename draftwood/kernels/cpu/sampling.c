@@ -1,6 +1,23 @@
-/* Noise, the best scores of a row, and exact filters, none of which sorts the vocabulary. */
+/* Grammar masks, noise, the best scores of a row, and exact filters, none of which sorts the vocabulary. */
 #include "pool.h"
 #include "simd.h"
+
+void mask_logits(float *logits, int rows, int width, const uint8_t *table, int mask_bytes, const int32_t *choices,
+                 int first_token) {
+    for (size_t row = 0; row < (size_t)rows; row++) {
+        if (choices[row] < 0) continue;
+        const uint8_t *mask = table + (size_t)choices[row] * mask_bytes;
+        for (int i = 0; i < width; i += LANES) {
+            int token = first_token + i;
+            uint32_t bits = 0;
+            if (token / 8 + 4 <= mask_bytes) memcpy(&bits, mask + token / 8, 4);
+            else memcpy(&bits, mask + token / 8, mask_bytes - token / 8);
+            ivec legal = ((bits >> token % 8) >> lane_numbers() & 1) != 0;
+            float *at = logits + row * width + i;
+            store_some(at, choose(legal, load_some(at, width - i, 0), splat(-INFINITY)), width - i);
+        }
+    }
+}
 
 INLINE uvec mix(uvec x) {
     x = (x ^ (x >> 16)) * 0x85EBCA6Bu;

@@ -11,22 +11,31 @@ from typing import Any
 from tqdm import tqdm
 
 import draftwood
+from draftwood.config import PAGE_SIZE
+from draftwood.constraints import Constraint
 from draftwood.errors import ConfigError
 from draftwood.launch.bench import report
 from draftwood.launch.bench.contenders import Contender, Ours, Peer
 from draftwood.launch.bench.measure import Round, summarize, turns
-from draftwood.launch.bench.workload import WARM_UP, Task, ask, load_tasks
-from draftwood.launch.flags import engine_settings, positive
+from draftwood.launch.bench.workload import WARM_UPS, Task, ask, judge, load_tasks
+from draftwood.launch.flags import add_constraint_flags, constraint_fields, engine_settings, positive, read_text
 from draftwood.requests import SamplingParams
 
 logger = logging.getLogger("draftwood")
 
-_CASES = ("plain", "speculative")
+_CASES = {  # name: (drafts, constrained)
+    "plain": (False, False),
+    "constrained": (False, True),
+    "speculative": (True, False),
+    "both": (True, True),
+}
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
-    add("--cases", nargs="+", choices=_CASES, default=list(_CASES), help="Our engine with drafting off, and as set.")
+    add(
+        "--cases", nargs="+", choices=_CASES, help="With or without drafts and the constraint. Default: all that apply."
+    )
     add("--peer", action="append", default=[], metavar="NAME=URL", help="Another server to time. Repeatable.")
     add("--peer-fields", default="{}", metavar="JSON", help="Added to each request to a peer, such as its model.")
     add(
@@ -35,6 +44,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="FILE",
         help="JSON lines with messages, prompt or turns. Default: eight of ours.",
     )
+    add("--system", type=Path, metavar="FILE", help="A system prompt for all of them. It alone may come from a cache.")
     add("--max-prompt-chars", type=positive, metavar="N", help="Keep only prompts shorter than this.")
     add("--every", type=positive, default=1, metavar="N", help="Then keep every N-th.")
     add("--concurrency", type=positive, nargs="+", default=[1], metavar="N", help="Requests in flight. Default: 1.")
@@ -43,50 +53,70 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--temperature", type=float, default=0.0, metavar="T", help="Default: 0.")
     add("--seed", type=int, default=0, metavar="N", help="Default: 0.")
     add("--output", type=Path, default=Path("bench.json"), metavar="FILE", help="The chart goes beside it, as a PNG.")
+    add_constraint_flags(parser)
 
 
 def run(arguments: argparse.Namespace) -> int:
-    # Rounds repeat their prompts, which a prefix cache would answer.
-    settings = engine_settings(arguments)
-    settings["disable_radix_cache"] = True
+    settings, constraint = engine_settings(arguments), constraint_fields(arguments)
     fields = {name: getattr(arguments, name) for name in ("max_tokens", "temperature", "seed")}
-    SamplingParams.from_fields(fields)
-    tasks = load_tasks(arguments.prompts, arguments.max_prompt_chars, arguments.every)
+    params = SamplingParams.from_fields(fields | constraint)
+    cases = list(dict.fromkeys(arguments.cases or [case for case in _CASES if constraint or not _CASES[case][1]]))
+    if not constraint and any(_CASES[case][1] for case in cases):
+        raise ConfigError("The cases constrained and both need --json-schema, --regex or --ebnf.")
+    system = read_text(arguments.system, "--system") if arguments.system else None
+    tasks = [task.after(system) for task in load_tasks(arguments.prompts, arguments.max_prompt_chars, arguments.every)]
+    warm_ups = [ask(text).after(system) for text in WARM_UPS]
     output: Path = arguments.output
     if output.is_dir() or output.suffix == ".png" or not os.access(output.parent, os.W_OK):
         raise ConfigError(f"Cannot write {output}; give --output a JSON file in a folder that exists.")
 
-    contenders = _peers(arguments.peer, arguments.peer_fields)
+    contenders = _peers(arguments.peer, arguments.peer_fields, params.constraint)
     for peer in contenders.values():  # Also finds a wrong URL before our weights load.
-        peer.answer(ask(WARM_UP), fields)
-    if "speculative" not in arguments.cases:
+        peer.answer(warm_ups[0], fields)
+    if not any(_CASES[case][0] for case in cases):
         settings["speculative_algorithm"] = "NONE"
+    # Rounds repeat their prompts, which a prefix cache would answer.
+    settings["disable_radix_cache"] = system is None or settings.get("disable_radix_cache", False)
     with draftwood.Engine(**settings) as engine:
-        for case in dict.fromkeys(arguments.cases):
-            contenders[case] = Ours(engine, drafts=case == "speculative")
-            Round().run(contenders[case], [ask(WARM_UP)], fields, 1)
+        # What two unlike questions share is the system prompt.
+        shared = [engine.chat(task.messages, max_tokens=1, **constraint).cached_tokens for task in warm_ups][-1]
+        for case in cases:
+            drafts, constrained = _CASES[case]
+            contenders[case] = Ours(
+                engine, drafts, {"max_cached_tokens": shared, **(constraint if constrained else {})}
+            )
+            Round().run(contenders[case], warm_ups[:1], fields, 1)
         results = [
-            result
+            {"contender": name, "concurrency": concurrency, **summarize(rounds, judge(params.constraint))}
             for concurrency in dict.fromkeys(arguments.concurrency)
-            for result in _measure(contenders, tasks, fields, concurrency, arguments.rounds)
+            for name, rounds in _measure(contenders, tasks, fields, concurrency, arguments.rounds).items()
         ]
         workers = list(report.processes(engine.stats()))
 
-    setup = {"machine": report.machine(), "settings": settings, "sampling": fields, "prompts": len(tasks)}
+    setup = {"machine": report.machine(), "settings": settings, "sampling": fields | constraint, "prompts": len(tasks)}
     output.write_text(json.dumps(setup | {"results": results, "processes": workers}, indent=2) + "\n")
     print(report.table(results))
     report.chart(results, engine.config.model, output.with_suffix(".png"))
-    for name in {result["contender"] for result in results if result["cached_tokens"]}:
+    for name in {
+        result["contender"]
+        for result in results
+        if result["cached_tokens"] > (shared + PAGE_SIZE * bool(system)) * len(tasks)
+    }:
         logger.warning(f"{name} answered parts of prompts from its cache; switch that off for a fair comparison.")
     print(f"Wrote {output} and {output.with_suffix('.png')}.", file=sys.stderr)
     return 0
 
 
-def _peers(specs: list[str], fields_text: str) -> dict[str, Contender]:
+def _peers(specs: list[str], fields_text: str, constraint: Constraint | None) -> dict[str, Contender]:
     try:
         fields = {**json.loads(fields_text)}
     except (ValueError, TypeError):
         raise ConfigError("""--peer-fields must be a JSON object, such as '{"model": "name"}'.""") from None
+    if constraint and constraint.kind == "json_schema":
+        schema = {"name": "answer", "schema": json.loads(constraint.text)}
+        fields = {"response_format": {"type": "json_schema", "json_schema": schema}} | fields
+    elif constraint:
+        fields = {constraint.kind: constraint.text} | fields
     peers: dict[str, Contender] = {}
     for spec in specs:
         name, url = spec.split("=", 1) if "=" in spec.partition("://")[0] else (spec, spec)
@@ -98,11 +128,11 @@ def _peers(specs: list[str], fields_text: str) -> dict[str, Contender]:
 
 def _measure(
     contenders: dict[str, Contender], tasks: list[Task], fields: dict[str, Any], concurrency: int, rounds: int
-) -> list[dict[str, Any]]:
+) -> dict[str, list[Round]]:
     measured = {name: [Round() for _ in range(rounds)] for name in contenders}
     with tqdm(total=rounds * len(tasks) * len(contenders), desc=f"concurrency {concurrency}", disable=None) as bar:
         for number in range(rounds):
             for name, portion in turns(list(contenders), tasks, concurrency, number):
                 measured[name][number].run(contenders[name], portion, fields, concurrency)
                 bar.update(len(portion))
-    return [{"contender": name, "concurrency": concurrency, **summarize(each)} for name, each in measured.items()]
+    return measured

@@ -27,6 +27,7 @@ class Timing:
     decode_seconds: float
     cached_tokens: int
     speculation: Speculation
+    finished_text: str | None  # None if it was cut off.
 
 
 class Contender(Protocol):
@@ -41,20 +42,21 @@ class Contender(Protocol):
 class Ours:
     """The cases share an engine: two would not fit the same GPUs."""
 
-    def __init__(self, engine: "draftwood.Engine", drafts: bool) -> None:
-        self._engine, self._drafts = engine, drafts
+    def __init__(self, engine: "draftwood.Engine", drafts: bool, fields: Mapping[str, Any]) -> None:
+        self._engine, self._drafts, self._fields = engine, drafts, fields
 
     def take_turn(self) -> None:
         self._engine.set_speculation(enabled=self._drafts)
 
     def answer(self, task: Task, fields: Mapping[str, Any]) -> Timing:
         began, arrivals = time.perf_counter(), []
-        for delta in self._engine.stream(task.messages, **fields):
+        for delta in self._engine.stream(task.messages, **fields, **self._fields):
             arrivals.append(time.perf_counter())
             result = delta.result
         assert result
         waits = arrivals[0] - began, arrivals[-1] - arrivals[0]
-        return Timing(task.category, result.completion_tokens, *waits, result.cached_tokens, result.speculation)
+        text = result.text if result.finish_reason == "stop" else None
+        return Timing(task.category, result.completion_tokens, *waits, result.cached_tokens, result.speculation, text)
 
     def overhead(self) -> tuple[int, float]:
         stats = self._engine.stats()
@@ -72,11 +74,12 @@ class Peer:
         self._fields = {"stream": True, "stream_options": {"include_usage": True}, **fields}
 
     def answer(self, task: Task, fields: Mapping[str, Any]) -> Timing:
-        began, arrivals, usage = time.perf_counter(), [], None
+        began, arrivals, usage, text, finish_reason = time.perf_counter(), [], None, "", None
         for chunk in self._chunks({"messages": task.messages, **fields, **self._fields}):
             usage = chunk.get("usage") or usage
             for choice in chunk.get("choices") or ():
                 delta = choice.get("delta") or {}
+                text, finish_reason = text + (delta.get("content") or ""), choice.get("finish_reason") or finish_reason
                 if delta.get("content") or delta.get("reasoning_content") or choice.get("finish_reason"):
                     arrivals.append(time.perf_counter())
         if not (usage and arrivals):
@@ -85,7 +88,8 @@ class Peer:
             )
         cached = (usage.get("prompt_tokens_details") or {}).get("cached_tokens") or 0
         waits = arrivals[0] - began, arrivals[-1] - arrivals[0]
-        return Timing(task.category, usage["completion_tokens"], *waits, cached, Speculation())
+        finished = text if finish_reason == "stop" else None
+        return Timing(task.category, usage["completion_tokens"], *waits, cached, Speculation(), finished)
 
     def take_turn(self) -> None:
         pass

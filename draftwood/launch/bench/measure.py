@@ -2,7 +2,7 @@
 
 import statistics
 import time
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 from typing import Any
@@ -34,12 +34,17 @@ class Round:
         self.steps += after[0] - before[0]
         self.overhead_seconds += after[1] - before[1]
 
-    def figures(self) -> dict[str, float | None]:
+    def figures(self, is_usable: Callable[[str], bool] | None) -> dict[str, float | None]:
+        finished = [timing.finished_text for timing in self.timings if timing.finished_text is not None]
+        usable = sum(map(is_usable, finished)) if is_usable else None
         return {
+            "usable": usable,
+            "usable_per_second": None if usable is None else usable / self.seconds,
             "decode_speed": _decode_speed(self.timings),
             "throughput": sum(timing.tokens for timing in self.timings) / self.seconds,
             "first_token_seconds": statistics.median(timing.first_token_seconds for timing in self.timings),
             "accept_length": _accept_length(self.timings),
+            "forced_tokens": sum(timing.speculation.forced for timing in self.timings),
             "overhead_ms": 1e3 * self.overhead_seconds / self.steps if self.steps else None,
             "tokens": sum(timing.tokens for timing in self.timings),
             "cached_tokens": sum(timing.cached_tokens for timing in self.timings),
@@ -56,9 +61,9 @@ def turns(
             yield names[(number + index + offset) % len(names)], portion
 
 
-def summarize(rounds: Sequence[Round]) -> dict[str, Any]:
+def summarize(rounds: Sequence[Round], is_usable: Callable[[str], bool] | None) -> dict[str, Any]:
     """Medians over the rounds, then each category, then the rounds themselves."""
-    each = [one.figures() for one in rounds]
+    each = [one.figures(is_usable) for one in rounds]
     summary: dict[str, Any] = {name: _median([figures[name] for figures in each]) for name in each[0]}
     summary["categories"] = {}
     for category in dict.fromkeys(timing.category for timing in rounds[0].timings):

@@ -20,6 +20,10 @@ _COLUMNS = {  # key: (heading, decimals)
     "accept_length": ("Accept length", 2),
     "overhead_ms": ("Outside passes ms", 2),
 }
+_USABLE_COLUMNS = {
+    "usable": ("Usable", 0),
+    "usable_per_second": ("Usable/s", 3),
+}
 
 
 def machine() -> dict[str, Any]:
@@ -38,9 +42,10 @@ def processes(stats: dict[str, Any]) -> Iterator[dict[str, Any]]:
 
 
 def table(results: Sequence[dict[str, Any]]) -> str:
-    rows = [["Contender", *(heading for heading, _ in _COLUMNS.values())]]
+    columns = _COLUMNS if results[0]["usable"] is None else _COLUMNS | _USABLE_COLUMNS
+    rows = [["Contender", *(heading for heading, _ in columns.values())]]
     for result in results:
-        cells = ["-" if result[key] is None else f"{result[key]:.{places}f}" for key, (_, places) in _COLUMNS.items()]
+        cells = ["-" if result[key] is None else f"{result[key]:.{places}f}" for key, (_, places) in columns.items()]
         rows.append([result["contender"], *cells])
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     return "\n".join("  ".join([row[0].ljust(widths[0]), *map(str.rjust, row[1:], widths[1:])]) for row in rows)
@@ -51,14 +56,17 @@ def chart(results: Sequence[dict[str, Any]], title: str, path: Path) -> None:
 
     names = list(dict.fromkeys(result["contender"] for result in results))
     levels = list(dict.fromkeys(result["concurrency"] for result in results))
+    key, label, style = ("throughput", "Throughput, tokens/s", "%.1f")
+    if results[0]["usable"] is not None:
+        key, label, style = ("usable_per_second", "Usable answers/s", "%.2f")
     figure = Figure(figsize=(7, 4), layout="constrained")
     axes, width = figure.subplots(), 0.8 / len(names)
     for index, name in enumerate(names):
-        heights = [result["throughput"] for result in results if result["contender"] == name]
+        heights = [result[key] for result in results if result["contender"] == name]
         places = [level + (index - (len(names) - 1) / 2) * width for level in range(len(levels))]
-        axes.bar_label(axes.bar(places, heights, width, label=name), fmt="%.1f")
+        axes.bar_label(axes.bar(places, heights, width, label=name), fmt=style)
     axes.set_xticks(range(len(levels)), map(str, levels))
-    axes.set(title=title, xlabel="Concurrent requests", ylabel="Throughput, tokens/s")
+    axes.set(title=title, xlabel="Concurrent requests", ylabel=label)
     axes.margins(y=0.1)
     figure.legend(loc="outside lower center", ncols=len(names))
     figure.savefig(path, dpi=120)

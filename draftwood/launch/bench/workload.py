@@ -1,13 +1,18 @@
-"""The prompts of a benchmark."""
+"""The prompts of a benchmark, and what makes an answer usable."""
 
+import json
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+import regex
+
+from draftwood.constraints import Constraint
 from draftwood.errors import ConfigError
 from draftwood.launch.json_lines import read_records
 
-WARM_UP = "Describe a lighthouse in two sentences."
+WARM_UPS = ("Describe a lighthouse in two sentences.", "How is bread made?")
 _BUILT_IN = {
     "writing": ["Write a short note that thanks a neighbour for watering the plants.", "Invent a fable about a heron."],
     "questions": ["Why is the sea salty?", "What does a compiler do? Explain it to a beginner."],
@@ -20,6 +25,9 @@ _BUILT_IN = {
 class Task:
     messages: list[dict[str, Any]]
     category: str
+
+    def after(self, system: str | None) -> "Task":
+        return self if system is None else Task([{"role": "system", "content": system}, *self.messages], self.category)
 
 
 def ask(text: str, category: str = "all") -> Task:
@@ -36,6 +44,28 @@ def load_tasks(path: Path | None, max_chars: int | None, every: int) -> list[Tas
     if not tasks:
         raise ConfigError("No prompt is left to run; check --prompts and --max-prompt-chars.")
     return tasks[::every]
+
+
+def judge(constraint: Constraint | None) -> Callable[[str], bool] | None:
+    """Whether an answer meets the constraint, told without our grammars. There is no such judge for EBNF."""
+    if constraint is None or constraint.kind == "ebnf":
+        return None
+    if constraint.kind == "regex":
+        return lambda text: regex.fullmatch(constraint.text, text) is not None
+
+    from jsonschema.validators import validator_for  # Slow to import.
+    from referencing import Registry
+
+    schema = json.loads(constraint.text)
+    validator = validator_for(schema)(schema, registry=Registry())  # An empty registry fetches nothing.
+
+    def fits(text: str) -> bool:
+        try:
+            return validator.is_valid(json.loads(text))
+        except ValueError:
+            return False
+
+    return fits
 
 
 def _task(path: Path, number: int, value: dict[str, Any], problem: str | None) -> Task:

@@ -1,0 +1,121 @@
+"""A request's constraint, from any of the fields that can spell one."""
+
+import json
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from draftwood.errors import RequestError
+
+MAX_CONSTRAINT_BYTES = 1 << 20
+MAX_NESTING = 128
+
+_KINDS = {  # field: kind
+    "json_schema": "json_schema",
+    "regex": "regex",
+    "ebnf": "ebnf",
+    "choices": "choices",
+    "guided_json": "json_schema",
+    "guided_regex": "regex",
+    "guided_grammar": "ebnf",
+    "guided_choice": "choices",
+}
+CONSTRAINT_FIELDS = (*_KINDS, "response_format", "structured_outputs")
+_STRUCTURED_KINDS = {"json": "json_schema", "regex": "regex", "grammar": "ebnf", "choice": "choices"}
+_ANY_OBJECT = {"type": "object"}
+
+
+@dataclass(frozen=True, slots=True)
+class Constraint:
+    """Equal constraints share one compiled grammar. A schema or a list of choices is held as JSON."""
+
+    kind: str  # "json_schema", "regex", "ebnf" or "choices"
+    text: str
+
+
+def read_constraint(fields: Mapping[str, Any]) -> Constraint | None:
+    """Checks its form and size. What it says is checked where it is compiled."""
+    found = [(name, kind, fields[name]) for name, kind in _KINDS.items() if fields.get(name) is not None]
+    if (response_format := fields.get("response_format")) is not None:
+        found += _response_format(response_format)
+    if (structured_outputs := fields.get("structured_outputs")) is not None:
+        found += _structured_outputs(structured_outputs)
+    if len(found) > 1:
+        raise RequestError(f"A request takes one constraint, and this has {' and '.join(name for name, *_ in found)}.")
+    return _constraint(*found[0]) if found else None
+
+
+def _response_format(value: Any) -> list[tuple[str, str, Any]]:
+    match value:
+        case {"type": "text"}:
+            return []
+        case {"type": "json_object"} if value.get("schema") is None:
+            return [("response_format", "json_schema", _ANY_OBJECT)]
+        case {"type": "json_schema", "json_schema": {"schema": schema}} | {
+            "type": "json_schema" | "json_object",
+            "schema": schema,
+        }:
+            return [("response_format", "json_schema", schema)]
+        case type():
+            return [("response_format", "json_schema", value)]
+    raise RequestError(
+        'response_format must be {"type": "text"}, {"type": "json_object"} or '
+        '{"type": "json_schema", "json_schema": {"schema": {...}}}.'
+    )
+
+
+def _structured_outputs(value: Any) -> list[tuple[str, str, Any]]:
+    if not isinstance(value, Mapping):
+        raise RequestError('structured_outputs must be an object, such as {"regex": "[a-z]+"}.')
+    found = []
+    for key, item in value.items():
+        name = f"structured_outputs.{key}"
+        if key in _STRUCTURED_KINDS and item is not None:
+            found.append((name, _STRUCTURED_KINDS[key], item))
+        elif key == "json_object" and item is True:
+            found.append((name, "json_schema", _ANY_OBJECT))
+        elif item is not None and item is not False:
+            raise RequestError(f"Unsupported field {name}; it takes json_object or {', '.join(_STRUCTURED_KINDS)}.")
+    return found
+
+
+def _constraint(name: str, kind: str, value: Any) -> Constraint:
+    if kind == "json_schema":
+        value = _schema_text(name, value)
+    elif kind == "choices":
+        if not (isinstance(value, list | tuple) and value and all(isinstance(choice, str) for choice in value)):
+            raise RequestError(f"{name} must be a list of one or more strings.")
+        value = json.dumps(value, ensure_ascii=False)
+    elif not (isinstance(value, str) and value):
+        raise RequestError(f"{name} must be a string that is not empty.")
+    try:
+        size = len(value.encode())
+    except UnicodeEncodeError as error:
+        raise RequestError(f"{name} is not valid Unicode ({error.reason}); check its encoding.") from None
+    if size > MAX_CONSTRAINT_BYTES:
+        raise RequestError(f"{name} is too large: {size:,} bytes, and the limit is {MAX_CONSTRAINT_BYTES:,}.")
+    return Constraint(kind, value)
+
+
+def _schema_text(name: str, schema: Any) -> str:
+    """Key order stays: it is the order in which an answer gives its properties."""
+    too_deep = RequestError(f"{name} is nested too deeply; the limit is {MAX_NESTING} levels of JSON.")
+    try:
+        if isinstance(schema, str):
+            schema = json.loads(schema)
+        elif hasattr(schema, "model_json_schema"):  # A Pydantic model.
+            schema = schema.model_json_schema()
+        text = json.dumps(schema, ensure_ascii=False, allow_nan=False, separators=(",", ":"))
+    except RecursionError:
+        raise too_deep from None
+    except (TypeError, ValueError) as error:
+        raise RequestError(f"{name} is not valid JSON ({error}).") from None
+    if not isinstance(schema, dict | bool):
+        raise RequestError(f"{name} must be a JSON schema: an object, its text, or a Pydantic model.")
+    level: list[Any] = [schema]
+    for _ in range(MAX_NESTING + 1):
+        nests = [item for item in level if isinstance(item, dict | list | tuple)]
+        level = [item for nest in nests for item in (nest.values() if isinstance(nest, dict) else nest)]
+    if nests:
+        raise too_deep
+    return text

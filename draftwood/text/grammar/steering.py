@@ -1,0 +1,65 @@
+"""What a grammar does to a tree: it prunes and grafts before the pass, and masks each node during it."""
+
+from collections.abc import Sequence
+
+from draftwood.text.grammar.state import GrammarState
+from draftwood.text.grammar.vocabulary import Mask
+from draftwood.tree import Candidates, Source, TokenTree
+
+# The chance that the model writes a forced token as the tokenizer would. It may join the last to what follows.
+_FORCED_CHANCE, _LAST_FORCED_CHANCE = 0.95, 0.6
+
+_Offer = tuple[float, int, int | None]  # Its chance given its parent, its source, and its node among the candidates.
+
+
+def steer(
+    state: GrammarState, candidates: Candidates, depth: int, *, prune: bool = True, graft: bool = True
+) -> Candidates:
+    """The legal candidates, rescored, with forced text below the root and below each of them."""
+    tree = candidates.tree
+    children: list[list[int]] = [[] for _ in tree.tokens]
+    for node in range(1, len(tree)):
+        children[tree.parents[node]].append(node)
+    tokens, parents, sources, worths = [tree.tokens[0]], [-1], [tree.sources[0]], [1.0]
+
+    def offers_below(node: int, here: GrammarState | None) -> dict[int, _Offer]:
+        chances = {child: candidates.worths[child] / (candidates.worths[node] or 1) for child in children[node]}
+        legal = [child for child in chances if not prune or (here and here.after(tree.tokens[child]))]
+        # The masked target shares out among the legal tokens what the others would have had.
+        mass = sum(chances[child] for child in legal)
+        scale = max(1 - (sum(chances.values()) - mass), min(mass, 1.0)) or 1.0
+        return {tree.tokens[child]: (min(chances[child] / scale, 1.0), tree.sources[child], child) for child in legal}
+
+    def visit(index: int, node: int | None, here: GrammarState | None, forced: Sequence[int] | None, room: int) -> None:
+        """`forced` is the rest of the graft that this node lies on, if any."""
+        offers = {} if node is None else offers_below(node, here)
+        if forced is None:
+            forced = here.forced_tokens() if graft and here else ()
+        if forced and here and here.after(forced[0]):
+            chance, _, child = offers.get(forced[0], (0.0, Source.FORCED, None))
+            offers[forced[0]] = (
+                max(chance, _FORCED_CHANCE if forced[1:] else _LAST_FORCED_CHANCE),
+                Source.FORCED,
+                child,
+            )
+        for token, (chance, source, child) in offers.items():
+            there = here.after(token) if here else None
+            if prune and there and there.is_final:
+                continue  # The target's own token ends the answer just as soon.
+            tokens.append(token)
+            parents.append(index)
+            sources.append(source)
+            worths.append(worths[index] * chance)
+            if room > 1:
+                visit(len(tokens) - 1, child, there, forced[1:] if source == Source.FORCED else None, room - 1)
+
+    visit(0, 0, state, None, depth)
+    return Candidates(TokenTree(tuple(tokens), tuple(parents), tuple(sources)), tuple(worths))
+
+
+def node_masks(state: GrammarState, tree: TokenTree) -> list[Mask | None]:
+    """`None` where no answer can go on: below an illegal token, after an end, and at a dead end."""
+    states: list[GrammarState | None] = [state]
+    for token, parent in zip(tree.tokens[1:], tree.parents[1:], strict=True):
+        states.append(above.after(token) if (above := states[parent]) and not state.is_too_slow else None)
+    return [each.mask if each and not state.is_too_slow and each.mask.any() else None for each in states]
