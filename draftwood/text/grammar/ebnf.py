@@ -50,7 +50,7 @@ def parse_ebnf(text: str) -> Rules:
     def within(body: Expression, names: set[str]) -> Expression:
         return rewrite(body, lambda leaf: NOTHING if isinstance(leaf, Rule) and leaf.name not in names else leaf)
 
-    productive = grow(rules, lambda body, found: within(body, found) != NOTHING)
+    productive = _grow(rules, lambda body, found: within(body, found) != NOTHING)
     if "root" not in productive:
         raise RequestError("The grammar is unsatisfiable: no text can complete its rule root.")
     kept, wanted = {}, ["root"]
@@ -65,7 +65,12 @@ def mentions(body: Expression) -> set[str]:
     return {part.name for part in descendants(body) if isinstance(part, Rule)}
 
 
-def grow(rules: Rules, qualifies: Callable[[Expression, set[str]], bool]) -> set[str]:
+def regular_rules(rules: Rules) -> set[str]:
+    """Those that reach no recursion."""
+    return _grow(rules, lambda body, found: mentions(body) <= found)
+
+
+def _grow(rules: Rules, qualifies: Callable[[Expression, set[str]], bool]) -> set[str]:
     """The smallest set that holds every rule whose body qualifies, given the set."""
     users: dict[str, list[str]] = {name: [] for name in rules}
     for name, body in rules.items():

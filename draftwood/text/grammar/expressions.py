@@ -1,5 +1,6 @@
 """Grammar expressions. Regexes and EBNF are parsed into these, so that they mean the same on every backend."""
 
+import functools
 import math
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
@@ -27,6 +28,7 @@ class Chars:
         return Chars(tuple(joined))
 
     @staticmethod
+    @functools.lru_cache(maxsize=4096)
     def among(characters: str) -> "Chars":
         return Chars.of((ord(character), ord(character)) for character in characters)
 

@@ -8,7 +8,7 @@ import numpy as np
 from llguidance import LLMatcher, LLParserLimits, LLTokenizer, TokenizerWrapper
 
 from draftwood.text.grammar.backends.base import MAX_WHITESPACE, Backend, Grammar, Matcher
-from draftwood.text.grammar.ebnf import grow, mentions
+from draftwood.text.grammar.ebnf import mentions, regular_rules
 from draftwood.text.grammar.expressions import (
     EMPTY,
     Either,
@@ -54,7 +54,7 @@ class LLGuidance(Backend):
 
     def compile_rules(self, rules: Rules, at_best: bool) -> bytes:
         """Its lexer never gives a character back, so each largest regular part becomes one lexeme."""
-        regular = grow(rules, lambda body, found: mentions(body) <= found)
+        regular = regular_rules(rules)
         names = {name: f"{'T' if name in regular else 'r'}{index}" for index, name in enumerate(rules)}
         lines = [f"{names[name]}: {_to_lark(body, names)}" for name, body in rules.items()]
         return self._vet("\n".join([f"start: {names['root']}", *lines]))

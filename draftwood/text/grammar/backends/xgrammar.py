@@ -9,6 +9,7 @@ import numpy as np
 import xgrammar
 
 from draftwood.text.grammar.backends.base import MAX_WHITESPACE, Backend, Grammar, Matcher
+from draftwood.text.grammar.ebnf import regular_rules
 from draftwood.text.grammar.expressions import (
     NOTHING,
     Chars,
@@ -56,8 +57,10 @@ class XGrammar(Backend):
         )
 
     def compile_rules(self, rules: Rules, at_best: bool) -> bytes:
-        if at_best and any(map(_is_slow, rules.values())):
-            raise GapError("xgrammar is slow on long counted repeats")
+        if (
+            at_best and any(map(_is_slow, rules.values())) and "root" in regular_rules(rules)
+        ):  # llguidance is exact there.
+            raise GapError("xgrammar is slow on counted repeats")
         names = {name: name if name == "root" else f"rule{index}" for index, name in enumerate(rules)}
         text = "\n".join(f"{names[name]} ::= {_to_ebnf(body, names)}" for name, body in rules.items())
         return _OTHER + self._compile(lambda compiler: compiler.compile_grammar(text))
@@ -181,7 +184,7 @@ def _is_slow(expression: Expression) -> bool:
     """Where words can be repeated a counted number of times, a mask was measured at up to a second."""
     return any(
         isinstance(part, Repeat)
-        and max(part.low, part.high or 0) > 12
+        and max(part.low, part.high or 0) > (12 if isinstance(part.part, Chars) else 1)
         and any(isinstance(leaf, Rule) or (isinstance(leaf, Chars) and "t" in leaf) for leaf in descendants(part))
         for part in descendants(expression)
     )
