@@ -3,7 +3,7 @@ from pathlib import Path
 
 import pytest
 
-from tests.support.checkpoints import FAMILIES, write_model
+from tests.support.checkpoints import FAMILIES, write_model, write_thinker
 
 # Ray's workers import the scripted drafters by name.
 os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [str(Path(__file__).parents[1]), os.environ.get("PYTHONPATH")]))
@@ -30,6 +30,11 @@ def tiny_draft(tmp_path_factory):
 def tiny_chat(tmp_path_factory):
     """The same Llama with a tokenizer of bytes and a chat template."""
     return write_model(tmp_path_factory.mktemp("chat"), tokenizer=True)
+
+
+@pytest.fixture(scope="session")
+def thinker(tmp_path_factory):
+    return write_thinker(tmp_path_factory.mktemp("thinker"))
 
 
 @pytest.fixture(scope="module")

@@ -64,7 +64,7 @@ def test_bad_settings_are_explained(settings, message):
         {"top_logprobs": 2},
         {"top_logprobs": 21, "logprobs": True},
         {"ignore_eos": "no"},
-        {"regex": "[a-z]+"},
+        {"guided_whitespace_pattern": " ?"},
     ],
     ids=str,
 )

@@ -1,6 +1,7 @@
 """One choice of a request as it grows: its tokens, its text and the rules that end it."""
 
-from collections.abc import Sequence
+import contextlib
+from collections.abc import Iterator, Sequence
 
 from draftwood.messages import Run, Sampling, TokenScore
 from draftwood.requests import Choice, Delta, FinishReason, Logprob, SamplingParams, Speculation
@@ -58,6 +59,16 @@ class Answer:
     def awaits_grammar(self) -> bool:
         return self._constraint is not None and self.grammar is None
 
+    @contextlib.contextmanager
+    def taking_the_blame(self) -> Iterator[None]:
+        """A fault in its grammar's backend ends this answer, and not the engine."""
+        try:
+            yield
+        except Exception as error:
+            if self._constraint is None:
+                raise
+            self.problem = f"The constraint's backend failed with {error!r:.300}; try another --grammar-backend."
+
     def constrain(self, grammar: Grammar, lexicon: Lexicon) -> None:
         is_json = self._constraint is not None and self._constraint.kind == "json_schema"
         self.grammar = GrammarState.start(grammar.start(), lexicon, self.sampling.end_tokens, self._thinking, is_json)
@@ -67,10 +78,12 @@ class Answer:
         is_first, thought = self.generated == 0, len(self._thoughts)
         pieces = []
         for token, source in zip(run.tokens, run.sources, strict=True):
-            self._follow(token)
+            with self.taking_the_blame():
+                self._follow(token)
+                if not self.problem:
+                    self._pieces.append(self._push(token))
             if self.problem:
                 break
-            self._pieces.append(self._push(token))
             pieces.append((self._pieces[-1], Source(source).name.lower()))
             if self.finish_reason:
                 break
@@ -95,7 +108,7 @@ class Answer:
 
     def _follow(self, token: int) -> None:
         """Move the grammar on. A draw is illegal only where the ranks had no mask, or an empty one."""
-        if self.grammar is None:
+        if self.grammar is None or self.problem:
             return
         if self.grammar.is_too_slow:
             self.problem = _TOO_SLOW

@@ -127,10 +127,12 @@ class Controller:
         }
 
     def _constrain(self, entry: Entry, found: Grammar | str) -> None:
-        if isinstance(found, str):
-            self._outbox.refuse(entry, found)
+        if not isinstance(found, str):
+            with entry.answer.taking_the_blame():
+                entry.answer.constrain(found, self._grammars.lexicon)
+        if problem := found if isinstance(found, str) else entry.answer.problem:
+            self._outbox.refuse(entry, problem)
         else:
-            entry.answer.constrain(found, self._grammars.lexicon)
             self._scheduler.grammar_arrived(entry)
             self._has_work.set()
 

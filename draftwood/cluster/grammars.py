@@ -1,6 +1,7 @@
 """Compiled grammars: one compile for each constraint that is wanted, and a cache of the results."""
 
 import asyncio
+import contextlib
 import time
 from collections import OrderedDict
 from collections.abc import Callable
@@ -16,7 +17,8 @@ from draftwood.text.grammar.backends.base import Backend, Grammar
 from draftwood.text.grammar.lexicon import Lexicon
 from draftwood.text.tokenizer import Tokenizer
 
-MAX_COMPILES = 4
+MAX_COMPILES = 3
+EXPRESS_SECONDS = 3.0  # One more may run for this long, so that slow ones cannot hold up the quick.
 CACHE_ENTRIES, CACHE_BYTES = 512, 512 << 20
 
 # Each attempt is a backend, and whether it is to decline what it does badly.
@@ -49,7 +51,7 @@ class GrammarStore:
         self._cache: OrderedDict[Constraint, _Outcome] = OrderedDict()
         self._jobs: dict[Constraint, _Job] = {}
         self._wanted: dict[int, Constraint] = {}
-        self._slots = asyncio.Semaphore(MAX_COMPILES)
+        self._slots, self._express = asyncio.Semaphore(MAX_COMPILES), asyncio.Lock()
         self._setting_up: asyncio.Task[Compiler] | None = None
         self._compiler: Compiler | None = None
         self._backends: dict[str, Backend] = {}
@@ -89,9 +91,8 @@ class GrammarStore:
                 self._setting_up = asyncio.create_task(self._set_up())
             compiler = await asyncio.shield(self._setting_up)
             await compiler.ready()
-            async with self._slots:
-                self._compiles += 1
-                outcome = await self._compile(compiler, constraint)
+            self._compiles += 1
+            outcome = await self._take_turn(compiler, constraint)
         except Exception as error:  # It concerns these requests alone, and they must hear of it.
             problem = str(error) if isinstance(error, DraftwoodError) else f"The constraint did not compile: {error!r}"
             outcome = _Outcome(problem, lasts=False)
@@ -107,6 +108,15 @@ class GrammarStore:
         self._backends = await asyncio.to_thread(lambda: {name: open_backend(name, self.lexicon) for name in names})
         self._compiler = Compiler(CompilerSetup(tuple(self.lexicon.tokens), names))
         return self._compiler
+
+    async def _take_turn(self, compiler: Compiler, constraint: Constraint) -> _Outcome:
+        async with self._express:
+            if self._slots.locked():
+                with contextlib.suppress(TimeoutError):
+                    async with asyncio.timeout(EXPRESS_SECONDS):
+                        return await self._compile(compiler, constraint)
+        async with self._slots:
+            return await self._compile(compiler, constraint)
 
     async def _compile(self, compiler: Compiler, constraint: Constraint) -> _Outcome:
         """The first backend that takes it. One that runs out of time leaves the rest of the deadline to the next."""

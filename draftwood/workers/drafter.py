@@ -69,9 +69,10 @@ class DrafterLoop:
         if steered := [index for index in rows if plan.rows[index].steered]:
             self._controller.send(Offer(plan.epoch, plan.step, tuple(found[index] for index in steered)))
             if isinstance(reply := self._controller.receive(), StepPlan):  # Rank 0 has gone ahead.
-                self._next_plan = reply
-                return
-            found |= zip(steered, reply.candidates, strict=True)
+                # It takes the drafter for late until it hears from it, so an empty proposal is sent all the same.
+                self._next_plan, rows, found = reply, {}, {}
+            else:
+                found |= zip(steered, reply.candidates, strict=True)
         # Only now, since a node gains worth when its illegal siblings go.
         usable = [_worthy(each, budget.min_worth) for each in found.values()]
         trees = dict(zip(rows, select(usable, budget.nodes, budget.row_nodes), strict=True))

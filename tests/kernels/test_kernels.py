@@ -2,6 +2,7 @@
 
 import random
 
+import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
@@ -12,7 +13,7 @@ from draftwood.kernels.cpu.kernels import CpuKernels
 from draftwood.kernels.draws import build_draw, build_filters
 from draftwood.kernels.layout import RowInput, build_batch
 from draftwood.kernels.noise import gumbel
-from draftwood.kernels.reference import Kernels, Norm
+from draftwood.kernels.reference import Kernels, Norm, TokenMasks
 from draftwood.messages import Sampling
 from tests.support.trees import random_candidates
 
@@ -186,3 +187,15 @@ def test_filters_split_equal_logits_exactly(backend):
     logits[:, ::2] = -0.0
     kept = make(backend).truncate(logits, build_filters(samplings, CPU)).isfinite()
     assert torch.equal(kept, torch.arange(50_000) < torch.tensor([[37_500], [3]]))
+
+
+@backends
+@pytest.mark.parametrize(("first", "width"), [(0, 1), (0, 328), (3, 325), (64, 101), (321, 7)])
+def test_masks_equal_unpacked_bits(backend, first, width):
+    table, choices = torch.randint(256, (3, 41), dtype=torch.uint8), torch.tensor([2, -1, 0, 2], dtype=torch.int32)
+    legal = torch.from_numpy(np.unpackbits(table.numpy(), axis=1, bitorder="little"))[choices, first : first + width]
+    legal[1] = 1
+    logits = torch.randn(4, width)
+    expected = logits.masked_fill(legal == 0, -torch.inf)
+    make(backend).mask(logits, TokenMasks(table, choices), first)
+    assert torch.equal(logits, expected)

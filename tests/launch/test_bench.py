@@ -1,12 +1,16 @@
 import json
+import re
 import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from pathlib import Path
 
 import pytest
 
 from draftwood import Speculation
+from draftwood.constraints import Constraint
 from draftwood.launch.bench.contenders import Timing
 from draftwood.launch.bench.measure import Round, summarize, turns
+from draftwood.launch.bench.workload import judge, load_tasks
 
 
 @pytest.fixture
@@ -68,12 +72,13 @@ def test_a_wrong_peer_is_found_before_any_weights_load(draftwood, peer, tmp_path
 def test_figures_follow_their_definitions():
     def one_round(scale):
         timings = [
-            Timing("a", 11, 0.5, 1 * scale, 0, Speculation(5, emitted=10)),
-            Timing("b", 21, 0.7, 5 * scale, 0, Speculation(20, emitted=20)),
+            Timing("a", 11, 0.5, 1 * scale, 0, Speculation(5, emitted=10), "yes"),
+            Timing("b", 21, 0.7, 5 * scale, 0, Speculation(20, emitted=20), None),
         ]
         return Round(timings, seconds=8 * scale, steps=25, overhead_seconds=0.05)
 
-    summary = summarize([one_round(9), one_round(1), one_round(0.5)])
+    summary = summarize([one_round(9), one_round(1), one_round(0.5)], lambda text: True)
+    assert (summary["usable"], summary["usable_per_second"]) == (1, 1 / 8)
     assert [summary[name] for name in ("decode_speed", "throughput", "accept_length", "overhead_ms")] == [5, 4, 1.2, 2]
     assert summary["categories"]["a"] == {"decode_speed": 10, "accept_length": 2}
 
@@ -81,3 +86,31 @@ def test_figures_follow_their_definitions():
 def test_contenders_alternate():
     assert list(turns(["a", "b"], [1, 2], 1, 0)) == [("a", [1]), ("b", [1]), ("b", [2]), ("a", [2])]
     assert list(turns(["a", "b"], [1, 2], 4, 1)) == [("b", [1, 2]), ("a", [1, 2])]
+
+
+def test_four_cases_share_a_cached_system_prompt_and_nothing_else(draftwood, peer, tmp_path):
+    (tmp_path / "system.txt").write_text("s" * 49)  # 64 tokens with the template's, up to where the questions differ.
+    status, out, _ = draftwood(
+        "bench",
+        *["--system", tmp_path / "system.txt", "--every", 4, "--max-tokens", 30, "--rounds", 2],
+        *["--regex", "The answer is (yes|no)", "--grammar-backend", "llguidance", "--peer", peer[0]],
+        *["--output", tmp_path / "b.json"],
+    )
+    results = {r["contender"]: r for r in json.loads((tmp_path / "b.json").read_text())["results"]}
+    cases = [results[name] for name in ("plain", "constrained", "speculative", "both")]
+    assert status == 0 and "Usable/s" in out
+    assert [case["usable"] for case in cases] == [0, 2, 0, 2]
+    assert [case["forced_tokens"] > 0 for case in cases] == [False, False, False, True]
+    assert {one["cached_tokens"] for case in cases for one in case["rounds"]} == {2 * 64}
+    assert all(request["regex"].startswith("The answer") for request in peer[1])
+
+
+def test_a_usable_handbook_answer_cites_sections_that_exist():
+    folder = Path(__file__).parents[2] / "examples/handbook"
+    is_usable = judge(Constraint("json_schema", (folder / "schema.json").read_text()))
+    existing = set(re.findall(r"^(\d\.\d) ", (folder / "system.md").read_text(), re.MULTILINE))
+    for section in (f"{chapter}.{number}" for chapter in range(10) for number in range(10)):
+        reply = json.dumps({"policy": "Leave", "answer": "Yes.", "sections": [section]})
+        assert is_usable(reply) == (section in existing)
+        assert not is_usable(reply[:-1])
+    assert len(load_tasks(folder / "questions.jsonl", None, 1)) >= 40

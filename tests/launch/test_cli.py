@@ -23,6 +23,14 @@ def test_generate_prints_the_answer_and_then_the_figures(draftwood, tiny_chat, m
     assert re.sub(r"\033\[(32|0)m", "", coloured) == expected
 
 
+def test_a_constraint_may_come_from_a_file(draftwood, tmp_path):
+    (tmp_path / "g.ebnf").write_text('root ::= "It is " ("day" | "night")', encoding="utf-16")
+    flags = ["--ebnf", tmp_path / "g.ebnf", "--grammar-backend", "llguidance", "--show-drafts"]
+    status, out, err = draftwood("generate", "Hello", *flags)
+    assert status == 0 and "\033[33m" in out and "of them forced" in err
+    assert re.sub(r"\033\[\d+m", "", out) in ("It is day\n", "It is night\n")
+
+
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [
@@ -34,6 +42,11 @@ def test_generate_prints_the_answer_and_then_the_figures(draftwood, tiny_chat, m
         (["Hi", "--input", "in.jsonl"], "both --input and --output"),
         (["x" * 300], "shorten the prompt"),
         ([""], "no prompt"),
+        (["Hi", "--json-schema", '{"type": '], "not valid JSON"),
+        (["Hi", "--json-schema", "absent.json"], "Cannot read --json-schema"),
+        (["Hi", "--regex", "a", "--ebnf", "b"], "not allowed with"),
+        (["Hi", "--regex", "a", "--grammar-backend", "none"], "takes no constraints"),
+        (["Hi", "--reasoning-parser", "qwen3"], "needs the tokens <think>"),
     ],
 )
 def test_a_mistake_exits_with_2_and_one_message(draftwood, arguments, message):

@@ -69,6 +69,20 @@ def byte_tokenizer():
     return transformers.TokenizersBackend(tokenizer_object=inner, eos_token="</s>", chat_template=_TEMPLATE)
 
 
+THINK, UNTHINK, ENDS = 258, 259, (257, 264)
+
+
+def write_thinker(folder, **settings):
+    """Adds thinking markers, some longer tokens, a second end token, and rows of padding."""
+    write_model(folder, vocab_size=270, eos_token_id=list(ENDS), max_position_embeddings=1024, **settings)
+    tokenizer = byte_tokenizer()
+    tokenizer.add_tokens(["<think>", "</think>", '{"', '":', "ash", "oak"])
+    tokenizer.add_tokens(["<|end|>"], special_tokens=True)
+    tokenizer.chat_template += "{{ opening | default('') }}"
+    tokenizer.save_pretrained(folder)
+    return str(folder)
+
+
 @functools.cache
 def local_folder(model):
     checkpoint = Checkpoint.locate(model)

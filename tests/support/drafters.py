@@ -17,6 +17,7 @@ from draftwood.tree import Candidates, Source, merge
 class Scripted(DrafterSpec):
     """Knows some whole texts, and proposes what follows in them ("right"), anything else ("wrong"), or both ("random").
 
+    Each of `decoys` is also proposed, ahead of the rest, at every depth.
     With taps, it saves each span's hidden states into `record`.
     """
 
@@ -26,6 +27,7 @@ class Scripted(DrafterSpec):
     width: int = 3
     manner: str = "right"
     texts: Sequence[Sequence[int]] = ()
+    decoys: Sequence[Sequence[int]] = ()
     vocab_size: int = 258
     record: str | None = None
     stall_seconds: float = 0.0
@@ -70,6 +72,7 @@ class _ScriptedDrafter(Drafter):
             ]
         else:
             branches = [[(token + (spec.manner == "wrong")) % spec.vocab_size for token in truth]]
+        branches[:0] = [[*truth[:depth], *decoy] for depth in range(spec.depth) for decoy in spec.decoys]
         chains = [
             Candidates.chain(
                 tokens[-1], branch, sorted((rng.uniform(0.5, 1) for _ in branch), reverse=True), Source.MODEL

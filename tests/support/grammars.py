@@ -60,7 +60,7 @@ def random_text(compiled, rng, limit=300):
     return None
 
 
-_NAMES = ["a", "b", "ab", 'q"\\', "é\n"]
+_NAMES = ["a", "title", "ab", 'q"\\', "é\n"]
 _VALUES = [None, True, 0, 1, -2.5, 0.1 + 0.2, 1e-9, 10**15 + 1, "", "a", 'é"\t\x7f', [], [1, "a"], {"a": None}]
 _PATTERNS = ["a", "^a.b$", r"^\d{2,3}$", '^[^a]"?$', r"^\w+(-\w+)?$", r"^a|b$", r"^(?i:ab)\S$", r"^\\\n$", "^[é日]+$"]
 _BOUNDS = [-100, -1.5, 0, 0.001, 1, 2.25, 7, 1e-8, 123456.789, 2**31, 1e30]
@@ -108,7 +108,8 @@ def random_schema(rng, depth=2):
             minProperties=count,
             maxProperties=count,
             patternProperties=lambda: {pattern: child() for pattern in rng.sample(_PATTERNS, rng.randint(1, 2))},
-            propertyNames=lambda: {"maxLength": 1},
+            propertyNames=lambda: rng.choice([{"maxLength": 1}, {"type": "string"}, {"enum": names()}]),
+            unevaluatedProperties=lambda: False,
             dependentRequired=lambda: {rng.choice(_NAMES): names()},
             oneOf=lambda: [{"required": names()}, {"required": names()}],
         )

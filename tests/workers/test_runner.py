@@ -7,7 +7,7 @@ import torch
 from draftwood.kernels.choose import choose_kernels
 from draftwood.kernels.group import Group
 from draftwood.kernels.layout import upload
-from draftwood.messages import RequestView, Row, Sampling
+from draftwood.messages import Masks, RequestView, Row, Sampling
 from draftwood.models.caches import AcceptedPaths
 from draftwood.models.checkpoint import Checkpoint
 from draftwood.models.registry import ModelSpec
@@ -59,7 +59,9 @@ def test_forward_sample_and_commit_run_on_meta_tensors(families, family, group):
     sampling = runner.sampler.prepare([(place.request, place.tree) for place in placed])
     assert sampling.edits and sampling.filtered and sampling.scored
     logits, hidden = runner.forward(batch, (0, 2))
-    tokens, scores = runner.sample(logits, sampling)
+    tokens, scores = runner.sample(
+        logits, sampling, runner.sampler.upload_masks(Masks(0, 0, (bytes(36),), (0, -1) * 16))
+    )
     runner.commit(AcceptedPaths(*(upload(slots, "int32", torch.device("meta")) for slots in ([128, 130], [3, 4]))))
     assert tokens.is_meta and tokens.shape == (32,)
     assert scores.top.shape == (32, 3)

@@ -2,7 +2,7 @@
 
 import functools
 import math
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
 from dataclasses import dataclass
 
 MAX_COUNT = 1 << 20  # Of repetitions, characters, items or properties.
@@ -98,6 +98,15 @@ def repeat(part: Expression, low: int, high: int | None) -> Expression:
 
 def literal(text: str) -> Expression:
     return series(Chars.among(character) for character in text)
+
+
+def any_text_but(texts: Collection[str]) -> Expression:
+    rests: dict[str, list[str]] = {}
+    for text in filter(None, texts):
+        rests.setdefault(text[0], []).append(text[1:])
+    parting = series([~Chars.among("".join(rests)), repeat(ANY_CHAR, 0, None)])
+    following = [series([Chars.among(first), any_text_but(rest)]) for first, rest in rests.items()]
+    return either([NOTHING if "" in texts else EMPTY, parting, *following])
 
 
 def rewrite(expression: Expression, leaf: Callable[[Chars | Rule], Expression]) -> Expression:

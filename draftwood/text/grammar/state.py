@@ -11,7 +11,9 @@ from draftwood.text.grammar.lexicon import Lexicon
 from draftwood.text.grammar.vocabulary import Mask, allows
 from draftwood.text.reasoning import Phase, Thinking
 
-MAX_MASK_SECONDS = 1.0  # Of processor time. Every request waits for every mask.
+# Of processor time, for one token. Every request waits for every mask.
+MAX_MASK_SECONDS = 1.0
+MAX_DRAFTED_MASK_SECONDS = 0.05
 
 _VALUE_STARTS = b'{}[],:"-0123456789tfn'
 _LONGEST_GUESS = 96  # Bytes, which is more than a tree holds.
@@ -25,7 +27,7 @@ class _Shared:
     start: Matcher
     end_tokens: Mask
     text_tokens: Mask  # Without the end tokens, even those that have text.
-    is_too_slow: bool = False
+    latest_mask_seconds: float = 0.0
 
 
 class GrammarState:
@@ -36,6 +38,7 @@ class GrammarState:
     ) -> None:
         self._shared, self._matcher, self._thinking, self._layout, self._last = shared, matcher, thinking, layout, last
         self._successors: dict[int, GrammarState | None] = {}
+        self._seconds = 0.0  # To get here, and for its mask.
 
     @staticmethod
     def start(
@@ -51,7 +54,13 @@ class GrammarState:
 
     @property
     def is_too_slow(self) -> bool:
-        return self._shared.is_too_slow
+        """It is this state's alone, so a draft that is rejected cannot fail an answer."""
+        return self._seconds > MAX_MASK_SECONDS
+
+    @property
+    def affords_drafts(self) -> bool:
+        """Each drafted token needs a mask of its own."""
+        return self._shared.latest_mask_seconds <= MAX_DRAFTED_MASK_SECONDS
 
     @functools.cached_property
     def is_complete(self) -> bool:
@@ -76,7 +85,9 @@ class GrammarState:
     def after(self, token: int) -> "GrammarState | None":
         """`None` for an illegal token, and for an end token, which nothing follows."""
         if token not in self._successors:
-            self._successors[token] = self._successor(token)
+            began = time.thread_time()
+            if successor := self._successors.setdefault(token, self._successor(token)):
+                successor._seconds = time.thread_time() - began
         return self._successors[token]
 
     def would_complete(self, text: str) -> bool:
@@ -103,7 +114,8 @@ class GrammarState:
     def _text_mask(self) -> Mask:
         began = time.thread_time()
         mask = self._matcher.mask() & self._shared.text_tokens
-        self._shared.is_too_slow |= time.thread_time() - began > MAX_MASK_SECONDS
+        self._shared.latest_mask_seconds = time.thread_time() - began
+        self._seconds += self._shared.latest_mask_seconds
         return mask
 
     def _successor(self, token: int) -> "GrammarState | None":

@@ -1,5 +1,6 @@
 """What a grammar does to a tree: it prunes and grafts before the pass, and masks each node during it."""
 
+import time
 from collections.abc import Sequence
 
 from draftwood.text.grammar.state import GrammarState
@@ -9,6 +10,8 @@ from draftwood.tree import Candidates, Source, TokenTree
 # The chance that the model writes a forced token as the tokenizer would. It may join the last to what follows.
 _FORCED_CHANCE, _LAST_FORCED_CHANCE = 0.95, 0.6
 
+MAX_STEERING_SECONDS = 0.05  # Of processor time, for one tree. What is not reached by then goes undrafted.
+
 _Offer = tuple[float, int, int | None]  # Its chance given its parent, its source, and its node among the candidates.
 
 
@@ -16,7 +19,7 @@ def steer(
     state: GrammarState, candidates: Candidates, depth: int, *, prune: bool = True, graft: bool = True
 ) -> Candidates:
     """The legal candidates, rescored, with forced text below the root and below each of them."""
-    tree = candidates.tree
+    tree, deadline = candidates.tree, time.thread_time() + MAX_STEERING_SECONDS
     children: list[list[int]] = [[] for _ in tree.tokens]
     for node in range(1, len(tree)):
         children[tree.parents[node]].append(node)
@@ -50,16 +53,20 @@ def steer(
             parents.append(index)
             sources.append(source)
             worths.append(worths[index] * chance)
-            if room > 1:
+            if room > 1 and time.thread_time() < deadline:
                 visit(len(tokens) - 1, child, there, forced[1:] if source == Source.FORCED else None, room - 1)
 
-    visit(0, 0, state, None, depth)
+    if state.affords_drafts:
+        visit(0, 0, state, None, depth)
     return Candidates(TokenTree(tuple(tokens), tuple(parents), tuple(sources)), tuple(worths))
 
 
 def node_masks(state: GrammarState, tree: TokenTree) -> list[Mask | None]:
-    """`None` where no answer can go on: below an illegal token, after an end, and at a dead end."""
-    states: list[GrammarState | None] = [state]
-    for token, parent in zip(tree.tokens[1:], tree.parents[1:], strict=True):
-        states.append(above.after(token) if (above := states[parent]) and not state.is_too_slow else None)
-    return [each.mask if each and not state.is_too_slow and each.mask.any() else None for each in states]
+    """`None` where no answer can go on: below an illegal token or a too slow one, after an end, and at a dead end."""
+    states: list[GrammarState | None] = []
+    masks: list[Mask | None] = []
+    for token, parent in zip(tree.tokens, tree.parents, strict=True):
+        here = state if parent < 0 else above.after(token) if (above := states[parent]) else None
+        masks.append(here.mask if here and not here.is_too_slow and here.mask.any() else None)
+        states.append(None if here and here.is_too_slow else here)
+    return masks

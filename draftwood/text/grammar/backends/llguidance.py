@@ -1,7 +1,8 @@
 """llguidance. Its matchers cannot cross processes, so compiling only vets a grammar and `load` builds it again."""
 
+import functools
 import json
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -17,6 +18,7 @@ from draftwood.text.grammar.expressions import (
     Rule,
     Rules,
     Series,
+    any_text_but,
     quantifier,
     to_regex,
 )
@@ -60,7 +62,7 @@ class LLGuidance(Backend):
         return self._vet("\n".join([f"start: {names['root']}", *lines]))
 
     def load(self, compiled: bytes) -> Grammar:
-        return _Grammar(self._matcher(compiled.decode()))
+        return _Grammar(functools.partial(self._matcher, compiled.decode()))
 
     def _matcher(self, lark: str) -> LLMatcher:
         return LLMatcher(self._tokenizer, lark, log_level=0, limits=LLParserLimits(verbose_errors=False))
@@ -68,17 +70,24 @@ class LLGuidance(Backend):
     def _vet(self, lark: str) -> bytes:
         matcher = self._matcher(_HEADER + lark)
         matcher.compute_bitmask()
+        matcher.deep_copy().compute_ff_bytes()
+        matcher.compute_bitmask()
         if matcher.is_error():
             raise GapError(f"llguidance says: {matcher.get_error().strip().splitlines()[0][:300]}")
         return (_HEADER + lark).encode()
 
 
-@dataclass(frozen=True, slots=True)
 class _Grammar(Grammar):
-    inner: LLMatcher
+    def __init__(self, build: Callable[[], LLMatcher]) -> None:
+        self._build, self._inner = build, build()
 
     def start(self) -> Matcher:
-        return _Matcher(self.inner.deep_copy())
+        """Copies share one lexer, which stays in error once any answer has taken it beyond a limit."""
+        probe = self._inner.deep_copy()
+        probe.compute_bitmask()
+        if probe.is_error():
+            self._inner = self._build()
+        return _Matcher(self._inner.deep_copy())
 
 
 @dataclass(frozen=True, slots=True)
@@ -119,6 +128,11 @@ class _Writer(SchemaWriter):
         return super().number(replace(shape, bounds=bounds))
 
     def object(self, shape: Object) -> Json:
+        # Its free names take any escape, so one could spell a listed name and get the wrong value. A pattern's do not.
+        if shape.rest and shape.properties:
+            shape = replace(shape, patterns=[(any_text_but(shape.properties), shape.rest)], rest=None)
+        elif shape.patterns and any(min(name, default=" ") < " " for name in shape.properties):
+            raise self.gap(shape, "patternProperties")
         written = super().object(shape)
         if written.keys() & {"minProperties", "maxProperties"} and len(shape.required) < len(shape.properties):
             raise self.gap(shape, "minProperties", "maxProperties")

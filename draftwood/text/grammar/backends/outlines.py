@@ -17,6 +17,7 @@ from draftwood.text.grammar.vocabulary import Mask, Vocabulary
 _ESCAPED = '"\\\b\f\n\r\t'
 _UNESCAPED = ~Chars.of([(0, 0x1F), (0x22, 0x22), (0x5C, 0x5C)])
 _FREE_DEPTH = 1  # Of arrays and objects within a value that the schema leaves free. Each level quadruples the table.
+_LEAD = "lead"  # A token of our own, after its end token, with which each text begins.
 _MASKS_KEPT = 256
 _LONGEST_FORCED = 128
 
@@ -24,7 +25,7 @@ _LONGEST_FORCED = 128
 class Outlines(Backend):
     def __init__(self, vocabulary: Vocabulary) -> None:
         super().__init__(vocabulary)
-        spellings: dict[bytes, list[int]] = {}
+        spellings = {_LEAD.encode(): [vocabulary.size + 1]}
         for index, token in enumerate(vocabulary.tokens):
             if token:
                 spellings.setdefault(token, []).append(index)
@@ -48,8 +49,10 @@ class Outlines(Backend):
         return _Grammar(outlines_core.Index.from_binary(compiled), self.vocabulary)
 
     def _index(self, regex: str) -> bytes:
+        # Without the $, "a|ab" stops at its first match; with it, a regex must not match "", hence the lead.
+        # The empty branch ends the search for later starts, which is built too and can take exponential time.
         try:
-            _, (binary,) = outlines_core.Index(regex, self._vocabulary).__reduce__()
+            _, (binary,) = outlines_core.Index(f"{_LEAD}({regex})$|", self._vocabulary).__reduce__()
         except ValueError as error:
             raise GapError(f"outlines says: {str(error)[:300]}") from None
         return bytes(binary)
@@ -58,14 +61,16 @@ class Outlines(Backend):
 class _Grammar(Grammar):
     def __init__(self, index: outlines_core.Index, vocabulary: Vocabulary) -> None:
         self.index = index
+        lead = vocabulary.size + 1
+        self._start = index.get_next_state(index.get_initial_state(), lead)
         self.bytes = {token: text for text, token in vocabulary.ids.items() if len(text) == 1}
         self.byte_mask = vocabulary.mask_of(self.bytes)
         self.mask = functools.lru_cache(_MASKS_KEPT)(
-            lambda state: vocabulary.mask_of(index.get_allowed_tokens(state) or ())
+            lambda state: vocabulary.mask_of(token for token in index.get_allowed_tokens(state) or () if token != lead)
         )
 
     def start(self) -> Matcher:
-        return _Matcher(self, self.index.get_initial_state())
+        return _Matcher(self, self._start)
 
 
 @dataclass(frozen=True, slots=True)

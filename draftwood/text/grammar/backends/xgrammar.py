@@ -35,6 +35,7 @@ _NOT_JSON = re.compile(
 )
 _TRICKY_LEADS = (b"\xe0", b"\xed", b"\xf0", b"\xf4")
 _JSON, _OTHER = b"J", b"-"  # The first byte of a compiled grammar.
+_PLACEHOLDER = re.compile(r' ::= Regex\("\^p(\d+)\$", json_string=true\)$', re.MULTILINE)
 _DECIMALS = 6  # It writes bounded numbers with at most this many.
 
 
@@ -51,28 +52,36 @@ class XGrammar(Backend):
         }
 
     def compile_schema(self, root: Union, at_best: bool) -> bytes:
-        schema = json.dumps(_Writer(root, at_best).write(), ensure_ascii=False)
-        return _JSON + self._compile(
-            lambda compiler: compiler.compile_json_schema(schema, strict_mode=False, max_whitespace_cnt=MAX_WHITESPACE)
-        )
+        writer = _Writer(root, at_best)
+        schema = json.dumps(writer.write(), ensure_ascii=False)
+
+        def build() -> xgrammar.Grammar:
+            grammar = xgrammar.Grammar.from_json_schema(schema, strict_mode=False, max_whitespace_cnt=MAX_WHITESPACE)
+            if not (bodies := [_to_ebnf(pattern, {}) for pattern in writer.patterns]):
+                return grammar
+            text, count = _PLACEHOLDER.subn(lambda found: f" ::= {bodies[int(found[1])]}", str(grammar))
+            if count < len(bodies):
+                raise GapError("xgrammar did not leave room for a pattern")
+            return xgrammar.Grammar.from_ebnf(text)
+
+        return _JSON + self._compile(build)
 
     def compile_rules(self, rules: Rules, at_best: bool) -> bytes:
-        if (
-            at_best and any(map(_is_slow, rules.values())) and "root" in regular_rules(rules)
-        ):  # llguidance is exact there.
+        # Without recursion, llguidance is exact.
+        if at_best and any(map(_is_slow, rules.values())) and "root" in regular_rules(rules):
             raise GapError("xgrammar is slow on counted repeats")
         names = {name: name if name == "root" else f"rule{index}" for index, name in enumerate(rules)}
         text = "\n".join(f"{names[name]} ::= {_to_ebnf(body, names)}" for name, body in rules.items())
-        return _OTHER + self._compile(lambda compiler: compiler.compile_grammar(text))
+        return _OTHER + self._compile(lambda: xgrammar.Grammar.from_ebnf(text))
 
     def load(self, compiled: bytes) -> Grammar:
         inner = xgrammar.CompiledGrammar.deserialize_json(compiled[1:].decode(), self._tokenizer)
         return _Grammar(inner, self.vocabulary, self._json_filters if compiled[:1] == _JSON else self._no_filter)
 
-    def _compile(self, build: Callable[[xgrammar.GrammarCompiler], xgrammar.CompiledGrammar]) -> bytes:
+    def _compile(self, build: Callable[[], xgrammar.Grammar]) -> bytes:
         try:
             compiler = xgrammar.GrammarCompiler(self._tokenizer, max_threads=1, cache_enabled=False)
-            return build(compiler).serialize_json().encode()
+            return compiler.compile_grammar(build()).serialize_json().encode()
         except RuntimeError as error:
             raise GapError(f"xgrammar says: {re.sub(r'^.*?.cc:[0-9]+: ', '', str(error)).strip()[:300]}") from None
 
@@ -149,6 +158,11 @@ class _Writer(SchemaWriter):
     def __init__(self, root: Union, at_best: bool) -> None:
         super().__init__(root)
         self._at_best = at_best
+        self.patterns: dict[Expression, int] = {}
+
+    def pattern(self, expression: Expression) -> str:
+        """A placeholder for EBNF. Its own automata match too much: "b" for (ab{1,9})?, for one."""
+        return f"^p{self.patterns.setdefault(expression, len(self.patterns))}$"
 
     def text(self, shape: Text) -> Json:
         is_bounded = shape.low > 0 or shape.high is not None

@@ -1,5 +1,6 @@
 """What several subschemas say together about one value."""
 
+import functools
 import math
 import re
 from collections.abc import Iterable, Sequence
@@ -104,13 +105,18 @@ class Conjunction:
 
     def property(self, name: str) -> list[Schema]:
         found = []
-        for part in self.parts:
+        for part in self._about_properties:
             own = [part["properties"][name]] if name in part.get("properties", ()) else []
             own += [schema for pattern, schema in part.get("patternProperties", {}).items() if re.search(pattern, name)]
             found += own or ([part["additionalProperties"]] if "additionalProperties" in part else [])
             if "propertyNames" in part and not accepts(part["propertyNames"], name):
                 found.append(Schema(part.path, {"enum": []}))
         return found
+
+    @functools.cached_property
+    def _about_properties(self) -> list[Schema]:
+        keywords = ("properties", "patternProperties", "additionalProperties", "propertyNames")
+        return [part for part in self.parts if not part.keys().isdisjoint(keywords)]
 
     def item(self, index: int) -> list[Schema]:
         found = []

@@ -24,7 +24,7 @@ from draftwood.text.grammar.schema.shapes import (
     drop_dead_ends,
 )
 
-MAX_CASES = 20_000
+MAX_CASES = 10_000
 
 _PRINTABLE = Chars.of([(0x20, 0x7E)])
 
@@ -102,19 +102,13 @@ class _Lowering:
                 only = Schema("#", {"type": [kind]})
                 yield from self._branch(_Case((*case.parts, only), case.barred, case.decided))
             else:
-                is_closed = "properties" in ours.origins and not any(
-                    map(self._admits_any, ours.all("additionalProperties"))
-                )
-                yield from self._avoid(ours, kind, case.barred, is_closed)
-
-    def _admits_any(self, schema: Schema) -> bool:
-        return schema.get("enum") != []
+                yield from self._avoid(ours, kind, case.barred, _lists_its_names(ours))
 
     def _avoid(self, ours: Conjunction, kind: str, barred: Sequence[_Barred], is_closed: bool) -> Iterator[Shape]:
         for index, bar in enumerate(barred):
             other = Conjunction([bar.schema])
-            never_written = is_closed and "patternProperties" not in ours.origins
-            if kind == "object" and never_written and set(other.required()) - set(ours.names()):
+            only_listed = is_closed and "patternProperties" not in ours.origins
+            if kind == "object" and only_listed and set(other.required()) - set(ours.names()):
                 continue
             if excludes(ours, kind, other):
                 continue
@@ -147,29 +141,35 @@ class _Lowering:
         yield Array(prefix, rest, low, high, ours.origins)
 
     def _object(self, ours: Conjunction, is_closed: bool) -> Iterator[Shape]:
-        """An object that lists its properties gets no others, unless it asks for them."""
         low, high = _counts(ours, "Properties")
         required = ours.required()
         if high is not None and max(low, len(required)) > high:
             return
-        _require_absent(ours, "unevaluatedProperties")
-        properties = {name: self.union(ours.property(name)) for name in ours.names()}
-        extras = ours.all("additionalProperties")
-        is_closed = (is_closed and low <= len(properties)) or not all(map(self._admits_any, extras))
-        patterns = self._patterns(ours)
-        rest = None if patterns or is_closed else self.union(extras)
+        names, extras = ours.names(), ours.all("additionalProperties")
+        is_closed = is_closed or not all(map(_admits_any, extras))
+        has_patterns = any(ours.all("patternProperties"))
+        naming = Conjunction(ours.all("propertyNames"))
+        if (has_patterns or not is_closed) and (possible := naming.values()) is not None:  # So they can be listed.
+            names += [name for name in dict.fromkeys(v for v in possible if isinstance(v, str)) if name not in names]
+            is_closed, has_patterns = True, False
+        patterns = self._patterns(ours) if has_patterns else []
+        rest = None if has_patterns or is_closed else self.union(extras)
         if patterns or rest:
-            _require_absent(ours, "propertyNames")
+            _require_absent(ours, "unevaluatedProperties")
+            if naming.origins.keys() - {"type"} or "string" not in naming.types():
+                _require_absent(ours, "propertyNames")
             if low > len(required) + 1:
                 raise _refusal("minProperties", ours.origins["minProperties"], "a grammar cannot keep free names apart")
+        for part in ours.parts:
+            if part.get("unevaluatedProperties") and set(names).difference(*Conjunction([part]).all("properties")):
+                raise _refusal("unevaluatedProperties", part.path, "the object has names that it does not list")
+        properties = {name: self.union(ours.property(name)) for name in names}
         yield Object(properties, required, patterns, rest, low, high, ours.origins)
 
     def _patterns(self, ours: Conjunction) -> list[tuple[Expression, Union]]:
-        if not (owners := [part for part in ours.parts if part.get("patternProperties")]):
-            return []
-        owner = owners[0]
-        if len(owners) > 1:
-            raise _refusal("patternProperties", owner.path, f"{owners[1].path} has more for the same object")
+        owner, *others = (part for part in ours.parts if part.get("patternProperties"))
+        if others:
+            raise _refusal("patternProperties", owner.path, f"{others[0].path} has more for the same object")
         extras = [p["additionalProperties"] for p in ours.parts if p is not owner and "additionalProperties" in p]
         patterns = []
         for pattern, schema in owner["patternProperties"].items():
@@ -192,6 +192,16 @@ def _ways(part: Schema, keyword: str) -> list[tuple[list[Schema], list[Schema]]]
         return [([], [value])]
     then, otherwise = ([part[name]] if name in part else [] for name in ("then", "else"))
     return [([value, *then], []), (otherwise, [value])] if then or otherwise else [([], [])]
+
+
+def _admits_any(schema: Schema) -> bool:
+    return schema.get("enum") != []
+
+
+def _lists_its_names(ours: Conjunction) -> bool:
+    """An object that lists its properties gets no others, unless it asks for them or for more than it lists."""
+    is_enough = ours.counts("Properties")[0] <= len(ours.names())
+    return "properties" in ours.origins and is_enough and not any(map(_admits_any, ours.all("additionalProperties")))
 
 
 def _require_absent(ours: Conjunction, *keywords: str) -> None:

@@ -42,7 +42,7 @@ def escapes(ours: Conjunction, kind: str, other: Conjunction, path: str) -> list
     An empty list means that nothing can, and `None` that no way was found.
     """
     ways: list[Schema] = []
-    examined = {"type", "format"} if kind in other.types() or kind == "integer" else set()
+    examined = {"type"} if kind in other.types() or kind == "integer" else set()
     if kind == "object":
         required = ours.required()
         ways += [absent(name, path) for name in other.required() if name not in required]

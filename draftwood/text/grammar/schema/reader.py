@@ -4,6 +4,7 @@ import contextlib
 from collections.abc import Callable
 from typing import Any
 
+from jsonschema import Draft202012Validator
 from referencing import Registry
 from referencing.exceptions import InvalidAnchor, NoSuchAnchor, PointerToNowhere, Unresolvable
 from referencing.jsonschema import DRAFT4, DRAFT6, DRAFT7, DRAFT202012
@@ -14,7 +15,14 @@ from draftwood.text.grammar.schema.formats import FORMATS
 
 TYPES = ("object", "array", "string", "number", "integer", "boolean", "null")
 
-_OLD_DRAFTS = {"draft-04": DRAFT4, "draft-06": DRAFT6, "draft-07": DRAFT7}
+_OLD_DRAFTS = {4: DRAFT4, 6: DRAFT6, 7: DRAFT7}
+_FIRST_DRAFTS = {  # In a schema of an earlier draft, these are unknown keys.
+    **dict.fromkeys(["const", "contains", "propertyNames"], 6),
+    **dict.fromkeys(["if", "then", "else"], 7),
+    **dict.fromkeys(["dependentRequired", "dependentSchemas", "unevaluatedItems", "unevaluatedProperties"], 2019),
+    "prefixItems": 2020,
+}
+_NUMBERS = {"draft-04": 4, "draft-06": 6, "draft-07": 7, "2019-09": 2019}
 _ONE_SCHEMA = {"additionalProperties", "propertyNames", "contains", "not", "if", "then", "else"}
 _ONE_SCHEMA |= {"items", "unevaluatedItems", "unevaluatedProperties"}
 _SCHEMA_LISTS = {"allOf", "anyOf", "oneOf", "prefixItems"}
@@ -72,7 +80,8 @@ def read_schema(document: Any) -> Schema:
 class _Reader:
     def __init__(self, document: Any) -> None:
         dialect = str(document.get("$schema")) if isinstance(document, dict) else ""
-        self._draft: Any = next((draft for name, draft in _OLD_DRAFTS.items() if name in dialect), DRAFT202012)
+        self._number = next((number for name, number in _NUMBERS.items() if name in dialect), 2020)
+        self._draft: Any = _OLD_DRAFTS.get(self._number, DRAFT202012)
         self._paths: dict[int, str] = {}
         self._read: dict[int, Schema] = {}
         self._index(document, "#")
@@ -103,6 +112,7 @@ class _Reader:
                 resolver = resolver.in_subresource(self._draft.create_resource(raw))
         if "$ref" in raw and self._draft is not DRAFT202012:  # Those drafts ignore what stands beside it.
             raw = {"$ref": raw["$ref"]}
+        raw = {keyword: value for keyword, value in raw.items() if _FIRST_DRAFTS.get(keyword, 0) <= self._number}
         for keyword, value in raw.items():
             if keyword in _FORMS and not _FORMS[keyword][0](value):
                 raise RequestError(f"The schema is malformed: {keyword} at {path} must be {_FORMS[keyword][1]}.")
@@ -134,7 +144,11 @@ class _Reader:
         elif keyword in _ONE_SCHEMA:
             schema[keyword] = child(value, keyword)
         elif keyword in _SCHEMA_LISTS:
-            schema[keyword] = [child(item, keyword, index) for index, item in enumerate(value)]
+            options = [child(item, keyword, index) for index, item in enumerate(value)]
+            if keyword != "prefixItems" and (constants := _distinct_constants(value, options)):
+                also(Schema(path, {"enum": constants}))  # As branches, they would take quadratic time.
+            else:
+                schema[keyword] = options
         elif keyword == "properties":
             schema[keyword] = {name: child(item, keyword, name) for name, item in value.items()}
         elif keyword == "patternProperties":
@@ -167,6 +181,21 @@ class _Reader:
         return self._schema(
             found.contents, self._paths.get(id(found.contents), reference), found.resolver, entered=True
         )
+
+
+def _distinct_constants(written: list[Any], options: list[Schema]) -> list[Any]:
+    """The values of a list of `const` branches, which is how an enum gets a title for each. Otherwise none."""
+    values = []
+    for raw, option in zip(written, options, strict=True):
+        if not (option.keys() - {"type"} == {"allOf"} and raw.keys() & {"const", "allOf", "$ref"} == {"const"}):
+            return []
+        value, kinds = raw["const"], option.get("type", TYPES)
+        if option["allOf"] != [{"enum": [value]}] or isinstance(value, dict | list):
+            return []
+        if not any(Draft202012Validator.TYPE_CHECKER.is_type(value, kind) for kind in kinds):
+            return []
+        values.append(value)
+    return values if len(set(values)) == len(values) else []
 
 
 def _pattern(pattern: str, path: str) -> str:
