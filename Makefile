@@ -37,4 +37,5 @@ $(VENV)/installed: pyproject.toml constraints.txt
 
 $(VENV)/installed-dev: $(VENV)/installed
 	$(BIN)/python -m pip install --constraint constraints.txt --editable '.[dev]'
+	$(BIN)/python -m pip install --no-deps dflash==0.1.0 specforge==0.2.0  # The tests' oracles. Their pins clash with ours.
 	touch $@

@@ -3,6 +3,7 @@
 from typing import TYPE_CHECKING, Any
 
 from draftwood.config import EngineConfig
+from draftwood.drafters.ddtree import DDTree, build_ddtree_tree_from_topk
 from draftwood.errors import ConfigError, DraftwoodError, EngineError, QueueFullError, RequestError
 from draftwood.requests import Choice, Delta, Logprob, Result, Speculation
 
@@ -13,6 +14,7 @@ __version__ = "0.1.0"
 __all__ = [
     "Choice",
     "ConfigError",
+    "DDTree",
     "Delta",
     "DraftwoodError",
     "Engine",
@@ -23,6 +25,7 @@ __all__ = [
     "RequestError",
     "Result",
     "Speculation",
+    "build_ddtree_tree_from_topk",
 ]
 
 

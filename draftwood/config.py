@@ -2,6 +2,7 @@
 
 import difflib
 import os
+import re
 import typing
 from dataclasses import Field, dataclass, field, fields
 from typing import Any
@@ -60,8 +61,8 @@ class EngineConfig:
 
     speculative_algorithm: str = _setting(
         "auto",
-        "`auto` is STANDALONE with a draft model and NGRAM without.",
-        choices=("auto", "NONE", "NGRAM", "STANDALONE"),
+        "`auto` takes the draft model's type, else a bundled drafter, else NGRAM.",
+        choices=("auto", "NONE", "NGRAM", "STANDALONE", "EAGLE3", "DFLASH", "DDTREE"),
     )
     speculative_draft_model_path: str | None = _setting(None, "Hub name or folder of the draft model.")
     speculative_num_draft_tokens: int | None = _setting(None, "Largest tree, root included.")
@@ -69,6 +70,11 @@ class EngineConfig:
     speculative_eagle_topk: int | None = _setting(None, "Branches that the drafter follows at each depth.")
     speculative_disable_batch_threshold: int | None = _setting(None, "No drafts while more requests than this decode.")
     speculative_fixed_budget: bool = _setting(False, "Always verify the largest tree, for measurements and tests.")
+    speculative_target_layer_ids: str | None = _setting(
+        None, "The layers whose outputs the drafter reads, from 0, as in 1,15,28. Default: from its config."
+    )
+    disable_ngram_merge: bool = _setting(False, "Keep n-gram matches out of a draft model's trees.")
+    disable_shared_noise: bool = _setting(False, "Rank drafts without the target's sampling noise, for measurements.")
 
     grammar_backend: str = _setting(
         "auto",
@@ -104,6 +110,13 @@ class EngineConfig:
         if self.executor == "local" and self.tp_size > 1:
             raise ConfigError(f"--executor local runs one rank, not {self.tp_size}; use --executor ray or --tp-size 1.")
 
+    @property
+    def taps(self) -> tuple[int, ...] | None:
+        """`speculative_target_layer_ids` as taps: a layer's output is the stream that enters the next."""
+        if (ids := self.speculative_target_layer_ids) is None:
+            return None
+        return tuple(int(layer) + 1 for layer in re.findall(r"-?\d+", ids))
+
     @staticmethod
     def from_keywords(settings: dict[str, Any]) -> "EngineConfig":
         """Like the constructor, but it takes each setting's aliases and explains an unknown one."""
@@ -124,6 +137,10 @@ def _checked(setting: Field[Any], value: Any) -> Any:
     kind, name = value_type(setting), flag(setting.name)
     if isinstance(value, os.PathLike):
         value = os.fspath(value)
+    if setting.name == "speculative_target_layer_ids":
+        value = str(list(value) if isinstance(value, tuple) else value)
+        if not re.fullmatch(r"\[?\s*(-1|\d{1,4})([,\s]+(-1|\d{1,4}))*\s*\]?", value):
+            raise ConfigError(f"{name} is {value!r}; give layer numbers, as in 1,15,28.")
     if type(value) is not kind and not (kind is float and type(value) is int):
         raise ConfigError(f"{name} takes a value of type {kind.__name__}, not {value!r}.")
     if choices := setting.metadata["choices"]:

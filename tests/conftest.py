@@ -1,9 +1,13 @@
+import json
 import os
+import random
+import string
 from pathlib import Path
 
 import pytest
 
 from tests.support.checkpoints import FAMILIES, write_model, write_thinker
+from tests.support.engines import run_command, step_clock
 
 # Ray's workers import the scripted drafters by name.
 os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [str(Path(__file__).parents[1]), os.environ.get("PYTHONPATH")]))
@@ -35,6 +39,26 @@ def tiny_chat(tmp_path_factory):
 @pytest.fixture(scope="session")
 def thinker(tmp_path_factory):
     return write_thinker(tmp_path_factory.mktemp("thinker"))
+
+
+@pytest.fixture(scope="session")
+def prompt_file(tmp_path_factory):
+    rng, path = random.Random(0), tmp_path_factory.mktemp("prompts") / "prompts.jsonl"
+    texts = ["".join(rng.choices(string.printable, k=rng.randint(3, 40))) for _ in range(128)]
+    path.write_text("".join(json.dumps({"turns": [text], "id": 0}) + "\n" for text in texts))
+    return path
+
+
+@pytest.fixture(scope="session")
+def distilled(tmp_path_factory, tiny_chat, prompt_file):
+    """Drafters for `tiny_chat`, by algorithm. EAGLE-3's vocabulary is reduced."""
+    folder = tmp_path_factory.mktemp("distilled")
+    flags = ["--model", tiny_chat, "--executor", "local", "--device", "cpu", "--dtype", "float32", "--max-tokens", 48]
+    flags += ["--prompts", prompt_file, "--recordings", folder / "recordings", "--record-minutes", 5, "--minutes", 11]
+    for algorithm, more in ("EAGLE3", ["--draft-vocab-size", 200]), ("DFLASH", []):
+        with step_clock():
+            assert run_command("distill", "--algorithm", algorithm, "--output", folder / algorithm, *flags, *more) == 0
+    return {algorithm: str(folder / algorithm) for algorithm in ("EAGLE3", "DFLASH")}
 
 
 @pytest.fixture(scope="module")

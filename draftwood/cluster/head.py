@@ -10,6 +10,7 @@ import torch
 from draftwood.cluster.local import LocalHead
 from draftwood.cluster.resolve import resolve
 from draftwood.config import EngineConfig
+from draftwood.drafters.base import DrafterSpec
 from draftwood.workers.blueprint import Blueprint
 
 
@@ -19,10 +20,11 @@ class Head(Protocol):
 
 
 @contextlib.contextmanager
-def open_head(config: EngineConfig) -> Iterator[tuple[Head, Blueprint]]:
+def open_head(config: EngineConfig, drafter: DrafterSpec | None = None) -> Iterator[tuple[Head, Blueprint]]:
+    """A drafter that is given takes the place of the one that the settings name."""
     gpus = 0 if config.device == "cpu" else torch.cuda.device_count()
     if config.executor == "local":
-        blueprint = resolve(config, gpus)
+        blueprint = resolve(config, gpus, drafter)
         with contextlib.closing(LocalHead(blueprint)) as local:
             yield local, blueprint
         return
@@ -34,8 +36,8 @@ def open_head(config: EngineConfig) -> Iterator[tuple[Head, Blueprint]]:
 
     address = ray_cluster.address_to_join(config.ray_address)
     # A private cluster has this machine's GPUs, so mistakes can be found without waiting for it.
-    early = None if address or ray.is_initialized() else resolve(config, gpus)
+    early = None if address or ray.is_initialized() else resolve(config, gpus, drafter)
     with ray_cluster.connected(address, gpus):
-        blueprint = early or resolve(config, int(ray.cluster_resources().get("GPU", 0)))
+        blueprint = early or resolve(config, int(ray.cluster_resources().get("GPU", 0)), drafter)
         with contextlib.closing(RayHead(blueprint)) as remote:
             yield remote, blueprint

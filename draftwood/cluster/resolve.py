@@ -5,6 +5,7 @@ from pathlib import Path
 import jinja2
 
 from draftwood.config import EngineConfig
+from draftwood.drafters.base import DrafterSpec
 from draftwood.drafters.registry import choose_drafter
 from draftwood.errors import ConfigError
 from draftwood.models.checkpoint import Checkpoint
@@ -16,7 +17,7 @@ from draftwood.workers.blueprint import Blueprint
 _PREFILL_SIZES = {"cpu": 256, "cuda": 4096}
 
 
-def resolve(config: EngineConfig, gpus: int) -> Blueprint:
+def resolve(config: EngineConfig, gpus: int, drafter: DrafterSpec | None = None) -> Blueprint:
     device = config.device if config.device != "auto" else "cuda" if gpus else "cpu"
     if device == "cuda" and gpus < config.tp_size:
         remedy = f"use --tp-size {gpus}" if gpus else "check the driver and that torch is a CUDA build"
@@ -47,7 +48,7 @@ def resolve(config: EngineConfig, gpus: int) -> Blueprint:
         device=device,
         target=target,
         chat_template=_read_template(config.chat_template) if config.chat_template else None,
-        drafter=choose_drafter(config, target, device, prefill_size),
+        drafter=drafter or choose_drafter(config, target, device, prefill_size),
         tokenizer=tokenizer,
         context_length=context_length,
         prefill_size=prefill_size,

@@ -20,6 +20,10 @@ class Span:
     end: int
     settled: tuple[int, ...] = ()  # The tokens that this step added, which `request.tokens` does not have yet.
 
+    def tokens(self, start: int, end: int) -> list[int]:
+        known = len(self.request.tokens)
+        return [*self.request.tokens[start:end], *self.settled[max(start - known, 0) : max(end - known, 0)]]
+
 
 @dataclass(frozen=True, slots=True)
 class DraftRow:
@@ -27,6 +31,7 @@ class DraftRow:
 
     request: RequestView
     depth: int
+    steered: bool = False  # A grammar will drop some candidates, so it can use more.
 
 
 class Drafter:
@@ -64,6 +69,7 @@ class DrafterSpec:
     width: int
     taps: tuple[int, ...] = ()  # The target's hidden states that it reads.
     dtype: torch.dtype | None = None  # None: it has no weights.
+    shares_noise: bool = True
 
     def load(self, kernels: Kernels) -> Drafter:
         raise NotImplementedError

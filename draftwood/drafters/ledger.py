@@ -11,6 +11,7 @@ from collections import defaultdict
 from dataclasses import dataclass, field
 
 from draftwood.config import PAGE_SIZE, pages_for
+from draftwood.drafters.base import Span
 from draftwood.messages import RequestView
 
 
@@ -52,8 +53,12 @@ class PageLedger:
         self._requests.pop(request_id, None)
 
     def _digest(self, request: RequestView, index: int) -> bytes:
-        digests = self._requests[request.id].digests
-        for page in range(len(digests), index + 1):
-            tokens = array("i", request.tokens[page * PAGE_SIZE : (page + 1) * PAGE_SIZE]).tobytes()
-            digests.append(hashlib.blake2b((digests[-1] if digests else b"") + tokens, digest_size=16).digest())
-        return digests[index]
+        return page_digest(self._requests[request.id].digests, Span(request, 0, 0), index)
+
+
+def page_digest(digests: list[bytes], text: Span, index: int) -> bytes:
+    """Of all the tokens up to a page's end. `digests` keeps those of the request's earlier pages."""
+    for page in range(len(digests), index + 1):
+        tokens = array("i", text.tokens(page * PAGE_SIZE, (page + 1) * PAGE_SIZE)).tobytes()
+        digests.append(hashlib.blake2b((digests[-1] if digests else b"") + tokens, digest_size=16).digest())
+    return digests[index]

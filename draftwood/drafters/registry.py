@@ -1,9 +1,15 @@
 """Chooses a drafter from the settings, and refuses one that does not fit the target."""
 
+from dataclasses import replace
 from typing import Any
 
 from draftwood.config import EngineConfig
 from draftwood.drafters.base import DrafterSpec
+from draftwood.drafters.bundled import find_bundled
+from draftwood.drafters.dflash import DFlashSpec
+from draftwood.drafters.eagle3 import Eagle3Spec
+from draftwood.drafters.formats import DFlashFormat, Eagle3Format, read_format
+from draftwood.drafters.merged import MergedSpec
 from draftwood.drafters.ngram import NgramSpec
 from draftwood.drafters.standalone import StandaloneSpec
 from draftwood.errors import ConfigError
@@ -12,53 +18,90 @@ from draftwood.models.registry import ModelSpec
 
 # Tree size, depth and width. A CPU verifies about six tokens for the price of one, and a GPU far more.
 _SHAPES = {
-    ("NGRAM", "cpu"): (12, 11, 3),
-    ("NGRAM", "cuda"): (16, 12, 4),
-    ("STANDALONE", "cpu"): (6, 5, 3),
-    ("STANDALONE", "cuda"): (16, 6, 4),
+    "NGRAM": {"cpu": (12, 11, 3), "cuda": (16, 12, 4)},
+    "STANDALONE": {"cpu": (6, 5, 3), "cuda": (16, 6, 4)},
+    "EAGLE3": {"cpu": (12, 4, 6), "cuda": (32, 6, 8)},
+    "DDTREE": {"cpu": (12, 15, 64), "cuda": (32, 15, 64)},
+    "DFLASH": {"cpu": (12, 15, 1), "cuda": (16, 15, 1)},
 }
+_ALGORITHMS = {Eagle3Format: ("EAGLE3",), DFlashFormat: ("DDTREE", "DFLASH"), type(None): ("STANDALONE",)}
 
 
 def choose_drafter(config: EngineConfig, target: ModelSpec, device: str, prefill_size: int) -> DrafterSpec | None:
     algorithm, path = config.speculative_algorithm, config.speculative_draft_model_path
-    if algorithm == "auto":
-        algorithm = "STANDALONE" if path else "NGRAM"
     if algorithm == "NONE":
         return None
+    if algorithm == "NGRAM" and path:
+        raise ConfigError("NGRAM uses no draft model; drop --speculative-draft-model-path or --speculative-algorithm.")
+    checkpoint = Checkpoint.locate(path) if path else find_bundled(target, algorithm)
+    if checkpoint is None and algorithm not in ("auto", "NGRAM"):
+        need = (
+            "a small model with the target's vocabulary" if algorithm == "STANDALONE" else "a drafter for this target"
+        )
+        raise ConfigError(f"{algorithm} needs {need}: --speculative-draft-model-path.")
+    spec = _read(checkpoint, config, target, device, prefill_size) if checkpoint else None
+    if config.taps and not (spec and spec.taps):
+        raise ConfigError("Only EAGLE-3 and DFlash drafters read layers; drop --speculative-target-layer-ids.")
+    if spec is None:
+        return NgramSpec(**_shape("NGRAM", config, device))
+    if config.disable_ngram_merge:
+        return spec
+    ngrams = _shape("NGRAM", replace(config, speculative_num_draft_tokens=spec.tree_size), device)
+    ngrams.update(name=spec.name, depth=max(spec.depth, ngrams["depth"]))
+    return MergedSpec(**ngrams, taps=spec.taps, dtype=spec.dtype, model=spec)
 
-    size, depth, width = _SHAPES[algorithm, device]
+
+def _shape(algorithm: str, config: EngineConfig, device: str) -> dict[str, Any]:
+    size, depth, width = _SHAPES[algorithm][device]
     size = config.speculative_num_draft_tokens or max(size, (config.speculative_num_steps or 0) + 1)
     if size == 1:
         raise ConfigError(
             "--speculative-num-draft-tokens counts the root, so 1 leaves no draft; "
             "give 2 or more, or --speculative-algorithm NONE."
         )
-    shape: dict[str, Any] = {
+    return {
         "name": algorithm,
         "tree_size": size,
         "depth": min(config.speculative_num_steps or depth, size - 1),
-        "width": min(config.speculative_eagle_topk or width, size - 1),
+        "width": 1 if algorithm == "DFLASH" else min(config.speculative_eagle_topk or width, size - 1),
+        "shares_noise": not config.disable_shared_noise,
     }
-    if algorithm == "NGRAM":
-        if path:
-            raise ConfigError("NGRAM uses no draft model; drop --speculative-draft-model-path, or choose STANDALONE.")
-        return NgramSpec(**shape)
 
-    if not path:
-        raise ConfigError(
-            "STANDALONE needs a small model with the target's vocabulary: --speculative-draft-model-path."
+
+def _read(checkpoint: Checkpoint, config: EngineConfig, target: ModelSpec, device: str, prefill: int) -> DrafterSpec:
+    stored = checkpoint.read_json("config.json")
+    with checkpoint.reading_config():
+        form = read_format(stored, target.architecture.num_layers)
+        possible = _ALGORITHMS[type(form)]
+        algorithm = possible[0] if config.speculative_algorithm == "auto" else config.speculative_algorithm
+        if algorithm not in possible:
+            raise ConfigError(f"it drafts for {' or '.join(possible)}, not {algorithm}; drop --speculative-algorithm.")
+        if form and config.taps:
+            if len(config.taps) != len(form.taps):
+                raise ConfigError(f"it reads {len(form.taps)} layers; give --speculative-target-layer-ids that many.")
+            form = replace(form, taps=config.taps, other_numbering=-1)
+        if form:
+            form.require_fit(target.architecture)
+
+    common = _shape(algorithm, config, device)
+    common["max_rows"] = config.max_running_requests
+    if form is None:
+        model = ModelSpec.read(checkpoint, config.dtype, config.load_format)
+        _require_same_vocabulary(target, model)
+        model.fetch()
+        vocab_size = target.architecture.vocab_size
+        return StandaloneSpec(
+            **common, dtype=model.dtype, model=model, target_vocab_size=vocab_size, max_catch_up=prefill
         )
-    model = ModelSpec.read(Checkpoint.locate(path), config.dtype, config.load_format)
-    _require_same_vocabulary(target, model)
-    model.fetch()
-    return StandaloneSpec(
-        **shape,
-        dtype=model.dtype,
-        model=model,
-        target_vocab_size=target.architecture.vocab_size,
-        max_rows=config.max_running_requests,
-        max_catch_up=prefill_size,
+
+    common |= {"checkpoint": checkpoint, "target": target, "taps": form.taps, "dtype": target.dtype}
+    spec = (
+        Eagle3Spec(**common, format=form)
+        if isinstance(form, Eagle3Format)
+        else replace(DFlashSpec(**common, format=form), depth=min(common["depth"], form.depth))
     )
+    spec.open_weights()  # Downloads them, and checks that the files are whole.
+    return spec
 
 
 def _require_same_vocabulary(target: ModelSpec, draft: ModelSpec) -> None:

@@ -1,29 +1,23 @@
 """A small model of the same vocabulary that grows a best-first tree, one pass for each depth."""
 
-import heapq
 import itertools
-import math
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 from torch import Tensor
 
 from draftwood.config import PAGE_SIZE, pages_for
 from draftwood.drafters.base import Drafter, DrafterSpec, DraftRow, Span
+from draftwood.drafters.growth import Growth, add_children
 from draftwood.drafters.ledger import PageLedger
-from draftwood.kernels.draws import build_draw, build_filters
-from draftwood.kernels.edits import build_edits
+from draftwood.drafters.ranking import Ranker
 from draftwood.kernels.group import Group
 from draftwood.kernels.layout import RowInput, build_batch
 from draftwood.kernels.reference import Kernels
 from draftwood.messages import Budget, RequestView
 from draftwood.models.registry import ModelSpec
-from draftwood.tree import Candidates, Source, TokenTree
-
-# The target takes the argmax of its scores. The drafter's favourite is that argmax more often than its own softmax
-# says, so scores are sharpened before they are read as chances of acceptance.
-_SHARPNESS = 1.2
+from draftwood.tree import Candidates
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -37,40 +31,12 @@ class StandaloneSpec(DrafterSpec):
         return StandaloneDrafter(self, kernels)
 
 
-class _Growth:
-    """One row's tree while it grows."""
-
-    def __init__(self, request: RequestView, depth: int) -> None:
-        self.request, self.depth = request, depth
-        self.tokens, self.parents, self.worths = [request.tokens[-1]], [-1], [1.0]
-        self.paths: dict[int, tuple[int, ...]] = {0: ()}  # Scratch slots, for the nodes that went through the model.
-        self.frontier = [0]
-
-    def advance(self, first_new: int, budget: Budget, width: int, slots: Iterator[int]) -> RowInput:
-        """Choose which of the newest nodes to expand: those whose children could still make the final tree."""
-        ranked = heapq.nlargest(budget.row_nodes - 1, range(1, len(self.worths)), key=self.worths.__getitem__)
-        # A pass costs more than a slot in the tree does, so a node has to clear a higher bar to earn one.
-        worthy = [node for node in ranked if node >= first_new and self.worths[node] >= 2 * budget.min_worth]
-        self.frontier = worthy[:width]
-        for node in self.frontier:
-            self.paths[node] = (*self.paths[self.parents[node]], next(slots))
-        tokens, paths = [self.tokens[n] for n in self.frontier], [self.paths[n] for n in self.frontier]
-        return RowInput(self.request.pages, len(self.request.tokens), (), tokens, paths)
-
-    def branch(self, node: int) -> tuple[int, ...]:
-        return (*self.branch(self.parents[node]), self.tokens[node]) if node else ()
-
-    def candidates(self) -> Candidates:
-        sources = (Source.TARGET, *[Source.MODEL] * (len(self.tokens) - 1))
-        return Candidates(TokenTree(tuple(self.tokens), tuple(self.parents), sources), tuple(self.worths))
-
-
 class StandaloneDrafter(Drafter):
     def __init__(self, spec: StandaloneSpec, kernels: Kernels) -> None:
         self._spec, self._kernels = spec, kernels
         self._model, self.weight_bytes = spec.model.load(kernels, Group())
         self._window = spec.model.architecture.max_positions
-        self._ledger = PageLedger()
+        self._ledger, self._ranker = PageLedger(), Ranker(kernels, spec.target_vocab_size, spec.shares_noise)
         self._first_scratch_slot = 0
         self.cache_bytes_per_token = sum(cache.bytes_per_token for cache in self._model.caches)
 
@@ -89,7 +55,7 @@ class StandaloneDrafter(Drafter):
             self._forward(list(inputs.values()), [])
 
     def propose(self, rows: Sequence[DraftRow], budget: Budget) -> list[Candidates]:
-        trees = [_Growth(row.request, min(row.depth, self._window - len(row.request.tokens))) for row in rows]
+        trees = [Growth(row.request, min(row.depth, self._window - len(row.request.tokens))) for row in rows]
         inputs = self._catch_up([(tree.request, len(tree.request.tokens)) for tree in trees if tree.depth > 0])
         ends = dict(zip(inputs, itertools.accumulate(len(row.tokens) for row in inputs.values()), strict=True))
         growing = [
@@ -98,19 +64,15 @@ class StandaloneDrafter(Drafter):
             if (row := inputs.get(tree.request.id)) and row.start + len(row.tokens) == len(tree.request.tokens)
         ]
         batch, outputs = list(inputs.values()), [ends[tree.request.id] - 1 for tree in growing]
-        slots = itertools.count(self._first_scratch_slot)
+        slots, width = itertools.count(self._first_scratch_slot), self._spec.width
         depth = 0
         while batch:
             depth += 1
-            sizes = [len(tree.tokens) for tree in growing]
-            self._add_children(growing, self._forward(batch, outputs), depth)
-            advanced = [
-                (tree, tree.advance(size, budget, self._spec.width, slots))
-                for tree, size in zip(growing, sizes, strict=True)
-                if depth < tree.depth
-            ]
-            growing = [tree for tree, _ in advanced if tree.frontier]
-            batch = [row for tree, row in advanced if tree.frontier]
+            logits = self._forward(batch, outputs)
+            if growing:
+                add_children(growing, logits, self._ranker, depth, width)
+            growing = [tree for tree in growing if depth < tree.depth and tree.advance(budget, width, slots)]
+            batch = [_frontier(tree) for tree in growing]
             outputs = list(range(sum(len(tree.frontier) for tree in growing)))
         return [tree.candidates() for tree in trees]
 
@@ -135,25 +97,7 @@ class StandaloneDrafter(Drafter):
         # Two models may pad one vocabulary to different sizes.
         return logits[:, : self._spec.target_vocab_size].contiguous()
 
-    def _add_children(self, trees: Sequence[_Growth], logits: Tensor, depth: int) -> None:
-        """Give each frontier node its best children, under the target's own penalties, filters and noise."""
-        nodes = [(tree, node) for tree in trees for node in tree.frontier]
-        if not nodes:
-            return
-        samplings = [tree.request.sampling for tree, _ in nodes]
-        device = self._kernels.device
-        branches = [(tree.request, [tree.branch(node) for node in tree.frontier]) for tree in trees]
-        if edits := build_edits(branches, slice(0, logits.shape[1]), device):
-            edits.apply(logits)
-        if any(sampling.filters for sampling in samplings):
-            logits = self._kernels.truncate(logits, build_filters(samplings, device))
-        positions = [len(tree.request.tokens) - 1 + depth for tree, _ in nodes]
-        draw = build_draw(samplings, positions, device, _SHARPNESS)
-        scores, tokens, log_totals = self._kernels.top_scores(logits, draw, 0, self._spec.width)
-        log_chances = (scores - log_totals[:, None]).tolist()
-        for (tree, parent), children, logs in zip(nodes, tokens.tolist(), log_chances, strict=True):
-            for token, log_chance in zip(children, logs, strict=True):
-                if log_chance > -math.inf:
-                    tree.tokens.append(token)
-                    tree.parents.append(parent)
-                    tree.worths.append(tree.worths[parent] * math.exp(min(log_chance, 0)))
+
+def _frontier(tree: Growth) -> RowInput:
+    tokens, paths = [tree.tokens[n] for n in tree.frontier], [tree.paths[n] for n in tree.frontier]
+    return RowInput(tree.request.pages, len(tree.request.tokens), (), tokens, paths)

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from draftwood.kernels.layout import RowInput, build_batch
+from draftwood.kernels.layout import Query, RowInput, build_batch, build_queries
 from draftwood.kernels.reference import Draw, Filters, Kernels, Norm, TokenMasks
 
 _TOLERANCE = 5e-3  # Of the largest value. A float16 cache accounts for a tenth of that.
@@ -43,6 +43,11 @@ def _exercise(kernels: Kernels) -> dict[str, Tensor]:
         count = len(batch.tokens)
         results[name] = kernels.attend(random(count, 10 * 32), cache, batch, random(count, 32), (head_norm, head_norm))
         kernels.move(cache, tensor(64, 66, dtype=torch.int32), tensor(3, 4, dtype=torch.int32))
+
+    context = build_batch([RowInput([3], 0, [0] * 5)], [], kernels.device)
+    kernels.store(random(5, 4 * 32), cache, context, random(5, 32), head_norm)
+    batch = build_queries([([3], [Query(0, 5, 64, 0, [49, 64, 65]), Query(0, 6, 65, 4, [64])])], [], kernels.device)
+    results["store"] = kernels.attend(random(2, 10 * 32), cache, batch, random(2, 32), None)
 
     logits = random(3, 333)
     kernels.mask(logits, TokenMasks((random(2, 43) * 1e4).int().byte(), tensor(1, -1, 0, dtype=torch.int32)), 7)

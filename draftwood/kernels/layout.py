@@ -3,7 +3,7 @@
 from array import array
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -34,6 +34,16 @@ class RowInput:
     node_paths: Sequence[Sequence[int]] = ()  # The scratch slots of each node's ancestors, then its own.
 
 
+class Query(NamedTuple):
+    """One token of a `Batch`, spelled out."""
+
+    token: int
+    position: int
+    slot: int
+    prefix_length: int
+    path: Sequence[int]
+
+
 @dataclass(frozen=True, slots=True)
 class Batch:
     """One forward pass. All tensors are int32.
@@ -59,15 +69,11 @@ def build_batch(rows: Sequence[RowInput], outputs: Sequence[int], device: torch.
     slots: list[int] = []
     prefix_lengths: list[int] = []
     paths: list[int] = []
-    page_table = array("i")
     extents = []
     depth = max((len(path) for row in rows for path in row.node_paths), default=0)
-    width = max(len(row.pages) for row in rows)
 
     for row in rows:
         first, end = len(tokens), row.start + len(row.tokens)
-        page_table.extend(row.pages)  # One memory copy for an array, however long the context.
-        page_table.frombytes(bytes(page_table.itemsize * (width - len(row.pages))))
         tokens += row.tokens
         positions += range(row.start, end)
         slots += [slot_of(row.pages, position) for position in range(row.start, end)]
@@ -81,11 +87,41 @@ def build_batch(rows: Sequence[RowInput], outputs: Sequence[int], device: torch.
             paths += (*path, *[-1] * (depth - len(path)))
         extents.append((first, len(tokens), end))
 
-    row_starts = [0, *(last for _, last, _ in extents)]
-    parts = (tokens, positions, slots, prefix_lengths, paths, row_starts, page_table, outputs)
+    columns = (tokens, positions, slots, prefix_lengths, paths)
+    return _assemble(extents, columns, depth, [row.pages for row in rows], outputs, device)
+
+
+def build_queries(
+    rows: Sequence[tuple[Sequence[int], Sequence[Query]]], outputs: Sequence[int], device: torch.device
+) -> Batch:
+    """For attention that is neither causal nor a tree. Each row is its pages and its tokens."""
+    queries: list[Query] = []
+    extents = []
+    for _, row in rows:
+        extents.append((len(queries), len(queries) + len(row), max(query.prefix_length for query in row)))
+        queries += row
+    *columns, paths = zip(*queries, strict=True)
+    depth = max(map(len, paths))
+    padded = [slot for path in paths for slot in (*path, *[-1] * (depth - len(path)))]
+    return _assemble(extents, (*columns, padded), depth, [pages for pages, _ in rows], outputs, device)
+
+
+def _assemble(
+    extents: Sequence[tuple[int, int, int]],
+    columns: Sequence[Sequence[int]],
+    depth: int,
+    pages: Sequence[Sequence[int]],
+    outputs: Sequence[int],
+    device: torch.device,
+) -> Batch:
+    page_table, width = array("i"), max(1, *map(len, pages))
+    for row in pages:
+        page_table.extend(row)  # One memory copy for an array, however long the context.
+        page_table.frombytes(bytes(page_table.itemsize * (width - len(row))))
+    parts = (*columns, [0, *(last for _, last, _ in extents)], page_table, outputs)
     whole = array("i")  # So that there is one copy to the device.
     for part in parts:
         whole.extend(part)
     tensors: list[Any] = list(upload(whole, np.int32, device).split_with_sizes([len(part) for part in parts]))
-    tensors[4], tensors[6] = tensors[4].view(len(tokens), depth), tensors[6].view(len(rows), width)
+    tensors[4], tensors[6] = tensors[4].view(len(columns[0]), depth), tensors[6].view(len(pages), width)
     return Batch(tuple(extents), *tensors)

@@ -109,12 +109,22 @@ class Kernels:
             y = F.silu(gate) * up
         return y if residual is None else y + residual
 
+    def normalize(self, x: Tensor, norm: Norm) -> Tensor:
+        """For a norm that no single operation follows."""
+        return F.rms_norm(x, x.shape[-1:], norm.weight, norm.eps)
+
     def cache_bytes_per_token(self, heads: int, head_dim: int) -> int:
         return 2 * heads * head_dim * self.cache_dtype.itemsize
 
     def new_cache(self, num_pages: int, heads: int, head_dim: int) -> KeyValues:
         shape = (num_pages * PAGE_SIZE, heads, head_dim)
         return KeyValues(self._zeros(shape), self._zeros(shape), heads, head_dim)
+
+    def store(self, kv: Tensor, cache: KeyValues, batch: Batch, rotary: Tensor, k_norm: Norm | None) -> None:
+        """The cache write of `attend` alone. kv is [tokens, 2 * KV heads * head_dim] and may be overwritten."""
+        k, v = kv.unflatten(1, (2, cache.heads, cache.head_dim)).unbind(1)
+        cache.keys[batch.slots] = _rotate(_rms_norm(k, k_norm) if k_norm else k, rotary).to(self.cache_dtype)
+        cache.values[batch.slots] = v.to(self.cache_dtype)
 
     def attend(
         self, qkv: Tensor, cache: KeyValues, batch: Batch, rotary: Tensor, qk_norms: tuple[Norm, Norm] | None
@@ -124,12 +134,11 @@ class Kernels:
         qkv is [tokens, (query heads + 2 * KV heads) * head_dim] and may be overwritten. rotary is float32
         [tokens, head_dim]: cosines, then sines. Returns [tokens, query heads * head_dim].
         """
-        heads = qkv.unflatten(1, (-1, cache.head_dim))
-        q, k, v = heads.split([heads.shape[1] - 2 * cache.heads, cache.heads, cache.heads], dim=1)
+        kv_width = 2 * cache.heads * cache.head_dim
+        self.store(qkv[:, -kv_width:], cache, batch, rotary, qk_norms and qk_norms[1])
+        q = qkv[:, :-kv_width].unflatten(1, (-1, cache.head_dim))
         if qk_norms:
-            q, k = _rms_norm(q, qk_norms[0]), _rms_norm(k, qk_norms[1])
-        cache.keys[batch.slots] = _rotate(k, rotary).to(self.cache_dtype)
-        cache.values[batch.slots] = v.to(self.cache_dtype)
+            q = _rms_norm(q, qk_norms[0])
         q = _rotate(q, rotary).unflatten(1, (cache.heads, -1)) * cache.head_dim**-0.5  # [tokens, heads, group, dim]
 
         outputs = []
@@ -137,7 +146,7 @@ class Kernels:
             positions = torch.arange(length, device=self.device)
             prefix = batch.page_table[row, positions // PAGE_SIZE] * PAGE_SIZE + positions % PAGE_SIZE
             keys, values = cache.keys[prefix].float(), cache.values[prefix].float()
-            step = max(1, _MAX_SCORES // (q.shape[1] * q.shape[2] * length))
+            step = max(1, _MAX_SCORES // (q.shape[1] * q.shape[2] * (length + batch.paths.shape[1])))
             for block in (slice(start, min(start + step, end)) for start in range(first, end, step)):
                 paths = batch.paths[block]
                 hidden = torch.cat([positions >= batch.prefix_lengths[block, None], paths < 0], dim=1)

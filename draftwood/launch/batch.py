@@ -84,7 +84,7 @@ def _read_lines(source: Path, model: str, defaults: Mapping[str, Any]) -> Iterat
         try:
             if (first := first_use.setdefault(custom_id, record.number)) != record.number:
                 raise RequestError(f"Line {first} has the same custom_id; give each line its own.")
-            call = _read_call(record, defaults)
+            call = read_call(record, defaults)
         except RequestError as error:
             yield _Line(record.number, custom_id, str(error))
             continue
@@ -93,7 +93,7 @@ def _read_lines(source: Path, model: str, defaults: Mapping[str, Any]) -> Iterat
         yield _Line(record.number, custom_id, call, f"{'chatcmpl' if call.chat else 'cmpl'}-{digest}")
 
 
-def _read_call(record: Record, defaults: Mapping[str, Any]) -> Call:
+def read_call(record: Record, defaults: Mapping[str, Any]) -> Call:
     value = record.value
     if record.problem:
         raise RequestError(record.problem)

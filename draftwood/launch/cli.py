@@ -12,9 +12,11 @@ from draftwood import __version__
 from draftwood.errors import ConfigError, DraftwoodError, RequestError
 from draftwood.launch import generate
 from draftwood.launch.bench import command as bench
+from draftwood.launch.distill import command as distill
+from draftwood.launch.doctor import command as doctor
 from draftwood.launch.flags import add_engine_flags
 
-_COMMANDS = {"generate": generate, "bench": bench}
+_COMMANDS = {"generate": generate, "bench": bench, "distill": distill, "doctor": doctor}
 
 
 class _Parser(argparse.ArgumentParser):

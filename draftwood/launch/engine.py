@@ -11,6 +11,7 @@ from typing import Any, Self, overload
 
 from draftwood.cluster.head import open_head
 from draftwood.config import EngineConfig
+from draftwood.drafters.base import DrafterSpec
 from draftwood.errors import ConfigError, DraftwoodError, EngineError, RequestError
 from draftwood.launch.dispatcher import Dispatcher, Event
 from draftwood.launch.prompts import Messages, Prompt, build_requests, is_batch, is_conversation
@@ -25,13 +26,17 @@ class Engine:
     The methods that generate take the sampling fields as keywords, and raise `RequestError` for a bad one.
     """
 
+    _drafter: DrafterSpec | None = None  # For our own tools.
+
     def __init__(self, model: Any = None, **settings: Any) -> None:
         self.config = EngineConfig.from_keywords(settings if model is None else {"model": model, **settings})
         logger.setLevel(self.config.log_level.upper())
         with contextlib.ExitStack() as resources:
-            self._head, blueprint = resources.enter_context(open_head(self.config))
+            self._head, blueprint = resources.enter_context(open_head(self.config, self._drafter))
             where = f"at TP={self.config.tp_size} on {blueprint.device}"
-            drafts = f"with {blueprint.drafter.name} drafts" if blueprint.drafter else "without drafts"
+            drafts = (
+                f"with {blueprint.drafter.name} drafts" if blueprint.drafter and not self._drafter else "without drafts"
+            )
             logger.info(f"Loading {self.config.model} {where}, {drafts}.")
             for warning in self._head.call("start").result():
                 logger.warning(warning)

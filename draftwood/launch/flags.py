@@ -1,6 +1,7 @@
 """The fields of `EngineConfig` as command-line flags."""
 
 import argparse
+import math
 import os
 from dataclasses import fields
 from pathlib import Path
@@ -60,3 +61,22 @@ def positive(text: str) -> int:
     if not text.isdecimal() or not int(text):
         raise argparse.ArgumentTypeError(f"{text!r} is not a whole number above 0")
     return int(text)
+
+
+def amount(text: str) -> float:
+    try:
+        if 0 <= (number := float(text)) < math.inf:
+            return number
+    except ValueError:
+        pass
+    raise argparse.ArgumentTypeError(f"{text!r} is not a number of 0 or more")
+
+
+def add_prompt_flags(parser: argparse.ArgumentParser, *, required: bool, temperature: float) -> None:
+    """For the commands that record the target's answers."""
+    add = parser.add_argument
+    add("--prompts", type=Path, required=required, metavar="FILE", help="A batch file, or JSON lines with turns.")
+    add("--max-prompt-chars", type=positive, metavar="N", help="Keep only prompts shorter than this.")
+    add("--max-tokens", type=positive, default=128, metavar="N", help="Of each answer. Default: 128.")
+    text = f"For lines that set none. Default: {temperature}."
+    add("--temperature", type=amount, default=temperature, metavar="T", help=text)

@@ -7,8 +7,10 @@ from typing import Protocol
 from torch import Tensor
 
 from draftwood.kernels.layout import Batch
+from draftwood.kernels.reference import Norm
 from draftwood.models.caches import LayerCache
 from draftwood.models.layers import Loader, VocabularyTable
+from draftwood.models.weights import Weights
 
 
 class Model(Protocol):
@@ -31,6 +33,18 @@ class Architecture:
     num_layers: int
     max_positions: int
     max_tp_size: int
+    tied: bool  # The embedding is also the head.
 
     def build(self, loader: Loader) -> Model:
+        raise NotImplementedError
+
+    # What drafters borrow, as stored.
+
+    def read_embedding(self, weights: Weights) -> Tensor:
+        raise NotImplementedError
+
+    def read_head(self, weights: Weights) -> Tensor:
+        raise NotImplementedError
+
+    def read_final_norm(self, weights: Weights) -> Norm:
         raise NotImplementedError

@@ -46,5 +46,8 @@ class AttentionCache:
     def verify(self, batch: Batch, qkv: Tensor, rotary: Tensor, qk_norms: tuple[Norm, Norm] | None) -> Tensor:
         return self._kernels.attend(qkv, self._entries, batch, rotary, qk_norms)
 
+    def store(self, batch: Batch, kv: Tensor, rotary: Tensor, k_norm: Norm | None) -> None:
+        self._kernels.store(kv, self._entries, batch, rotary, k_norm)
+
     def commit(self, paths: AcceptedPaths) -> None:
         self._kernels.move(self._entries, paths.sources, paths.destinations)

@@ -1,7 +1,9 @@
 """Finds a checkpoint's files, in a folder or on the Hub."""
 
+import contextlib
 import json
 import os
+from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -66,6 +68,17 @@ class Checkpoint:
         if not isinstance(content, dict):
             raise ConfigError(f"{path} does not hold a JSON object; download or copy it again.")
         return content
+
+    @contextlib.contextmanager
+    def reading_config(self) -> Iterator[None]:
+        """Lets code read config.json as if it were sound, and names the checkpoint if it is not."""
+        try:
+            yield
+        except ConfigError as error:
+            raise ConfigError(f"{self.name}: {error}") from None
+        except (AttributeError, KeyError, TypeError, ValueError, ZeroDivisionError) as error:
+            cause = f"lacks {error}" if isinstance(error, KeyError) else f"is inconsistent: {error}"
+            raise ConfigError(f"config.json of {self.name} {cause}; restore the original file.") from None
 
     def small_files(self) -> Path:
         """A folder with everything but the weights."""

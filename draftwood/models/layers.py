@@ -45,7 +45,7 @@ class ColumnLinear:
         loader: Loader,
         parts: Sequence[tuple[str, int, slice]],
         in_features: int,
-        norm: Norm,
+        norm: Norm | None,
         *,
         bias: bool,
         gated: bool = False,

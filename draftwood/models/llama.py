@@ -9,11 +9,13 @@ from torch import Tensor
 
 from draftwood.errors import ConfigError
 from draftwood.kernels.layout import Batch
+from draftwood.kernels.reference import Norm
 from draftwood.models.base import Architecture, Model
 from draftwood.models.caches import AttentionCache, LayerCache
 from draftwood.models.layers import ColumnLinear, GatedMlp, Loader, RowLinear, VocabularyTable
 from draftwood.models.rope import rope_frequencies, rotary
 from draftwood.models.sharding import length, scaled, share_heads
+from draftwood.models.weights import Weights
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -24,7 +26,6 @@ class LlamaArchitecture(Architecture):
     mlp_width: int
     eps: float
     frequencies: tuple[float, ...]
-    tied: bool
     qkv_bias: bool
     out_bias: bool
     mlp_bias: bool
@@ -32,6 +33,17 @@ class LlamaArchitecture(Architecture):
 
     def build(self, loader: Loader) -> Model:
         return Llama(self, loader)
+
+    def read_embedding(self, weights: Weights) -> Tensor:
+        return weights.read("model.embed_tokens.weight", [self.vocab_size, self.hidden_size])
+
+    def read_head(self, weights: Weights) -> Tensor:
+        if self.tied:
+            return self.read_embedding(weights)
+        return weights.read("lm_head.weight", [self.vocab_size, self.hidden_size])
+
+    def read_final_norm(self, weights: Weights) -> Norm:
+        return Norm(weights.read("model.norm.weight", [self.hidden_size]), self.eps)
 
 
 def read_llama(config: Mapping[str, Any]) -> LlamaArchitecture:
@@ -62,14 +74,15 @@ def read_llama(config: Mapping[str, Any]) -> LlamaArchitecture:
 
 
 class Attention:
-    def __init__(self, arch: LlamaArchitecture, loader: Loader, layer: str) -> None:
+    def __init__(self, arch: LlamaArchitecture, loader: Loader, layer: str, *, inputs: int | None = None) -> None:
+        """With `inputs`, it reads that many features, which the caller normalizes, and not the residual stream."""
         name, dim = f"{layer}.self_attn", arch.head_dim
         heads = share_heads(arch.query_heads, arch.kv_heads, loader.group.rank, loader.group.size)
         q_width, q_rows = arch.query_heads * dim, scaled(heads.query, dim)
         parts = [(f"{name}.q_proj", q_width, q_rows)]
         parts += [(f"{name}.{part}_proj", arch.kv_heads * dim, scaled(heads.kv, dim)) for part in "kv"]
-        norm = loader.norm(f"{layer}.input_layernorm", arch.hidden_size, arch.eps)
-        self._qkv = ColumnLinear(loader, parts, arch.hidden_size, norm, bias=arch.qkv_bias)
+        norm = None if inputs else loader.norm(f"{layer}.input_layernorm", arch.hidden_size, arch.eps)
+        self._qkv = ColumnLinear(loader, parts, inputs or arch.hidden_size, norm, bias=arch.qkv_bias)
         self._out = RowLinear(loader, f"{name}.o_proj", (arch.hidden_size, q_width), q_rows, bias=arch.out_bias)
         self._qk_norms = (
             (loader.norm(f"{name}.q_norm", dim, arch.eps), loader.norm(f"{name}.k_norm", dim, arch.eps))
@@ -78,20 +91,25 @@ class Attention:
         )
         self.cache = AttentionCache(loader.kernels, length(heads.kv), dim)
 
-    def __call__(self, residual: Tensor, batch: Batch, angles: Tensor) -> Tensor:
-        return self._out(self.cache.verify(batch, self._qkv(residual), angles, self._qk_norms), residual)
+    def __call__(self, residual: Tensor, batch: Batch, angles: Tensor, inputs: Tensor | None = None) -> Tensor:
+        qkv = self._qkv(residual if inputs is None else inputs)
+        return self._out(self.cache.verify(batch, qkv, angles, self._qk_norms), residual)
+
+    def store(self, kv: Tensor, batch: Batch, angles: Tensor) -> None:
+        self.cache.store(batch, kv, angles, self._qk_norms and self._qk_norms[1])
+
+
+def load_mlp(arch: LlamaArchitecture, loader: Loader, layer: str) -> GatedMlp:
+    norm = loader.norm(f"{layer}.post_attention_layernorm", arch.hidden_size, arch.eps)
+    return GatedMlp(loader, f"{layer}.mlp", arch.hidden_size, arch.mlp_width, norm, bias=arch.mlp_bias)
 
 
 class Llama:
     def __init__(self, arch: LlamaArchitecture, loader: Loader) -> None:
         hidden = arch.hidden_size
         self._embedding = VocabularyTable(loader, "model.embed_tokens", arch.vocab_size, hidden)
-        self._layers = []
-        for layer in (f"model.layers.{index}" for index in range(arch.num_layers)):
-            attention = Attention(arch, loader, layer)
-            norm = loader.norm(f"{layer}.post_attention_layernorm", hidden, arch.eps)
-            mlp = GatedMlp(loader, f"{layer}.mlp", hidden, arch.mlp_width, norm, bias=arch.mlp_bias)
-            self._layers.append((attention, mlp))
+        layers = (f"model.layers.{index}" for index in range(arch.num_layers))
+        self._layers = [(Attention(arch, loader, layer), load_mlp(arch, loader, layer)) for layer in layers]
         self._norm = loader.norm("model.norm", hidden, arch.eps)
         self._frequencies = torch.tensor(arch.frequencies, dtype=torch.float32, device=loader.kernels.device)
         self.head = self._embedding if arch.tied else VocabularyTable(loader, "lm_head", arch.vocab_size, hidden)

@@ -14,7 +14,7 @@ from draftwood.models.checkpoint import Checkpoint
 from draftwood.models.layers import Loader
 from draftwood.models.llama import read_llama
 from draftwood.models.qwen import read_qwen2, read_qwen3
-from draftwood.models.weights import DummyWeights, SafetensorsWeights
+from draftwood.models.weights import DummyWeights, SafetensorsWeights, StoredWeights, Weights
 
 _READERS: dict[str, Callable[[Mapping[str, Any]], Architecture]] = {
     "LlamaForCausalLM": read_llama,
@@ -42,27 +42,23 @@ class ModelSpec:
             raise ConfigError(f"{checkpoint.name} has the architecture {name}; choose one of {', '.join(_READERS)}.")
         if config.get("quantization_config"):
             raise ConfigError(f"{checkpoint.name} is quantized, which is not supported; use its 16-bit release.")
-        try:
+        with checkpoint.reading_config():
             architecture = _READERS[name](config)
-        except ConfigError as error:
-            raise ConfigError(f"{checkpoint.name}: {error}") from None
-        except (KeyError, TypeError, ValueError, ZeroDivisionError) as error:
-            cause = f"lacks {error}" if isinstance(error, KeyError) else f"is inconsistent: {error}"
-            raise ConfigError(f"config.json of {checkpoint.name} {cause}; restore the original file.") from None
         if dtype == "auto":
             dtype = "float16" if config.get("dtype", config.get("torch_dtype")) == "float16" else "bfloat16"
         return ModelSpec(checkpoint, architecture, getattr(torch, dtype), load_format == "dummy")
 
     def fetch(self) -> None:
         """Download the weights, and check that every file is there and whole."""
-        if not self.dummy:
-            SafetensorsWeights(self.checkpoint.weight_files())
+        self.open_weights()
+
+    def open_weights(self) -> Weights:
+        return DummyWeights() if self.dummy else SafetensorsWeights(self.checkpoint.weight_files())
 
     def load(self, kernels: Kernels, group: Group) -> tuple[Model, int]:
         """This rank's shard, and the bytes of its matrices."""
-        stored = None if self.dummy else SafetensorsWeights(self.checkpoint.weight_files())
-        loader = Loader(stored or DummyWeights(), kernels, group)
+        loader = Loader(self.open_weights(), kernels, group)
         model = self.architecture.build(loader)
-        if stored:
-            stored.require_all_read(but=_DERIVED_TENSORS)
+        if isinstance(loader.weights, StoredWeights):
+            loader.weights.require_all_read(but=_DERIVED_TENSORS)
         return model, loader.loaded_bytes

@@ -1,7 +1,9 @@
 """Reads slices of a checkpoint's tensors, or makes them up."""
 
+import math
+import zipfile
 import zlib
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any, Protocol
 
@@ -12,7 +14,7 @@ from torch import Tensor
 from draftwood.errors import ConfigError
 
 _ALL = slice(None)
-_REOPEN_BYTES = 64 << 20
+_REOPEN_VALUES = 32 << 20
 
 
 class Weights(Protocol):
@@ -20,30 +22,24 @@ class Weights(Protocol):
         """A slice of the tensor that has this whole shape. It may be a view of the file, so copy what you keep."""
 
 
-class SafetensorsWeights:
-    def __init__(self, paths: Sequence[Path]) -> None:
-        self._paths = {name: path for path in paths for name in _open(path).offset_keys()}
-        self._unread = set(self._paths)
-        self._file: Any = None
-        self._open_path: Path | None = None
-        self._bytes_read = 0
+class StoredWeights:
+    """Tensors in files, each of which has to be read with the right shape."""
+
+    def __init__(self, names: Iterable[str]) -> None:
+        self.names = frozenset(names)
+        self._unread = set(self.names)
 
     def read(self, name: str, shape: Sequence[int], rows: slice = _ALL, columns: slice = _ALL) -> Tensor:
-        if name not in self._paths:
+        if name not in self.names:
             raise ConfigError(f"The checkpoint lacks the tensor {name}; it is incomplete or has the wrong config.json.")
-        # What was read stays resident for as long as its file is mapped.
-        if self._paths[name] != self._open_path or self._bytes_read > _REOPEN_BYTES:
-            self._file, self._open_path, self._bytes_read = _open(self._paths[name]), self._paths[name], 0
-        stored = self._file.get_slice(name)
-        if list(stored.get_shape()) != list(shape):
+        stored, stored_shape = self._find(name)
+        if list(stored_shape) != list(shape):
             raise ConfigError(
-                f"The tensor {name} has shape {stored.get_shape()}, but config.json implies {list(shape)}; "
+                f"The tensor {name} has shape {list(stored_shape)}, but config.json implies {list(shape)}; "
                 "use the config that came with these weights."
             )
-        tensor = stored[rows] if len(shape) == 1 else stored[rows, columns]
         self._unread.discard(name)
-        self._bytes_read += torch.Size(shape).numel() * tensor.itemsize
-        return tensor
+        return stored[rows] if len(shape) == 1 else stored[rows, columns]
 
     def require_all_read(self, but: tuple[str, ...]) -> None:
         """A tensor that the model has no place for means that it would compute something else."""
@@ -52,6 +48,46 @@ class SafetensorsWeights:
                 f"The checkpoint has {len(extra)} tensors that its architecture does not use, such as {extra[0]}; "
                 "use the config that came with these weights."
             )
+
+    def _find(self, name: str) -> tuple[Any, Sequence[int]]:
+        """Something to slice, and its shape."""
+        raise NotImplementedError
+
+
+class SafetensorsWeights(StoredWeights):
+    def __init__(self, paths: Sequence[Path]) -> None:
+        self._paths = {name: path for path in paths for name in _open(path).offset_keys()}
+        super().__init__(self._paths)
+        self._file: Any = None
+        self._open_path: Path | None = None
+        self._values_read = 0
+
+    def _find(self, name: str) -> tuple[Any, Sequence[int]]:
+        # What was read stays resident for as long as its file is mapped.
+        if self._paths[name] != self._open_path or self._values_read > _REOPEN_VALUES:
+            self._file, self._open_path, self._values_read = _open(self._paths[name]), self._paths[name], 0
+        stored = self._file.get_slice(name)
+        self._values_read += math.prod(stored.get_shape())
+        return stored, stored.get_shape()
+
+
+class PickledWeights(StoredWeights):
+    def __init__(self, path: Path) -> None:
+        self._tensors = unpickle(path)
+        if not (isinstance(self._tensors, dict) and all(isinstance(t, Tensor) for t in self._tensors.values())):
+            raise ConfigError(f"{path} does not hold named tensors; save the model's state_dict.")
+        super().__init__(self._tensors)
+
+    def _find(self, name: str) -> tuple[Any, Sequence[int]]:
+        return self._tensors[name], self._tensors[name].shape
+
+
+def unpickle(path: Path) -> Any:
+    """What `torch.save` wrote. It can build tensors and plain containers, and runs no code."""
+    try:
+        return torch.load(path, "cpu", weights_only=True, mmap=zipfile.is_zipfile(path))
+    except Exception as error:  # A damaged pickle fails in many ways.
+        raise ConfigError(f"Cannot read {path} as plain tensors ({type(error).__name__}); get it again.") from None
 
 
 class DummyWeights:

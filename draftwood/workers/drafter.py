@@ -62,7 +62,9 @@ class DrafterLoop:
             self._drafter.ingest(prompts, None)
 
     def _propose(self, plan: StepPlan, budget: Budget, requests: Sequence[RequestView]) -> None:
-        rows = {index: DraftRow(requests[index], row.depth) for index, row in enumerate(plan.rows) if row.depth}
+        rows = {
+            index: DraftRow(requests[index], row.depth, row.steered) for index, row in enumerate(plan.rows) if row.depth
+        }
         before = self._drafter.pass_seconds
         proposed = self._drafter.propose(list(rows.values()), budget)
         found = {index: self._trim(each, rows[index].depth) for index, each in zip(rows, proposed, strict=True)}

@@ -5,7 +5,8 @@ import torch
 
 from draftwood.drafters.base import DraftRow
 from draftwood.drafters.ledger import PageLedger
-from draftwood.drafters.standalone import _SHARPNESS, StandaloneSpec
+from draftwood.drafters.ranking import _SHARPNESS
+from draftwood.drafters.standalone import StandaloneSpec
 from draftwood.kernels.noise import gumbel, position_key
 from draftwood.kernels.reference import Kernels
 from draftwood.messages import Budget, RequestView, Sampling

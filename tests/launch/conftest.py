@@ -1,9 +1,6 @@
-import logging
-import signal
-
 import pytest
 
-from draftwood.launch.cli import main
+from tests.support.engines import run_command
 
 
 @pytest.fixture
@@ -11,16 +8,7 @@ def draftwood(tiny_chat, capsys):
     """Runs the command in this process, on the tiny model. Gives its status, output and errors."""
 
     def run(command, *arguments):
-        try:
-            status = main(
-                [command, "--model", tiny_chat, "--executor", "local", "--device", "cpu", *map(str, arguments)]
-            )
-        except SystemExit as exit:
-            status = exit.code
-        finally:
-            logging.getLogger("draftwood").handlers.clear()
+        status = run_command(command, "--model", tiny_chat, "--executor", "local", "--device", "cpu", *arguments)
         return status, *capsys.readouterr()
 
-    handler = signal.getsignal(signal.SIGTERM)
-    yield run
-    signal.signal(signal.SIGTERM, handler)
+    return run

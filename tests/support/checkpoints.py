@@ -9,6 +9,7 @@ from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 from draftwood.models.checkpoint import Checkpoint
 
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+DEFAULT = "HuggingFaceTB/SmolLM2-360M-Instruct"
 
 _TEMPLATE = (
     "{% for m in messages %}<s>{{ m.role }}: {{ m.content }}</s>{% endfor %}"

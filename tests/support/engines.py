@@ -1,16 +1,21 @@
+import itertools
+import logging
+import signal
 import time
 from dataclasses import replace
 from unittest import mock
 
 import draftwood
 from draftwood.cluster import head
+from draftwood.launch.cli import main
 
 
 def start(model, *, drafter=None, edit=lambda blueprint: blueprint, **settings):
-    """A float32 engine: local unless it has several ranks, and without drafts unless asked."""
+    """A float32 engine: local unless it has several ranks, and without drafts or merged n-grams unless asked."""
     defaults = {"dtype": "float32", "device": "cpu", "executor": "ray" if settings.get("tp_size", 1) > 1 else "local"}
     if "speculative_draft_model_path" not in settings:
         defaults["speculative_algorithm"] = "NONE"
+    defaults["disable_ngram_merge"] = True
     resolve = head.resolve
 
     def edited(*arguments):
@@ -19,6 +24,23 @@ def start(model, *, drafter=None, edit=lambda blueprint: blueprint, **settings):
 
     with mock.patch.object(head, "resolve", edited):
         return draftwood.Engine(model=model, **defaults | {"speculative_fixed_budget": True} | settings)
+
+
+def run_command(*arguments):
+    """The `draftwood` command in this process. Gives its status."""
+    handler = signal.getsignal(signal.SIGTERM)
+    try:
+        return main(list(map(str, arguments)))
+    except SystemExit as exit:
+        return exit.code
+    finally:
+        logging.getLogger("draftwood").handlers.clear()
+        signal.signal(signal.SIGTERM, handler)
+
+
+def step_clock():
+    """Each step of training takes one second, so that its result does not depend on the machine's speed."""
+    return mock.patch("draftwood.drafters.training.trainer.time", mock.Mock(monotonic=itertools.count().__next__))
 
 
 def tokens_of(results):

@@ -96,6 +96,9 @@ class CpuKernels(Kernels):
         struct = library.CacheStruct(keys.data_ptr(), values.data_ptr(), heads, head_dim, _FORMATS[self.cache_dtype])
         return _PackedCache(keys, values, heads, head_dim, struct)
 
+    def store(self, kv: Tensor, cache: KeyValues, batch: Batch, rotary: Tensor, k_norm: Norm | None) -> None:
+        self.attend(kv, cache, batch, rotary, (k_norm, k_norm) if k_norm else None)  # Without any query heads.
+
     def attend(
         self, qkv: Tensor, cache: KeyValues, batch: Batch, rotary: Tensor, qk_norms: tuple[Norm, Norm] | None
     ) -> Tensor:

@@ -1,0 +1,47 @@
+"""A draft model's trees with n-gram matches merged in. The model guesses a few tokens, and a match copies many."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+from torch import Tensor
+
+from draftwood.drafters.base import Drafter, DrafterSpec, DraftRow, Span
+from draftwood.drafters.ngram import NgramDrafter
+from draftwood.kernels.reference import Kernels
+from draftwood.messages import Budget
+from draftwood.tree import Candidates, merge
+
+
+@dataclass(frozen=True, kw_only=True)
+class MergedSpec(DrafterSpec):
+    """Its width is the n-grams'."""
+
+    model: DrafterSpec
+
+    def load(self, kernels: Kernels) -> Drafter:
+        return MergedDrafter(self.model.load(kernels), self.model.depth, NgramDrafter(self.width))
+
+
+class MergedDrafter(Drafter):
+    def __init__(self, model: Drafter, model_depth: int, ngrams: NgramDrafter) -> None:
+        self._model, self._model_depth, self._ngrams = model, model_depth, ngrams
+        self.weight_bytes, self.cache_bytes_per_token = model.weight_bytes, model.cache_bytes_per_token
+
+    def allocate(self, num_pages: int) -> None:
+        self._model.allocate(num_pages)
+
+    def ingest(self, spans: Sequence[Span], hidden: Tensor | None) -> None:
+        self._model.ingest(spans, hidden)
+        self.pass_seconds = self._model.pass_seconds
+
+    def propose(self, rows: Sequence[DraftRow], budget: Budget) -> list[Candidates]:
+        guessed = self._model.propose([replace(row, depth=min(row.depth, self._model_depth)) for row in rows], budget)
+        self.pass_seconds = self._model.pass_seconds
+        return [
+            merge(guess.tree.tokens[0], [guess, match]) if len(match.tree) > 1 else guess
+            for guess, match in zip(guessed, self._ngrams.propose(rows, budget), strict=True)
+        ]
+
+    def release(self, request_id: int) -> None:
+        self._model.release(request_id)
+        self._ngrams.release(request_id)

@@ -1,0 +1,1 @@
+"""Trains a drafter on recordings of its target."""

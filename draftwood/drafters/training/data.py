@@ -1,0 +1,96 @@
+"""Recordings as training batches. Only one batch is in memory at a time."""
+
+import random
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+import torch
+from torch import Tensor
+
+from draftwood.drafters.recordings import Recording, Recordings
+
+_HELD_OUT_SHARE, _MOST_HELD_OUT = 32, 64
+_SCALE_SAMPLE = 32
+_MOST_POSITIONS = 4  # In a batch, for each answer token that it is meant to have. Prompts can be long.
+
+
+@dataclass(frozen=True, slots=True)
+class Pack:
+    """Texts end to end. All but `lengths` have an entry for each position."""
+
+    lengths: list[int]
+    texts: Tensor  # Which of them it is in.
+    positions: Tensor
+    remaining: Tensor  # How many positions of its text come after it.
+    is_answer: Tensor
+    tokens: Tensor
+    next_tokens: Tensor
+    taps: Tensor  # [positions, taps * width]
+    final: Tensor  # [positions, width], from which the target predicted the next token.
+
+
+def split(recordings: Recordings) -> tuple[list[Path], list[Path]]:
+    """For training, and held out."""
+    paths = recordings.paths()
+    count = min(max(len(paths) // _HELD_OUT_SHARE, 1), _MOST_HELD_OUT)
+    return paths[count:], paths[:count]
+
+
+def frequent_tokens(recordings: Recordings, paths: Sequence[Path], vocab_size: int, count: int) -> Tensor:
+    """By the texts that have them, answers counting double. Ties go to low ids, where tokenizers put common ones."""
+    counts = torch.zeros(vocab_size, dtype=torch.int64)
+    for path in paths:
+        recording = recordings.load(path, ())
+        counts[recording.tokens.unique()] += 1
+        counts[recording.tokens[recording.num_prompt_tokens :].unique()] += 1
+    return counts.argsort(descending=True, stable=True)[:count].sort().values
+
+
+def tap_scales(recordings: Recordings, paths: Sequence[Path], taps: Sequence[int]) -> Tensor:
+    """[taps * width]: factors that bring each feature of the answers to unit size. They differ a thousandfold."""
+    sample = (recordings.load(path, taps) for path in paths[:_SCALE_SAMPLE])
+    squares = [each.hidden[each.num_prompt_tokens :].float().square().mean(0).flatten() for each in sample]
+    return torch.stack(squares).mean(0).clamp(min=1e-12).rsqrt()
+
+
+class Batches:
+    """Endless, and shuffled anew for each pass. `drawn` alone says where it stands."""
+
+    def __init__(
+        self, recordings: Recordings, paths: Sequence[Path], taps: Sequence[int], answer_tokens: int, seed: int
+    ) -> None:
+        """The last tap is the stream before the final norm."""
+        self._recordings, self._paths, self._taps = recordings, paths, taps
+        self._answer_tokens, self._seed = answer_tokens, seed
+        self.drawn = 0
+
+    def on(self, device: torch.device) -> Iterator[Pack]:
+        texts, count = [], 0
+        while True:
+            epoch, done = divmod(self.drawn, len(self._paths))
+            for path in random.Random(f"{self._seed} {epoch}").sample(self._paths, len(self._paths))[done:]:
+                texts.append(text := self._recordings.load(path, self._taps))
+                self.drawn, count = self.drawn + 1, count + len(text.hidden) - text.num_prompt_tokens
+                positions = sum(len(text.hidden) for text in texts)
+                if count >= self._answer_tokens or positions >= _MOST_POSITIONS * self._answer_tokens:
+                    yield _pack(texts, device)
+                    texts, count = [], 0
+
+
+def _pack(texts: Sequence[Recording], device: torch.device) -> Pack:
+    def join(parts: Iterable[Tensor]) -> Tensor:
+        return torch.cat(list(parts)).to(device)
+
+    lengths, hidden = [len(text.hidden) for text in texts], join(text.hidden for text in texts)
+    return Pack(
+        lengths=lengths,
+        texts=join(torch.full((length,), index) for index, length in enumerate(lengths)),
+        positions=join(torch.arange(length) for length in lengths),
+        remaining=join(torch.arange(length).flip(0) for length in lengths),
+        is_answer=join(torch.arange(len(text.hidden)) >= text.num_prompt_tokens for text in texts),
+        tokens=join(text.tokens[:-1] for text in texts),
+        next_tokens=join(text.tokens[1:] for text in texts),
+        taps=hidden[:, :-1].flatten(1).float(),
+        final=hidden[:, -1].float(),
+    )

@@ -1,0 +1,1 @@
+"""`draftwood distill`: record the target's answers, train a drafter on them, and score it."""

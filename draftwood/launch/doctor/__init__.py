@@ -1,0 +1,1 @@
+"""`draftwood doctor`: a report on this machine and on the drafter."""

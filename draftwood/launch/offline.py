@@ -1,0 +1,41 @@
+"""Drafters in the caller's process, without an engine."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from draftwood.config import EngineConfig
+from draftwood.drafters.base import DrafterSpec
+from draftwood.drafters.recordings import Recordings
+from draftwood.drafters.registry import choose_drafter
+from draftwood.drafters.replay import Agreement, replay
+from draftwood.errors import ConfigError
+from draftwood.kernels.choose import choose_kernels
+from draftwood.kernels.reference import Kernels
+from draftwood.models.checkpoint import Checkpoint
+from draftwood.models.registry import ModelSpec
+from draftwood.workers.host import usable_cores
+
+
+class Offline:
+    def __init__(self, config: EngineConfig) -> None:
+        if config.device == "cuda" and not torch.cuda.is_available():
+            raise ConfigError("--device cuda needs a GPU on this machine; run on a node with one, or use --device cpu.")
+        self.config = config
+        self.device = torch.device("cuda" if config.device != "cpu" and torch.cuda.is_available() else "cpu")
+        self.target = ModelSpec.read(Checkpoint.locate(config.model, config.revision), config.dtype, config.load_format)
+
+    def kernels(self) -> tuple[Kernels, str | None]:
+        threads = self.config.cpu_threads or usable_cores()
+        return choose_kernels(self.device, self.target.dtype, threads, self.config.kernel_backend)
+
+    def drafter(self, **changes: Any) -> DrafterSpec | None:
+        """That of the settings with these changes, on its own."""
+        config = replace(self.config, disable_ngram_merge=True, max_running_requests=1, **changes)
+        return choose_drafter(config, self.target, self.device.type, self.target.architecture.max_positions)
+
+    def replay(self, spec: DrafterSpec, recordings: Recordings, paths: Sequence[Path]) -> Agreement:
+        return replay(spec, self.kernels()[0], (recordings.load(path, spec.taps) for path in paths))

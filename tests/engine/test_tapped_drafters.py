@@ -1,0 +1,105 @@
+"""Trained EAGLE-3 and DFlash drafters in a running engine."""
+
+import json
+
+import jsonschema
+import pytest
+
+from draftwood import ConfigError
+from tests.support.checkpoints import DEFAULT, random_prompts
+from tests.support.engines import accepted, assert_drains, start, tokens_of, user
+from tests.support.oracles import DFLASH, save
+
+ALGORITHMS = ["EAGLE3", "DDTREE", "DFLASH"]
+QUESTIONS = [user("one"), user("a second prompt"), user("3" * 40)]
+FREE = {"max_tokens": 48, "ignore_eos": True, "seed": 4}
+SCHEMA = {"properties": {"name": {"type": "string", "minLength": 30, "maxLength": 40}}, "required": ["name"]}
+
+
+def drafting(model, distilled, algorithm, **settings):
+    path = distilled["EAGLE3" if algorithm == "EAGLE3" else "DFLASH"]
+    return start(model, speculative_algorithm=algorithm, speculative_draft_model_path=path, **settings)
+
+
+@pytest.fixture(scope="module")
+def plain(tiny_chat):
+    with start(tiny_chat, grammar_backend="llguidance") as engine:
+        yield engine
+
+
+@pytest.mark.parametrize("algorithm", ALGORITHMS)
+def test_two_ranks_give_the_seeded_output_of_plain_decoding(ray_cluster, tiny_chat, distilled, plain, algorithm):
+    with drafting(tiny_chat, distilled, algorithm, tp_size=2, grammar_backend="llguidance") as engine:
+        for temperature in 0, 0.8:
+            for fields in FREE, {"json_schema": SCHEMA, "seed": 4}:
+                results = engine.chat(QUESTIONS, temperature=temperature, **fields)
+                assert tokens_of(results) == tokens_of(plain.chat(QUESTIONS, temperature=temperature, **fields))
+                assert accepted(results) > sum(result.speculation.forced for result in results)
+                for result in results if "json_schema" in fields else ():
+                    jsonschema.validate(json.loads(result.text), SCHEMA)
+        assert_drains(engine)
+
+
+@pytest.mark.parametrize("algorithm", ALGORITHMS)
+@pytest.mark.parametrize("temperature", [0, 0.8])
+def test_acceptance_survives_chunks_prefix_hits_and_preemption(tiny_chat, distilled, algorithm, temperature):
+    fields, prompts = FREE | {"temperature": temperature, "max_tokens": 70, "top_k": 20}, random_prompts([49, 49, 64, 49])
+    prompts[1][:32] = prompts[0][:32]  # They part just after a page.
+    with drafting(tiny_chat, distilled, algorithm, disable_radix_cache=True) as engine:
+        cold = [engine.generate(prompt, **fields) for prompt in prompts]
+    assert accepted(cold) > 10
+
+    with drafting(tiny_chat, distilled, algorithm, chunked_prefill_size=7) as engine:
+        warm = [engine.generate(prompt, **fields) for prompt in prompts * 2]
+    assert [result.cached_tokens for result in warm] == [0, 32, 0, 0, 48, 48, 48, 48]
+    assert [(r.token_ids, r.speculation) for r in warm] == [(r.token_ids, r.speculation) for r in cold * 2]
+
+    with drafting(tiny_chat, distilled, algorithm, max_total_tokens=320) as engine:
+        crowded = engine.generate(prompts, **fields)
+        preemptions = engine.stats()["preemptions"]
+    assert preemptions and tokens_of(crowded) == tokens_of(cold)
+    # A preemption costs the step that computes the text again, which has no tree, and a full cache shortens a few.
+    steps = [sum(result.speculation.steps for result in results) for results in (cold, crowded)]
+    assert abs(steps[1] - steps[0]) <= 3 * preemptions
+
+
+@pytest.mark.parametrize("algorithm", ["EAGLE3", "DDTREE"])
+def test_drafting_resumes_on_text_that_passed_while_it_was_off(tiny_chat, distilled, plain, algorithm):
+    (prompt,), fields = random_prompts([70]), FREE | {"temperature": 0}
+    with drafting(tiny_chat, distilled, algorithm) as engine:
+        engine.set_speculation(enabled=False)
+        engine.generate(prompt, max_tokens=1)
+        engine.set_speculation(enabled=True)
+        result = engine.generate(prompt, **fields)
+    assert result.cached_tokens == 64 and result.speculation.accepted > 0
+    assert result.token_ids == plain.generate(prompt, **fields).token_ids
+
+
+@pytest.mark.parametrize("algorithm", ALGORITHMS)
+def test_ngram_matches_join_the_models_trees(tiny_chat, distilled, algorithm):
+    found = {}
+    for disabled in True, False:
+        with drafting(tiny_chat, distilled, algorithm, disable_ngram_merge=disabled) as engine:
+            texts = [
+                engine.stream(q, temperature=0, **FREE | {"logit_bias": {5: bias}})
+                for q in QUESTIONS
+                for bias in (0, 99)
+            ]
+            deltas = [delta for text in texts for delta in text]
+        sources = {source for delta in deltas for _, source in delta.pieces}
+        found[disabled] = sources, max(len(delta.token_ids) for delta in deltas)
+    assert found[True][0] == {"target", "model"} and found[False][0] == {"target", "model", "ngram"}
+    assert found[False][1] > 5 >= found[True][1]
+
+
+def test_a_drafter_without_its_tensors_stops_the_start(tiny, tmp_path):
+    with pytest.raises(ConfigError, match=r"cannot be used.*lacks the tensor fc"):
+        start(tiny, speculative_draft_model_path=save(tmp_path, DFLASH, {}))
+
+
+@pytest.mark.parametrize(("algorithm", "least"), [("auto", 1.8), ("DDTREE", 1.6)])
+def test_the_default_model_has_bundled_drafters(algorithm, least):
+    settings = {"speculative_algorithm": algorithm, "speculative_num_draft_tokens": 16, "dtype": "auto"}
+    with start(DEFAULT, **settings) as engine:
+        result = engine.chat(user("Explain how to make a cup of tea."), max_tokens=48, temperature=0)
+    assert result.speculation.accept_length > least

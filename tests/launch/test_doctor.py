@@ -1,0 +1,34 @@
+import json
+import re
+
+from tests.support.checkpoints import DEFAULT
+
+
+def firsts(out):
+    return [float(first) for first in re.findall(r"Agreement by depth: ([\d.]+) [\d.]+", out)]
+
+
+def test_it_tells_a_wrong_numbering_from_a_fitting_drafter(draftwood, tmp_path):
+    questions = ["How is tea made?", "Add 12 and 30, step by step.", "Name three rivers.", "What is a compiler?"]
+    (tmp_path / "in").write_text(json.dumps([{"turns": [text]} for text in questions]))
+    flags = ["--model", DEFAULT, "--prompts", tmp_path / "in", "--max-tokens", 32, "--speculative-algorithm", "EAGLE3"]
+    status, out, _ = draftwood("doctor", *flags)
+    assert status == 0 and "The drafter fits" in out and firsts(out)[0] > firsts(out)[1]
+
+    ids = re.search(r"outputs of layers (\S+)", out)[1]
+    shifted = ",".join(str(int(layer) + 1) for layer in ids.split(","))
+    status, out, _ = draftwood("doctor", *flags, "--speculative-target-layer-ids", shifted)
+    assert status == 0 and f"other numbering is better: use --speculative-target-layer-ids={ids}" in out
+
+
+def test_it_says_when_a_drafter_is_poor(draftwood, distilled, prompt_file):
+    flags = ["--speculative-draft-model-path", distilled["DFLASH"], "--prompts", prompt_file, "--temperature", 0]
+    status, out, _ = draftwood("doctor", *flags, "--max-tokens", 20, "--load-format", "dummy")
+    assert status == 0 and "On 16 answers" in out and "seldom agrees" in out
+
+
+def test_it_needs_no_prompts_and_no_draft_model(draftwood, prompt_file):
+    status, out, err = draftwood("doctor")
+    assert status == 0 and "Drafter: NGRAM" in out and "kernels" in out and "Loading" not in err
+    status, out, _ = draftwood("doctor", "--prompts", prompt_file, "--num-prompts", 2)
+    assert status == 0 and out.count("Agreement by depth") == 1
