@@ -29,6 +29,7 @@ _DFLASH_EXTRAS = ("attention_sink_bias", "attention_value_scale", "causal_head",
 class DraftFormat:
     layers: LlamaArchitecture
     draft_vocab_size: int
+    may_borrow_head: bool
     target_hidden_size: int
     target_layers: int | None  # If the config says.
     taps: tuple[int, ...]
@@ -146,9 +147,11 @@ def _read_dflash(settings: Config, layers: Config, target_layers: int) -> DFlash
 def _read_common(settings: Config, layers: Config, qk_norm: bool) -> dict[str, Any]:
     defaults = {"max_position_embeddings": 1 << 30, **({"head_dim": 128} if qk_norm else {})}
     read = replace(read_llama({**defaults, **layers}), qk_norm=qk_norm)
+    size = settings.get("draft_vocab_size") or read.vocab_size
     return {
         "layers": read,
-        "draft_vocab_size": settings.get("draft_vocab_size") or read.vocab_size,
+        "draft_vocab_size": size,
+        "may_borrow_head": size == read.vocab_size or bool(settings.get("lm_head_from_target")),
         "target_hidden_size": settings.get("target_hidden_size") or read.hidden_size,
         "target_layers": settings.get("num_target_layers"),
     }

@@ -60,11 +60,12 @@ class Vocabulary:
         self._kernels, self._norm = loader.kernels, loader.norm("norm", layers.hidden_size, layers.eps)
         self.token_ids = _read_token_ids(loader, size, layers.vocab_size)
 
-        def own(name: str, rows: int) -> Tensor | None:
-            can_borrow = layers.hidden_size == target.hidden_size and not is_stored(loader, name)
-            return None if can_borrow else loader.weights.read(name, [rows, layers.hidden_size])
+        def own(name: str, rows: int, may_borrow: bool) -> Tensor | None:
+            borrows = may_borrow and layers.hidden_size == target.hidden_size and not is_stored(loader, name)
+            return None if borrows else loader.weights.read(name, [rows, layers.hidden_size])
 
-        embedding, head = own("embed_tokens.weight", layers.vocab_size), own("lm_head.weight", size)
+        embedding = own("embed_tokens.weight", layers.vocab_size, may_borrow=True)
+        head = own("lm_head.weight", size, spec.format.may_borrow_head)
         borrowed = spec.target.open_weights()
         self._embedding = loader.pack(target.read_embedding(borrowed) if embedding is None else embedding)
         if head is None and self.token_ids is not None:

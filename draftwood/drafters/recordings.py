@@ -33,13 +33,13 @@ class Recordings:
     taps: tuple[int, ...]
 
     @staticmethod
-    def open(folder: Path, model: str, taps: Sequence[int]) -> "Recordings":
-        """Creates the folder, or checks that it holds at least these taps of this model."""
+    def open(folder: Path, model: str, taps: Sequence[int], spare: Sequence[int] = ()) -> "Recordings":
+        """Creates the folder with the spare taps too, or checks that it holds at least these taps of this model."""
         if not (folder / _MANIFEST).exists():
             if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
                 raise ConfigError(f"{folder} holds something other than recordings; name a new folder.")
             folder.mkdir(parents=True, exist_ok=True)
-            (created := Recordings(folder, model, tuple(sorted(set(taps))))).note_seconds(0)
+            (created := Recordings(folder, model, tuple(sorted({*taps, *spare})))).note_seconds(0)
             return created
         try:
             manifest = json.loads((folder / _MANIFEST).read_bytes())
@@ -71,7 +71,7 @@ class Recordings:
 
     def paths(self) -> list[Path]:
         """In an order that is random, and the same each time."""
-        return sorted(self.folder.glob("*.safetensors"))
+        return sorted(self.folder.glob("[0-9a-f]" * 16 + ".safetensors"))
 
     def save(self, recording: Recording) -> None:
         path = self.path(recording.sampling.noise_seed)

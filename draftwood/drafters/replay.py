@@ -3,14 +3,15 @@
 import time
 from array import array
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Sequence
 from dataclasses import dataclass, field
+from pathlib import Path
 
 import torch
 
 from draftwood.config import pages_for
 from draftwood.drafters.base import DrafterSpec, DraftRow, Span
-from draftwood.drafters.recordings import Recording
+from draftwood.drafters.recordings import Recordings
 from draftwood.kernels.reference import Kernels
 from draftwood.messages import Budget, RequestView
 from draftwood.tree import select, walk
@@ -34,14 +35,14 @@ class Agreement:
 
 
 @torch.inference_mode()
-def replay(spec: DrafterSpec, kernels: Kernels, recordings: Iterable[Recording]) -> Agreement:
-    """As an engine with a fixed budget would run it. The recordings hold its taps."""
+def replay(spec: DrafterSpec, kernels: Kernels, recordings: Recordings, paths: Sequence[Path]) -> Agreement:
+    """As an engine with a fixed budget would run it."""
     drafter, found = spec.load(kernels), Agreement()
     budget = Budget(spec.tree_size - 1, spec.tree_size - 1, 0.0)
-    for recording in recordings:
+    drafter.allocate(max(pages_for(len(recordings.load(path, ()).tokens)) for path in paths))
+    for recording in (recordings.load(path, spec.taps) for path in paths):
         tokens, known = recording.tokens.tolist(), recording.num_prompt_tokens
         hidden = recording.hidden.to(kernels.device, kernels.activation_dtype)
-        drafter.allocate(pages_for(len(tokens)))
         request = RequestView(0, known, recording.sampling, tokens[:known], array("i", range(pages_for(len(tokens)))))
         drafter.ingest([Span(request, 0, known)], hidden[:known])
         request.tokens.append(tokens[known])
@@ -55,7 +56,8 @@ def replay(spec: DrafterSpec, kernels: Kernels, recordings: Iterable[Recording])
             found.accepted.update(range(1, run))
             found.steps, found.tokens = found.steps + 1, found.tokens + run
             span = Span(request, known - 1, known - 1 + run, tuple(tokens[known : known + run]))
-            drafter.ingest([span], hidden[span.start : span.end])
+            if spec.taps:
+                drafter.ingest([span], hidden[span.start : span.end])
             request.tokens += span.settled
         found.answers, found.seconds = found.answers + 1, found.seconds + time.perf_counter() - began
         drafter.release(request.id)

@@ -38,4 +38,4 @@ class Offline:
         return choose_drafter(config, self.target, self.device.type, self.target.architecture.max_positions)
 
     def replay(self, spec: DrafterSpec, recordings: Recordings, paths: Sequence[Path]) -> Agreement:
-        return replay(spec, self.kernels()[0], (recordings.load(path, spec.taps) for path in paths))
+        return replay(spec, self.kernels()[0], recordings, paths)

@@ -6,6 +6,7 @@ import contextlib
 import hashlib
 import json
 import logging
+import shutil
 import sys
 import time
 from collections.abc import Iterator, Mapping
@@ -23,6 +24,7 @@ from draftwood.launch.batch import read_call
 from draftwood.launch.engine import Engine
 from draftwood.launch.json_lines import Record, read_records
 from draftwood.launch.openai_format import Call
+from draftwood.launch.prompts import is_batch
 from draftwood.requests import SamplingParams
 
 logger = logging.getLogger("draftwood")
@@ -30,6 +32,7 @@ logger = logging.getLogger("draftwood")
 _LABELS = {"id", "question_id", "task_id", "category", "reference"}  # Benchmarks' keys beside a prompt.
 _IGNORED_FIELDS = {"n", "seed", "max_completion_tokens", "logprobs", "top_logprobs"}
 _SAVING_SECONDS = 120.0
+_SPARE_BYTES = 1 << 30
 _WARNINGS = 5
 
 
@@ -64,15 +67,18 @@ class Prompts:
                 if warn and skipped <= _WARNINGS:
                     logger.warning(f"Skipping line {record.number} of {self.path}: {error}")
                 continue
-            text = "".join(str(message.get("content")) for message in call.prompt) if call.chat else call.prompt
-            if self.max_chars and isinstance(text, str) and len(text) >= self.max_chars:
-                continue
             fields = {name: value for name, value in call.fields.items() if name not in _IGNORED_FIELDS}
             fields["max_tokens"] = self.max_tokens
-            digest = hashlib.sha256(json.dumps([call.prompt, fields], sort_keys=True).encode()).digest()
-            yield record.number, replace(call, fields=fields | {"seed": int.from_bytes(digest[:7]) + 1})
-            if (count := count + 1) == self.limit:
-                return
+            for prompt in call.prompt if is_batch(call.prompt) else [call.prompt]:
+                text = "".join(str(message.get("content")) for message in prompt) if call.chat else prompt
+                if self.max_chars and isinstance(text, str) and len(text) >= self.max_chars:
+                    continue
+                seed = int.from_bytes(
+                    hashlib.sha256(json.dumps([prompt, fields], sort_keys=True).encode()).digest()[:7]
+                )
+                yield record.number, replace(call, prompt=prompt, fields=fields | {"seed": seed + 1})
+                if (count := count + 1) == self.limit:
+                    return
 
 
 class _ListeningEngine(Engine):
@@ -92,7 +98,10 @@ def record(
             if not recordings.path(choice_seed(call.fields["seed"], 0)).exists():
                 yield number, call
 
-    if (seconds is None or recordings.seconds < seconds) and (total := sum(1 for _ in missing(warn=False))):
+    total = sum(1 for _ in missing(warn=False))
+    if total and seconds is not None and recordings.seconds >= seconds:
+        logger.warning(f"{recordings.folder} has had its time, so {total} prompts stay unanswered.")
+    elif total:
         listener = ListenerSpec(taps=recordings.taps, recordings=recordings, hidden_size=hidden_size)
         with _ListeningEngine(listener, settings) as engine:
             asyncio.run(_answer(engine, missing(warn=True), total, recordings, seconds))
@@ -109,9 +118,11 @@ async def _answer(
     async def work() -> None:
         nonlocal tokens
         for number, call in calls:
+            if _is_full(recordings):
+                return
             try:
                 found = await (engine.achat if call.chat else engine.agenerate)(call.prompt, **call.fields)
-                tokens += sum(result.completion_tokens for result in (found if isinstance(found, list) else [found]))
+                tokens += found.completion_tokens
             except RequestError as error:
                 logger.warning(f"Skipping line {number}: {error}")
             _require_listener(engine)
@@ -124,6 +135,12 @@ async def _answer(
         async with asyncio.timeout(None if seconds is None else seconds - recordings.seconds):
             await asyncio.gather(*(work() for _ in range(engine.config.max_running_requests)))
     recordings.note_seconds(time.monotonic() - began)
+    if _is_full(recordings):
+        logger.warning(f"Recording has ended, since the disk under {recordings.folder} is nearly full.")
+
+
+def _is_full(recordings: Recordings) -> bool:
+    return shutil.disk_usage(recordings.folder).free < _SPARE_BYTES
 
 
 def _await_listener(engine: Engine, recordings: Recordings) -> None:

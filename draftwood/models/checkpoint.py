@@ -46,6 +46,12 @@ class Checkpoint:
                 "--revision and the network; for a gated model run `hf auth login`."
             ) from None
 
+    def identity(self) -> str:
+        """Its name, and what changes when its weights do."""
+        if self.commit:
+            return f"{self.name}@{self.commit[:12]}"
+        return f"{self.name}@{max(int(file.stat().st_mtime) for file in self.weight_files())}"
+
     def path(self, file: str) -> Path:
         """Where a file lies, after downloading it if need be."""
         if file not in self.files:

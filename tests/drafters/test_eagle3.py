@@ -99,6 +99,7 @@ def test_the_tree_is_the_best_of_all_that_the_published_search_scores(tiny, tmp_
     ("change", "message"),
     [
         ({"midlayer.hidden_norm.weight": None}, "lacks the tensor"),
+        ({"lm_head.weight": None}, "lacks the tensor lm_head"),
         ({"d2t": None}, "lacks the tensor d2t"),
         ({"markov_w1.weight": torch.ones(2)}, "does not use, such as markov_w1"),
         ({"fc.weight": torch.ones(56, 112)}, "fc.weight has shape"),

@@ -43,7 +43,10 @@ def test_two_ranks_give_the_seeded_output_of_plain_decoding(ray_cluster, tiny_ch
 @pytest.mark.parametrize("algorithm", ALGORITHMS)
 @pytest.mark.parametrize("temperature", [0, 0.8])
 def test_acceptance_survives_chunks_prefix_hits_and_preemption(tiny_chat, distilled, algorithm, temperature):
-    fields, prompts = FREE | {"temperature": temperature, "max_tokens": 70, "top_k": 20}, random_prompts([49, 49, 64, 49])
+    fields, prompts = (
+        FREE | {"temperature": temperature, "max_tokens": 70, "top_k": 20},
+        random_prompts([49, 49, 64, 49]),
+    )
     prompts[1][:32] = prompts[0][:32]  # They part just after a page.
     with drafting(tiny_chat, distilled, algorithm, disable_radix_cache=True) as engine:
         cold = [engine.generate(prompt, **fields) for prompt in prompts]

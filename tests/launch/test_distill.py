@@ -1,4 +1,6 @@
 import json
+import os
+import shutil
 from pathlib import Path
 
 import pytest
@@ -11,6 +13,7 @@ from draftwood.drafters.training import trainer
 from draftwood.drafters.training.data import Batches, split
 from draftwood.drafters.training.recipe import Recipe
 from draftwood.launch.offline import Offline
+from draftwood.models.checkpoint import Checkpoint
 from tests.support.checkpoints import oracle
 from tests.support.drafting import load_drafter, propose, rounds
 from tests.support.engines import start, step_clock
@@ -23,8 +26,8 @@ def read(folder, name):
     return json.loads((Path(folder) / name).read_text())
 
 
-def recorded(distilled, model):
-    return Recordings.open(Path(distilled["EAGLE3"]).parent / "recordings", model, ())
+def recorded(folder, model):
+    return Recordings.open(Path(folder) / "recordings", Checkpoint.locate(model).identity(), ())
 
 
 def published(folder, model):
@@ -42,7 +45,12 @@ def published(folder, model):
 def test_recordings_hold_transformers_hidden_states_even_after_a_prefix_hit(draftwood, tiny_chat, tmp_path):
     system = {"role": "system", "content": "Be brief. " * 5}
     lines = [{"custom_id": text, "body": {"messages": [system, {"role": "user", "content": text}]}} for text in "abc"]
-    lines += [{"prompt": "Once upon", "regex": "[a-z]{9}"}, {"prompt": "x" * 300}, {"nothing": 1}]
+    lines += [
+        {"prompt": "Once upon", "regex": "[a-z]{9}"},
+        {"prompt": "x" * 300},
+        {"nothing": 1},
+        {"prompt": ["d" * 30, "e" * 30]},
+    ]
     (tmp_path / "in").write_text("\n".join(map(json.dumps, lines)))
     flags = ["--prompts", tmp_path / "in", "--output", tmp_path / "out", "--dtype", "float32", *QUICK]
     status, _, err = draftwood(
@@ -50,9 +58,9 @@ def test_recordings_hold_transformers_hidden_states_even_after_a_prefix_hit(draf
     )
     assert status == 0 and "line 5: The prompt has 300" in err and "Skipping line 6" in err
 
-    recordings = Recordings.open(tmp_path / "out/recordings", tiny_chat, ())
+    recordings = recorded(tmp_path / "out", tiny_chat)
     found = [recordings.load(path, recordings.taps[:-1]) for path in recordings.paths()]
-    assert len(found) == 4 and min(len(each.tokens) for each in found) == 18
+    assert len(found) == 6 and min(len(each.tokens) for each in found) == 18
     for each in found:
         states = oracle(tiny_chat)(each.tokens[None, :-1], output_hidden_states=True).hidden_states
         expected = torch.stack([states[tap][0] for tap in recordings.taps[:-1]], dim=1)
@@ -71,7 +79,7 @@ def test_specforge_loads_what_is_written(tiny_chat, distilled):
 @pytest.mark.parametrize("algorithm", ["EAGLE3", "DFLASH"])
 def test_what_trains_is_what_the_oracle_runs(tiny_chat, distilled, algorithm, monkeypatch):
     """Every row of logits in a loss equals one of the oracle's, which reads the published weights."""
-    folder, recordings = Path(distilled[algorithm]), recorded(distilled, tiny_chat)
+    folder, recordings = Path(distilled[algorithm]), recorded(Path(distilled[algorithm]).parent, tiny_chat)
     recipe = Recipe(**(stored := read(folder, "report.json")["recipe"]) | {"taps": tuple(stored["taps"])})
     target, paths = Offline(EngineConfig(model=tiny_chat)).target, recordings.paths()
     student = trainer.Trainer(recipe, target, recordings, paths, torch.device("cpu"), folder / "training.pt").student
@@ -98,7 +106,7 @@ def test_what_trains_is_what_the_oracle_runs(tiny_chat, distilled, algorithm, mo
 
 @pytest.mark.parametrize(("algorithm", "serves"), [("EAGLE3", "EAGLE3"), ("DFLASH", "DDTREE"), ("DFLASH", "DFLASH")])
 def test_the_report_is_what_an_engine_achieves(tiny_chat, distilled, algorithm, serves):
-    recordings = recorded(distilled, tiny_chat)
+    recordings = recorded(Path(distilled[algorithm]).parent, tiny_chat)
     held_out = [recordings.load(path, ()) for path in split(recordings)[1]]
     settings = {"speculative_algorithm": serves, "speculative_num_draft_tokens": 16}
     steps = tokens = 0
@@ -111,7 +119,7 @@ def test_the_report_is_what_an_engine_achieves(tiny_chat, distilled, algorithm, 
             assert result.token_ids == answer.tolist()
             steps, tokens = steps + result.speculation.steps, tokens + result.speculation.emitted
     reported = read(distilled[algorithm], "report.json")["held_out"][serves]
-    assert reported["answers"] == len(held_out) == 4
+    assert reported["answers"] == len(held_out) > 1
     assert reported["accept_length"] == pytest.approx(tokens / steps, rel=0.05) and tokens / steps > 1.1
 
 
@@ -142,11 +150,21 @@ def test_an_interrupted_run_goes_on_where_it_stopped(draftwood, prompt_file, tmp
     assert "lm_head.weight" not in load_file(tmp_path / "out/model.safetensors")
 
 
+def test_changed_weights_are_not_mistaken_for_the_recorded_ones(draftwood, tiny_chat, prompt_file, tmp_path):
+    model = shutil.copytree(tiny_chat, tmp_path / "model")
+    flags = ["--algorithm", "EAGLE3", "--model", model, "--prompts", prompt_file, "--max-prompt-chars", 9, *QUICK]
+    assert draftwood("distill", *flags, "--output", tmp_path / "a")[0] == 0
+    os.utime(next(model.glob("*.safetensors")), (4e9, 4e9))
+    for more in ["--output", tmp_path / "a"], ["--output", tmp_path / "b", "--recordings", tmp_path / "a/recordings"]:
+        status, _, err = draftwood("distill", *flags, *more)
+        assert status == 2 and f"{model}@" in err
+
+
 def test_recording_ends_with_its_time(draftwood, tiny_chat, tmp_path):
     (tmp_path / "in").write_text("\n".join(json.dumps({"prompt": str(number)}) for number in range(20_000)))
     flags = ["--prompts", tmp_path / "in", "--output", tmp_path / "out", "--max-running-requests", 4]
     assert draftwood("distill", "--algorithm", "EAGLE3", *flags, "--record-minutes", 0.03, "--minutes", 0.031)[0] == 0
-    assert 2 <= len(Recordings.open(tmp_path / "out/recordings", tiny_chat, ()).paths()) < 20_000
+    assert 2 <= len(recorded(tmp_path / "out", tiny_chat).paths()) < 20_000
 
 
 @pytest.mark.parametrize(

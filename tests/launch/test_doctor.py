@@ -32,3 +32,10 @@ def test_it_needs_no_prompts_and_no_draft_model(draftwood, prompt_file):
     assert status == 0 and "Drafter: NGRAM" in out and "kernels" in out and "Loading" not in err
     status, out, _ = draftwood("doctor", "--prompts", prompt_file, "--num-prompts", 2)
     assert status == 0 and out.count("Agreement by depth") == 1
+
+
+def test_a_model_agrees_with_itself(draftwood, tiny_chat, tmp_path):
+    (tmp_path / "in").write_text(json.dumps([{"turns": ["The same beginning, " * 2 + end]} for end in "abc"]))
+    flags = ["--speculative-draft-model-path", tiny_chat, "--prompts", tmp_path / "in", "--temperature", 0.8]
+    status, out, _ = draftwood("doctor", *flags, "--max-tokens", 40, "--dtype", "float32")
+    assert status == 0 and "by depth: 1.00 1.00 1.00 1.00 1.00\n" in out

@@ -31,10 +31,10 @@ class Pack:
 
 
 def split(recordings: Recordings) -> tuple[list[Path], list[Path]]:
-    """For training, and held out."""
+    """For training, and held out. A name decides, so that more recordings move none from one to the other."""
     paths = recordings.paths()
-    count = min(max(len(paths) // _HELD_OUT_SHARE, 1), _MOST_HELD_OUT)
-    return paths[count:], paths[:count]
+    count = max(sum(int(path.stem, 16) < 2**64 // _HELD_OUT_SHARE for path in paths), 1)
+    return paths[count:], paths[: min(count, _MOST_HELD_OUT)]
 
 
 def frequent_tokens(recordings: Recordings, paths: Sequence[Path], vocab_size: int, count: int) -> Tensor:
@@ -70,12 +70,20 @@ class Batches:
         while True:
             epoch, done = divmod(self.drawn, len(self._paths))
             for path in random.Random(f"{self._seed} {epoch}").sample(self._paths, len(self._paths))[done:]:
-                texts.append(text := self._recordings.load(path, self._taps))
+                texts.append(text := self._excerpt(self._recordings.load(path, self._taps)))
                 self.drawn, count = self.drawn + 1, count + len(text.hidden) - text.num_prompt_tokens
                 positions = sum(len(text.hidden) for text in texts)
                 if count >= self._answer_tokens or positions >= _MOST_POSITIONS * self._answer_tokens:
                     yield _pack(texts, device)
                     texts, count = [], 0
+
+    def _excerpt(self, text: Recording) -> Recording:
+        """Of an answer that is longer than a batch, a random stretch. What comes before it is only context."""
+        start = random.Random(self.drawn).randint(
+            text.num_prompt_tokens, max(text.num_prompt_tokens, len(text.hidden) - self._answer_tokens)
+        )
+        end = start + self._answer_tokens
+        return Recording(text.tokens[: end + 1], text.hidden[:end], start, text.sampling)
 
 
 def _pack(texts: Sequence[Recording], device: torch.device) -> Pack:

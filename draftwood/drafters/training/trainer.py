@@ -1,5 +1,6 @@
 """The training loop. Its schedule runs on the clock, so that it ends well whatever the machine's speed."""
 
+import io
 import json
 import time
 from collections.abc import Iterator, Sequence
@@ -116,7 +117,8 @@ class Trainer:
         partial = folder / "model.partial"
         save_file({name: tensor.cpu().contiguous() for name, tensor in tensors.items()}, partial, {"format": "pt"})
         partial.replace(folder / "model.safetensors")
-        (folder / "config.json").write_text(json.dumps(student.config(), indent=2) + "\n")
+        config = student.config() | ({"lm_head_from_target": True} if compact else {})
+        (folder / "config.json").write_text(json.dumps(config, indent=2) + "\n")
 
     def _save(self) -> None:
         state = {
@@ -129,6 +131,6 @@ class Trainer:
             "student": self.student.state_dict(),
             "optimizer": self._optimizer.state_dict(),
         }
-        with (partial := self._state_path.with_suffix(".partial")).open("wb") as file:
-            torch.save(state, file)
+        torch.save(state, content := io.BytesIO())  # So that a full disk is an OSError.
+        (partial := self._state_path.with_suffix(".partial")).write_bytes(content.getbuffer())
         partial.replace(self._state_path)

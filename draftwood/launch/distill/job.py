@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from safetensors import SafetensorError
 from tqdm import tqdm
 
 from draftwood.config import EngineConfig
@@ -40,13 +41,17 @@ def distill(arguments: argparse.Namespace, choices: Mapping[str, Any]) -> None:
     prompts = Prompts.from_flags(arguments)
     offline = Offline(config)
     recipe, target = _recipe(arguments.algorithm, choices, offline), offline.target
+    model, arch = target.checkpoint.identity(), target.architecture
     try:
-        if not read_state(output / _STATE, recipe, target.checkpoint.name) and (output / "config.json").exists():
+        if not read_state(output / _STATE, recipe, model) and (output / "config.json").exists():
             raise ConfigError(f"{output} already holds a model; choose another --output.")
         output.mkdir(parents=True, exist_ok=True)
         folder = (arguments.recordings or output / "recordings").expanduser().resolve()
-        recordings = Recordings.open(folder, target.checkpoint.name, (*recipe.taps, target.architecture.num_layers))
-        record(prompts, recordings, target.architecture.hidden_size, settings, 60 * recording_minutes)
+        both = [tap for kind in ("EAGLE3", "DFLASH") for tap in Recipe.default(kind, arch, on_gpu=False).taps]
+        recordings = Recordings.open(folder, model, (*recipe.taps, arch.num_layers), () if config.taps else both)
+        record(prompts, recordings, arch.hidden_size, settings, 60 * recording_minutes)
+        if arguments.record_minutes is None:  # Training gets what a short file leaves over.
+            recording_minutes = min(recording_minutes, recordings.seconds / 60)
         training, held_out = split(recordings)
         if not training:
             raise ConfigError("One answer is too few to train on and to score; give more prompts, or more time.")
@@ -55,10 +60,10 @@ def distill(arguments: argparse.Namespace, choices: Mapping[str, Any]) -> None:
         trainer = Trainer(recipe, target, recordings, training, offline.device, output / _STATE)
         _train(trainer, 60 * (arguments.minutes - recording_minutes))
         trainer.publish(output, compact=arguments.compact)
-        report: dict[str, Any] = {"model": config.model, "recipe": asdict(recipe), "training": asdict(trainer.progress)}
+        report: dict[str, Any] = {"model": model, "recipe": asdict(recipe), "training": asdict(trainer.progress)}
         report |= {"answers": len(training), "held_out": _score(output, recipe, offline, recordings, held_out)}
         (output / _REPORT).write_text(json.dumps(report, indent=2) + "\n")
-    except OSError as error:
+    except (OSError, SafetensorError) as error:
         raise EngineError(f"Cannot write the results ({error}). Once that is mended, a rerun goes on.") from None
     print(f"Use it with --speculative-draft-model-path {arguments.output}", file=sys.stderr)
 

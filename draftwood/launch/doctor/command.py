@@ -23,6 +23,8 @@ def run(arguments: argparse.Namespace) -> int:
     prompts = Prompts.from_flags(arguments, arguments.num_prompts) if arguments.prompts else None
     offline = Offline(EngineConfig(**settings))
     drafter, (kernels, warning) = offline.drafter(), offline.kernels()
+    if drafter:
+        drafter.load(kernels)  # Which checks every tensor.
     versions = ", ".join(f"{name} {metadata.version(name)}" for name in ("torch", "transformers"))
     print(f"Draftwood {__version__} on Python {platform.python_version()}, {versions}")
     print(f"Device: {offline.device}, with the {kernels.name} kernels. {warning or ''}".rstrip())
