@@ -1,14 +1,13 @@
 """A folder of the target's answers with their hidden states, a file for each."""
 
 import json
-import os
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass
 from pathlib import Path
 
 import torch
 from safetensors import SafetensorError, safe_open
-from safetensors.torch import save_file
+from safetensors.torch import save
 from torch import Tensor
 
 from draftwood.errors import ConfigError
@@ -16,6 +15,12 @@ from draftwood.messages import Sampling
 
 _FORMAT = 1
 _MANIFEST = "recordings.json"
+
+
+def write_whole(path: Path, content: bytes) -> None:
+    """Or not at all. The libraries' own writers would make the file private, and hide a full disk in their errors."""
+    (partial := path.with_suffix(".partial")).write_bytes(content)
+    partial.replace(path)
 
 
 @dataclass(frozen=True, slots=True)
@@ -63,8 +68,7 @@ class Recordings:
 
     def note_seconds(self, seconds: float) -> None:
         manifest = {"format": _FORMAT, "model": self.model, "taps": self.taps, "seconds": seconds}
-        (partial := self.folder / f"{_MANIFEST}.partial").write_text(json.dumps(manifest) + "\n")
-        partial.replace(self.folder / _MANIFEST)
+        write_whole(self.folder / _MANIFEST, json.dumps(manifest).encode())
 
     def path(self, noise_seed: int) -> Path:
         return self.folder / f"{noise_seed:016x}.safetensors"
@@ -77,8 +81,7 @@ class Recordings:
         path = self.path(recording.sampling.noise_seed)
         facts = {"prompt": str(recording.num_prompt_tokens), "sampling": json.dumps(asdict(recording.sampling))}
         taps = {str(tap): part.contiguous() for tap, part in zip(self.taps, recording.hidden.unbind(1), strict=True)}
-        save_file({"tokens": recording.tokens, **taps}, partial := path.with_suffix(".partial"), facts)
-        os.replace(partial, path)
+        write_whole(path, save({"tokens": recording.tokens, **taps}, facts))
 
     def load(self, path: Path, taps: Sequence[int]) -> Recording:
         try:

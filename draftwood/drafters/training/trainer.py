@@ -8,9 +8,9 @@ from dataclasses import asdict, dataclass
 from pathlib import Path
 
 import torch
-from safetensors.torch import save_file
+from safetensors.torch import save
 
-from draftwood.drafters.recordings import Recordings
+from draftwood.drafters.recordings import Recordings, write_whole
 from draftwood.drafters.training.data import Batches, frequent_tokens, tap_scales
 from draftwood.drafters.training.dflash import DFlashStudent
 from draftwood.drafters.training.eagle3 import Eagle3Student
@@ -114,9 +114,8 @@ class Trainer:
         tensors = student.tensors()
         if "d2t" in tensors and not compact:
             tensors["lm_head.weight"] = student.head.to(torch.bfloat16)
-        partial = folder / "model.partial"
-        save_file({name: tensor.cpu().contiguous() for name, tensor in tensors.items()}, partial, {"format": "pt"})
-        partial.replace(folder / "model.safetensors")
+        content = save({name: tensor.cpu().contiguous() for name, tensor in tensors.items()}, {"format": "pt"})
+        write_whole(folder / "model.safetensors", content)
         config = student.config() | ({"lm_head_from_target": True} if compact else {})
         (folder / "config.json").write_text(json.dumps(config, indent=2) + "\n")
 
@@ -131,6 +130,5 @@ class Trainer:
             "student": self.student.state_dict(),
             "optimizer": self._optimizer.state_dict(),
         }
-        torch.save(state, content := io.BytesIO())  # So that a full disk is an OSError.
-        (partial := self._state_path.with_suffix(".partial")).write_bytes(content.getbuffer())
-        partial.replace(self._state_path)
+        torch.save(state, content := io.BytesIO())
+        write_whole(self._state_path, content.getvalue())

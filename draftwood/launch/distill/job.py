@@ -10,7 +10,6 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from safetensors import SafetensorError
 from tqdm import tqdm
 
 from draftwood.config import EngineConfig
@@ -63,7 +62,7 @@ def distill(arguments: argparse.Namespace, choices: Mapping[str, Any]) -> None:
         report: dict[str, Any] = {"model": model, "recipe": asdict(recipe), "training": asdict(trainer.progress)}
         report |= {"answers": len(training), "held_out": _score(output, recipe, offline, recordings, held_out)}
         (output / _REPORT).write_text(json.dumps(report, indent=2) + "\n")
-    except (OSError, SafetensorError) as error:
+    except OSError as error:
         raise EngineError(f"Cannot write the results ({error}). Once that is mended, a rerun goes on.") from None
     print(f"Use it with --speculative-draft-model-path {arguments.output}", file=sys.stderr)
 
