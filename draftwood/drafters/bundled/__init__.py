@@ -8,7 +8,7 @@ from draftwood.models.registry import ModelSpec
 
 _ROOT = Path(__file__).parent
 _TARGET, _DIMENSIONS = "smollm2-360m-instruct", (49152, 960, 32)
-_FOLDERS = {"auto": "eagle3", "EAGLE3": "eagle3", "DFLASH": "dflash", "DDTREE": "dflash"}
+_FOLDERS = {"auto": "dflash", "EAGLE3": "eagle3", "DFLASH": "dflash", "DDTREE": "dflash"}
 
 
 @dataclass(frozen=True)
