@@ -59,4 +59,5 @@ def test_an_installed_copy_generates(origin, tiny_chat, tmp_path):
     flags = ["--model", tiny_chat, "--max-tokens", 20, "--seed", 3, "--device", "cpu"]
     done = run(venv / "bin/draftwood", "generate", "Hi", *flags, **elsewhere)
     assert done.stdout.strip() and "accept length" in done.stderr
+    assert len(list(packages.glob("draftwood/drafters/bundled/*/model.safetensors"))) == 2
     assert bool(list((tmp_path / "cache").glob("draftwood/*.so"))) == bool(library.supported_targets())

@@ -13,12 +13,14 @@ def test_it_tells_a_wrong_numbering_from_a_fitting_drafter(draftwood, tmp_path):
     (tmp_path / "in").write_text(json.dumps([{"turns": [text]} for text in questions]))
     flags = ["--model", DEFAULT, "--prompts", tmp_path / "in", "--max-tokens", 32, "--speculative-algorithm", "EAGLE3"]
     status, out, _ = draftwood("doctor", *flags)
-    assert status == 0 and "The drafter fits" in out and firsts(out)[0] > firsts(out)[1]
+    assert status == 0 and "The drafter fits" in out
+    right = firsts(out)[0]
 
     ids = re.search(r"outputs of layers (\S+)", out)[1]
     shifted = ",".join(str(int(layer) + 1) for layer in ids.split(","))
     status, out, _ = draftwood("doctor", *flags, "--speculative-target-layer-ids", shifted)
     assert status == 0 and f"other numbering is better: use --speculative-target-layer-ids={ids}" in out
+    assert 2 * firsts(out)[0] < firsts(out)[1] == right
 
 
 def test_it_says_when_a_drafter_is_poor(draftwood, distilled, prompt_file):
