@@ -1,14 +1,16 @@
 """Draftwood serves a large language model on Ray, and settles several tokens a pass by verifying trees of drafts."""
 
+import importlib
 from typing import TYPE_CHECKING, Any
 
 from draftwood.config import EngineConfig
 from draftwood.drafters.ddtree import DDTree, build_ddtree_tree_from_topk
 from draftwood.errors import ConfigError, DraftwoodError, EngineError, QueueFullError, RequestError
-from draftwood.requests import Choice, Delta, Logprob, Result, Speculation
+from draftwood.requests import Choice, Delta, Logprob, Result, Speculation, ToolCall
 
 if TYPE_CHECKING:
     from draftwood.launch.engine import Engine
+    from draftwood.launch.handle import Handle, connect
 
 __version__ = "0.1.0"
 __all__ = [
@@ -20,19 +22,21 @@ __all__ = [
     "Engine",
     "EngineConfig",
     "EngineError",
+    "Handle",
     "Logprob",
     "QueueFullError",
     "RequestError",
     "Result",
     "Speculation",
+    "ToolCall",
     "build_ddtree_tree_from_topk",
+    "connect",
 ]
+_LAZY = {"Engine": "engine", "Handle": "handle", "connect": "handle"}
 
 
 def __getattr__(name: str) -> Any:
     """`Engine` brings in torch, which `--help` and the light types should not wait for."""
-    if name == "Engine":
-        from draftwood.launch.engine import Engine
-
-        return Engine
+    if name in _LAZY:
+        return getattr(importlib.import_module(f"draftwood.launch.{_LAZY[name]}"), name)
     raise AttributeError(f"module 'draftwood' has no attribute {name!r}")

@@ -1,15 +1,19 @@
 """Engine settings. Each field of `EngineConfig` is a command-line flag and a keyword of `Engine`."""
 
+import contextlib
 import difflib
 import os
 import re
 import typing
-from dataclasses import Field, dataclass, field, fields
+from dataclasses import Field, dataclass, field, fields, replace
 from typing import Any
 
 from draftwood.errors import ConfigError
 
 PAGE_SIZE = 16  # Tokens in a cache page: the smallest that flash-attention accepts, and one AVX-512 vector.
+
+_TRUTHS = dict.fromkeys(["true", "yes", "on", "1"], True) | dict.fromkeys(["false", "no", "off", "0"], False)
+_SYNONYMS = {"half": "float16", "fp16": "float16", "bf16": "bfloat16", "float": "float32", "fp32": "float32"}
 
 
 def _setting(default: Any, text: str, *, aliases: tuple[str, ...] = (), choices: tuple[str, ...] = ()) -> Any:
@@ -29,8 +33,8 @@ def value_type(setting: Field[Any]) -> Any:
     return (typing.get_args(setting.type) or (setting.type,))[0]
 
 
-def did_you_mean(name: str, known: typing.Iterable[str]) -> str:
-    close = difflib.get_close_matches(name, list(known), n=1)
+def did_you_mean(name: str, known: typing.Iterable[str], cutoff: float = 0.6) -> str:
+    close = difflib.get_close_matches(name, list(known), n=1, cutoff=cutoff)
     return f" Did you mean {close[0]!r}?" if close else ""
 
 
@@ -57,7 +61,7 @@ class EngineConfig:
     cpu_threads: int | None = _setting(None, "Cores that the ranks divide and the drafter borrows. Default: all.")
     executor: str = _setting("ray", "`local` is one process, one rank and no Ray.", choices=("ray", "local"))
     ray_address: str | None = _setting(None, "Cluster to join. Default: RAY_ADDRESS, else a private one.")
-    name: str | None = _setting(None, "Name of the controller actor, in the Ray namespace `draftwood`.")
+    name: str | None = _setting(None, "By which --connect and `draftwood.connect` find the engine.")
 
     speculative_algorithm: str = _setting(
         "auto",
@@ -89,6 +93,11 @@ class EngineConfig:
         "How thinking is told from the answer. `auto` is `qwen3` for a tokenizer with <think> and </think>.",
         choices=("auto", "none", "qwen3", "deepseek-r1", "kimi_k2"),
     )
+    tool_call_parser: str = _setting(
+        "auto",
+        "How the model writes tool calls. `auto` is the chat template's way, else `hermes`, as `qwen` is too.",
+        choices=("auto", "hermes", "qwen", "qwen25", "qwen3_coder", "kimi_k2"),
+    )
 
     context_length: int | None = _setting(None, "Most tokens in a prompt plus its answer. Default: the model's.")
     max_total_tokens: int | None = _setting(None, "Size of the cache in tokens. Default: from free memory.")
@@ -98,6 +107,9 @@ class EngineConfig:
     chunked_prefill_size: int | None = _setting(None, "Most prompt tokens in a step. Default: 256 (CPU), 4096 (GPU).")
     disable_radix_cache: bool = _setting(False, "Never reuse a prefix.")
     watchdog_timeout: float = _setting(300.0, "Seconds after which a step counts as hung.")
+    api_key: str | None = field(
+        default=None, repr=False, metadata=_setting(None, "The key that HTTP clients must send.").metadata
+    )
     log_level: str = _setting("info", "Least severe message shown.", choices=("debug", "info", "warning", "error"))
 
     def __post_init__(self) -> None:
@@ -117,18 +129,40 @@ class EngineConfig:
             return None
         return tuple(int(layer) + 1 for layer in re.findall(r"-?\d+", ids))
 
+    def without_secrets(self) -> "EngineConfig":
+        return replace(self, api_key=None)
+
     @staticmethod
     def from_keywords(settings: dict[str, Any]) -> "EngineConfig":
-        """Like the constructor, but it takes each setting's aliases and explains an unknown one."""
-        names = {name: f.name for f in fields(EngineConfig) for name in (f.name, *f.metadata["aliases"])}
+        """Like the constructor, but it takes each setting's other spellings and explains an unknown one."""
         values: dict[str, Any] = {}
-        for name, value in settings.items():
-            if name not in names:
-                raise ConfigError(f"There is no setting {name!r}.{did_you_mean(name, names)}")
-            if names[name] in values:
-                raise ConfigError(f"{names[name]} is set twice, the second time as {name!r}; keep one.")
-            values[names[name]] = value
+        for key, value in settings.items():
+            if (name := find_setting(key).name) in values:
+                raise ConfigError(f"{name} is set twice, the second time as {key!r}; keep one.")
+            values[name] = value
         return EngineConfig(**values)
+
+
+def find_setting(key: str) -> Field[Any]:
+    """By its name or an alias, also spelt as a flag."""
+    settings = {name: f for f in fields(EngineConfig) for name in (f.name, *f.metadata["aliases"])}
+    if (name := key.strip().lstrip("-").replace("-", "_").lower()) not in settings:
+        raise ConfigError(f"There is no setting {key!r}.{did_you_mean(name, settings)}")
+    return settings[name]
+
+
+def parse_setting(setting: Field[Any], value: Any) -> Any:
+    """A value that may be given as text, in the setting's type if it spells one."""
+    kind = value_type(setting)
+    if kind is str and type(value) in (int, float):
+        return str(value)
+    if isinstance(value, str) and kind is bool:
+        return _TRUTHS.get(value.strip().lower(), value)
+    if isinstance(value, str | float) and kind is not str:
+        with contextlib.suppress(ValueError):
+            number = float(value)
+            return int(number) if kind is int and number.is_integer() else number
+    return value
 
 
 def _checked(setting: Field[Any], value: Any) -> Any:
@@ -143,8 +177,11 @@ def _checked(setting: Field[Any], value: Any) -> Any:
             raise ConfigError(f"{name} is {value!r}; give layer numbers, as in 1,15,28.")
     if type(value) is not kind and not (kind is float and type(value) is int):
         raise ConfigError(f"{name} takes a value of type {kind.__name__}, not {value!r}.")
+    if value == "":
+        raise ConfigError(f"{name} is empty; give a value, or leave it out.")
     if choices := setting.metadata["choices"]:
         spellings = {choice.lower(): choice for choice in choices}
+        spellings |= {other: choice for other, choice in _SYNONYMS.items() if choice in choices}
         if value.lower() not in spellings:
             raise ConfigError(f"{name} {value} is not supported; choose one of {', '.join(choices)}.")
         return spellings[value.lower()]

@@ -2,10 +2,10 @@
 
 import json
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
-from draftwood.errors import RequestError
+from draftwood.errors import RequestError, blaming
 
 MAX_CONSTRAINT_BYTES = 1 << 20
 MAX_NESTING = 128
@@ -29,20 +29,27 @@ _ANY_OBJECT = {"type": "object"}
 class Constraint:
     """Equal constraints share one compiled grammar. A schema or a list of choices is held as JSON."""
 
-    kind: str  # "json_schema", "regex", "ebnf" or "choices"
+    kind: str  # "json_schema", "regex", "ebnf", "choices" or "tools"
     text: str
+    origin: str = field(default="", compare=False)  # The request's field that it came from.
 
 
 def read_constraint(fields: Mapping[str, Any]) -> Constraint | None:
     """Checks its form and size. What it says is checked where it is compiled."""
     found = [(name, kind, fields[name]) for name, kind in _KINDS.items() if fields.get(name) is not None]
     if (response_format := fields.get("response_format")) is not None:
-        found += _response_format(response_format)
+        with blaming("response_format"):
+            found += _response_format(response_format)
     if (structured_outputs := fields.get("structured_outputs")) is not None:
-        found += _structured_outputs(structured_outputs)
-    if len(found) > 1:
-        raise RequestError(f"A request takes one constraint, and this has {' and '.join(name for name, *_ in found)}.")
-    return _constraint(*found[0]) if found else None
+        with blaming("structured_outputs"):
+            found += _structured_outputs(structured_outputs)
+    if not found:
+        return None
+    with blaming(found[-1][0]):
+        if len(found) > 1:
+            names = " and ".join(name for name, *_ in found)
+            raise RequestError(f"A request takes one constraint, and this has {names}.")
+        return _constraint(*found[0])
 
 
 def _response_format(value: Any) -> list[tuple[str, str, Any]]:
@@ -81,23 +88,27 @@ def _structured_outputs(value: Any) -> list[tuple[str, str, Any]]:
 
 def _constraint(name: str, kind: str, value: Any) -> Constraint:
     if kind == "json_schema":
-        value = _schema_text(name, value)
+        value = schema_text(name, value)
     elif kind == "choices":
         if not (isinstance(value, list | tuple) and value and all(isinstance(choice, str) for choice in value)):
             raise RequestError(f"{name} must be a list of one or more strings.")
         value = json.dumps(value, ensure_ascii=False)
     elif not (isinstance(value, str) and value):
         raise RequestError(f"{name} must be a string that is not empty.")
+    return bounded(name, kind, value)
+
+
+def bounded(name: str, kind: str, text: str) -> Constraint:
     try:
-        size = len(value.encode())
+        size = len(text.encode())
     except UnicodeEncodeError as error:
         raise RequestError(f"{name} is not valid Unicode ({error.reason}); check its encoding.") from None
     if size > MAX_CONSTRAINT_BYTES:
         raise RequestError(f"{name} is too large: {size:,} bytes, and the limit is {MAX_CONSTRAINT_BYTES:,}.")
-    return Constraint(kind, value)
+    return Constraint(kind, text, name)
 
 
-def _schema_text(name: str, schema: Any) -> str:
+def schema_text(name: str, schema: Any) -> str:
     """Key order stays: it is the order in which an answer gives its properties."""
     too_deep = RequestError(f"{name} is nested too deeply; the limit is {MAX_NESTING} levels of JSON.")
     try:
@@ -112,10 +123,15 @@ def _schema_text(name: str, schema: Any) -> str:
         raise RequestError(f"{name} is not valid JSON ({error}).") from None
     if not isinstance(schema, dict | bool):
         raise RequestError(f"{name} must be a JSON schema: an object, its text, or a Pydantic model.")
-    level: list[Any] = [schema]
-    for _ in range(MAX_NESTING + 1):
-        nests = [item for item in level if isinstance(item, dict | list | tuple)]
-        level = [item for nest in nests for item in (nest.values() if isinstance(nest, dict) else nest)]
-    if nests:
+    if nests_deeper(schema, MAX_NESTING):
         raise too_deep
     return text
+
+
+def nests_deeper(value: Any, levels: int) -> bool:
+    nests: list[Any] = [[value]]
+    for _ in range(levels + 1):
+        items = (item for nest in nests for item in (nest.values() if isinstance(nest, dict) else nest))
+        if not (nests := [item for item in items if isinstance(item, dict | list | tuple)]):
+            return False
+    return True

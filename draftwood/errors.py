@@ -1,5 +1,8 @@
 """The exceptions that callers see. Each message names a cause and, where there is one, the remedy."""
 
+import contextlib
+from collections.abc import Iterator
+
 
 class DraftwoodError(Exception):
     """Base of every error that Draftwood raises on purpose."""
@@ -12,6 +15,10 @@ class ConfigError(DraftwoodError, ValueError):
 class RequestError(DraftwoodError, ValueError):
     """One request is invalid. The engine and other requests are unaffected."""
 
+    def __init__(self, message: str, field: str | None = None) -> None:
+        super().__init__(message)
+        self.field = field  # The request's field that is at fault, where one is.
+
 
 class QueueFullError(DraftwoodError):
     """The engine already holds `max_queued_requests` waiting requests."""
@@ -19,3 +26,13 @@ class QueueFullError(DraftwoodError):
 
 class EngineError(DraftwoodError, RuntimeError):
     """The engine has failed or was shut down."""
+
+
+@contextlib.contextmanager
+def blaming(field: str) -> Iterator[None]:
+    """A `RequestError` from within is this field's fault, unless it names one."""
+    try:
+        yield
+    except RequestError as error:
+        error.field = error.field or field
+        raise

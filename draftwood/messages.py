@@ -7,11 +7,11 @@ from typing import Any, TypeVar, dataclass_transform
 import msgpack
 
 from draftwood.constraints import Constraint
-from draftwood.requests import Choice, Delta, Logprob, Result, Speculation
+from draftwood.requests import Choice, Delta, Logprob, Result, Speculation, ToolCall
 from draftwood.tree import Candidates, TokenTree
 
 _T = TypeVar("_T")
-_TYPES: list[Any] = [TokenTree, Candidates, Constraint, Choice, Delta, Logprob, Result, Speculation]
+_TYPES: list[Any] = [TokenTree, Candidates, Constraint, Choice, Delta, Logprob, Result, Speculation, ToolCall]
 
 
 @dataclass_transform(frozen_default=True)
@@ -224,6 +224,7 @@ class StepOutcome:
     step: int
     runs: tuple[Run, ...]
     pass_seconds: float  # Host time inside the target's and the drafter's forward passes.
+    drafted: tuple[tuple[int, int, int], ...] = ()  # A source, a depth, and how many such nodes were verified.
 
 
 @_record
@@ -249,13 +250,15 @@ class Refusal:
 
     request_id: str
     message: str
+    field: str | None
 
 
 @_record
 class Notice:
-    """A warning for a client's log."""
+    """A warning or a status line, for a client's log."""
 
     message: str
+    is_status: bool = False
 
 
 @_record
@@ -299,8 +302,10 @@ def _rebuild(pairs: Any) -> Any:
 
 
 def encode(message: Any) -> bytes:
-    return msgpack.packb(message, default=_flatten)
+    return msgpack.packb(message, default=_flatten, unicode_errors="surrogatepass")  # JSON can spell lone ones.
 
 
 def decode(data: bytes) -> Any:
-    return msgpack.unpackb(data, use_list=False, strict_map_key=False, object_pairs_hook=_rebuild)
+    return msgpack.unpackb(
+        data, use_list=False, strict_map_key=False, object_pairs_hook=_rebuild, unicode_errors="surrogatepass"
+    )

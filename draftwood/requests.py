@@ -8,14 +8,15 @@ from numbers import Integral, Real
 from typing import Any, Literal
 
 from draftwood.constraints import CONSTRAINT_FIELDS, Constraint, read_constraint
-from draftwood.errors import RequestError
+from draftwood.errors import RequestError, blaming
+from draftwood.tools import Tools
 
 MAX_CHOICES = 128
 MAX_TOP_LOGPROBS = 20
 MAX_STOP_STRINGS = 64
 MAX_STOP_LENGTH = 1024
 
-FinishReason = Literal["stop", "length"]
+FinishReason = Literal["stop", "length", "tool_calls"]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -45,32 +46,38 @@ class SamplingParams:
     def __post_init__(self) -> None:
         for name, (kind, low, high) in _RANGES.items():
             if (value := getattr(self, name)) is not None:
-                object.__setattr__(self, name, _number(name, value, kind, low, high))
+                with blaming(name):
+                    object.__setattr__(self, name, _number(name, value, kind, low, high))
         for name in ("top_p", "repetition_penalty"):
             if getattr(self, name) == 0:
-                raise RequestError(f"{name} must be above 0; 1 switches it off.")
+                raise RequestError(f"{name} must be above 0; 1 switches it off.", name)
         for name in ("ignore_eos", "logprobs"):
             if not isinstance(getattr(self, name), bool):
-                raise RequestError(f"{name} must be true or false, not {getattr(self, name)!r}.")
+                raise RequestError(f"{name} must be true or false, not {getattr(self, name)!r}.", name)
         if self.max_tokens is not None and self.min_tokens > self.max_tokens:
-            raise RequestError(f"min_tokens ({self.min_tokens}) must not exceed max_tokens ({self.max_tokens}).")
+            raise RequestError(
+                f"min_tokens ({self.min_tokens}) must not exceed max_tokens ({self.max_tokens}).", "min_tokens"
+            )
         if self.top_logprobs and not self.logprobs:
-            raise RequestError("top_logprobs needs logprobs to be true.")
-        object.__setattr__(self, "stop", _stop_strings(self.stop))
-        object.__setattr__(self, "stop_token_ids", token_ids("stop_token_ids", self.stop_token_ids))
-        object.__setattr__(self, "logit_bias", _logit_bias(self.logit_bias))
+            raise RequestError("top_logprobs needs logprobs to be true.", "top_logprobs")
+        for name, read in ("stop", _stop_strings), ("stop_token_ids", token_ids), ("logit_bias", _logit_bias):
+            with blaming(name):
+                object.__setattr__(self, name, read(name, getattr(self, name)))
 
     @staticmethod
     def from_fields(given: Mapping[str, Any]) -> "SamplingParams":
         """Like the constructor, but `None` means absent and an unknown field is a `RequestError`."""
         values = {name: value for name, value in given.items() if value is not None and name not in CONSTRAINT_FIELDS}
         if (limit := values.pop("max_completion_tokens", None)) is not None:
-            limit = _number("max_completion_tokens", limit, *_RANGES["max_tokens"])
-            if values.setdefault("max_tokens", limit) != limit:
-                raise RequestError("max_tokens and max_completion_tokens disagree; give one of them.")
+            with blaming("max_completion_tokens"):
+                limit = _number("max_completion_tokens", limit, *_RANGES["max_tokens"])
+                if values.setdefault("max_tokens", limit) != limit:
+                    raise RequestError("max_tokens and max_completion_tokens disagree; give one of them.")
         known = [f.name for f in fields(SamplingParams) if f.name != "constraint"] + list(CONSTRAINT_FIELDS)
         if unknown := [name for name in values if name not in known]:
-            raise RequestError(f"Unsupported field {', '.join(unknown)}; the sampling fields are {', '.join(known)}.")
+            raise RequestError(
+                f"Unsupported field {', '.join(unknown)}; the sampling fields are {', '.join(known)}.", unknown[0]
+            )
         return SamplingParams(**values, constraint=read_constraint(given))
 
 
@@ -107,22 +114,22 @@ def token_ids(name: str, value: Any) -> tuple[int, ...]:
     return tuple(_number(f"Each token id in {name}", token, int, 0, math.inf) for token in value)
 
 
-def _stop_strings(value: Any) -> tuple[str, ...]:
+def _stop_strings(name: str, value: Any) -> tuple[str, ...]:
     stops = [value] if isinstance(value, str) else value
     if not isinstance(stops, list | tuple) or not all(isinstance(stop, str) and stop for stop in stops):
-        raise RequestError(f"stop must be a string or a list of strings, none of them empty, not {value!r}.")
+        raise RequestError(f"{name} must be a string or a list of strings, none of them empty, not {value!r}.")
     if len(stops) > MAX_STOP_STRINGS or any(len(stop) > MAX_STOP_LENGTH for stop in stops):
-        raise RequestError(f"stop takes at most {MAX_STOP_STRINGS} strings of {MAX_STOP_LENGTH} characters.")
+        raise RequestError(f"{name} takes at most {MAX_STOP_STRINGS} strings of {MAX_STOP_LENGTH} characters.")
     return tuple(stops)
 
 
-def _logit_bias(value: Any) -> dict[int, float]:
+def _logit_bias(name: str, value: Any) -> dict[int, float]:
     if not isinstance(value, Mapping):
-        raise RequestError(f"logit_bias must map token ids to numbers, not {value!r}.")
+        raise RequestError(f"{name} must map token ids to numbers, not {value!r}.")
     # JSON can only spell a key as a string.
     keys = [int(key) if isinstance(key, str) and re.fullmatch(r"\d{1,18}", key) else key for key in value]
-    tokens = token_ids("logit_bias", keys)
-    biases = [_number("Each value in logit_bias", bias, float, -100, 100) for bias in value.values()]
+    tokens = token_ids(name, keys)
+    biases = [_number(f"Each value in {name}", bias, float, -100, 100) for bias in value.values()]
     return dict(zip(tokens, biases, strict=True))
 
 
@@ -132,6 +139,7 @@ class Chat:
 
     messages: Sequence[Mapping[str, Any]]
     template_kwargs: Mapping[str, Any]
+    tools: Tools | None = None
 
 
 @dataclass(frozen=True, slots=True)
@@ -175,6 +183,20 @@ class Logprob:
 
 
 @dataclass(frozen=True, slots=True)
+class ToolCall:
+    """`arguments` is JSON text; in a delta, only its new part."""
+
+    index: int
+    id: str
+    name: str
+    arguments: str
+
+    def to_dict(self) -> dict[str, Any]:
+        """As it goes into the `tool_calls` of a message."""
+        return {"id": self.id, "type": "function", "function": {"name": self.name, "arguments": self.arguments}}
+
+
+@dataclass(frozen=True, slots=True)
 class Choice:
     """One answer. `token_ids` includes the tokens that ended it, which `text` leaves out, as it does thinking."""
 
@@ -186,11 +208,12 @@ class Choice:
     speculation: Speculation
     reasoning: str = ""
     reasoning_tokens: int = 0
+    tool_calls: list[ToolCall] = field(default_factory=list)
 
 
 @dataclass(frozen=True, slots=True)
 class Result:
-    """A finished request. `text`, `reasoning`, `token_ids`, `finish_reason` and `logprobs` are its first choice's."""
+    """A finished request. The properties that a choice has too are the first choice's, but for `speculation`."""
 
     choices: list[Choice]
     prompt_tokens: int
@@ -204,6 +227,10 @@ class Result:
     @property
     def reasoning(self) -> str:
         return self.choices[0].reasoning
+
+    @property
+    def tool_calls(self) -> list[ToolCall]:
+        return self.choices[0].tool_calls
 
     @property
     def token_ids(self) -> list[int]:
@@ -240,6 +267,7 @@ class Delta:
     finish_reason: FinishReason | None
     result: Result | None = None
     reasoning: str = ""
+    tool_calls: list[ToolCall] = field(default_factory=list)
 
     @property
     def text(self) -> str:

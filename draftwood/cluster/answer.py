@@ -8,9 +8,11 @@ from draftwood.requests import Choice, Delta, FinishReason, Logprob, SamplingPar
 from draftwood.text.detokenizer import Detokenizer, StopStrings
 from draftwood.text.grammar.backends.base import Grammar
 from draftwood.text.grammar.lexicon import Lexicon
+from draftwood.text.grammar.preamble import Preamble
 from draftwood.text.grammar.state import MAX_MASK_SECONDS, GrammarState
 from draftwood.text.reasoning import Thinking
 from draftwood.text.tokenizer import Tokenizer
+from draftwood.text.tools.parser import ToolParser
 from draftwood.tree import Source
 
 _DEAD_END = (
@@ -30,6 +32,7 @@ class Answer:
         params: SamplingParams,
         tokenizer: Tokenizer,
         thinking: Thinking,
+        tools: ToolParser | None = None,
     ) -> None:
         self.index, self.sampling = index, sampling
         self.tokens = list(prompt)
@@ -38,10 +41,11 @@ class Answer:
         self.finish_reason: FinishReason | None = None
         self.problem: str | None = None  # Why it cannot go on.
         self.grammar: GrammarState | None = None  # It outlives preemption, as the tokens do.
-        self._constraint, self._thinking = params.constraint, thinking
+        self.constraint, self._thinking, self._tools = params.constraint, thinking, tools
         self._limit = len(prompt) + max_tokens
         self._tokenizer, self._detokenizer = tokenizer, Detokenizer(tokenizer, prompt)
         self._stops = StopStrings(params.stop)
+        self._written: list[str] = []  # With its tool calls, which `_pieces` leaves out.
         self._pieces: list[str] = []
         self._thoughts: list[str] = []  # One for each token of thinking.
         self._logprobs: list[Logprob] = []
@@ -57,7 +61,7 @@ class Answer:
 
     @property
     def awaits_grammar(self) -> bool:
-        return self._constraint is not None and self.grammar is None
+        return self.constraint is not None and self.grammar is None
 
     @contextlib.contextmanager
     def taking_the_blame(self) -> Iterator[None]:
@@ -65,13 +69,16 @@ class Answer:
         try:
             yield
         except Exception as error:
-            if self._constraint is None:
+            if self.constraint is None:
                 raise
             self.problem = f"The constraint's backend failed with {error!r:.300}; try another --grammar-backend."
 
     def constrain(self, grammar: Grammar, lexicon: Lexicon) -> None:
-        is_json = self._constraint is not None and self._constraint.kind == "json_schema"
-        self.grammar = GrammarState.start(grammar.start(), lexicon, self.sampling.end_tokens, self._thinking, is_json)
+        assert self.constraint
+        matcher, is_json = grammar.start(), self.constraint.kind in ("json_schema", "tools")
+        if self._tools and self._tools.may_chat:
+            matcher, is_json = Preamble(matcher, lexicon, self._tools.opener.encode()), False
+        self.grammar = GrammarState.start(matcher, lexicon, self.sampling.end_tokens, self._thinking, is_json)
 
     def extend(self, run: Run) -> Delta:
         """Take a run one token at a time, so that whatever ends the answer or its thinking acts at its own position."""
@@ -93,17 +100,18 @@ class Answer:
         if not is_first:
             accepted = min(count, len(run.tokens) - 1)
             self._speculation += Speculation(1, run.drafted, accepted, run.sources[:count].count(Source.FORCED), count)
-        reasoning = "".join(self._thoughts[thought:])
+        reasoning, calls = "".join(self._thoughts[thought:]), self._tools.news() if self._tools else []
         return Delta(
-            self.index, list(run.tokens[:count]), pieces, logprobs or None, self.finish_reason, None, reasoning
+            self.index, list(run.tokens[:count]), pieces, logprobs or None, self.finish_reason, None, reasoning, calls
         )
 
     def choice(self) -> Choice:
         assert self.finish_reason
         text, tokens = "".join(self._pieces), self.tokens[self.num_prompt_tokens :]
         thinking = "".join(self._thoughts), len(self._thoughts)
+        calls = self._tools.calls() if self._tools else []
         return Choice(
-            self.index, text, tokens, self.finish_reason, self._logprobs or None, self._speculation, *thinking
+            self.index, text, tokens, self.finish_reason, self._logprobs or None, self._speculation, *thinking, calls
         )
 
     def _follow(self, token: int) -> None:
@@ -134,11 +142,18 @@ class Answer:
             text = ""
         text, stopped = self._stops.push(text, may_stop=self.generated > self.sampling.min_tokens)
         if stopped and self.grammar:  # "stop" promises a whole match, and a stop string may have cut it short.
-            self.finish_reason = "stop" if self.grammar.would_complete("".join(self._pieces) + text) else "length"
+            self.finish_reason = "stop" if self.grammar.would_complete("".join(self._written) + text) else "length"
         elif ends or stopped or not self.room:
             self.finish_reason = "stop" if ends or stopped else "length"
             text += self._stops.flush()
-        return text
+        self._written.append(text)
+        return self._part_calls(self._tools, text) if self._tools else text
+
+    def _part_calls(self, tools: ToolParser, text: str) -> str:
+        content = tools.push(text, is_last=self.finish_reason is not None)
+        if tools.is_done or (tools.has_called and self.finish_reason == "stop"):
+            self.finish_reason = "tool_calls"
+        return content
 
     def _logprob(self, token: int, score: TokenScore) -> Logprob:
         decode = self._tokenizer.decode

@@ -10,18 +10,21 @@ import traceback
 from collections.abc import Callable, Sequence
 from typing import Any
 
+from prometheus_client import Metric
+
 from draftwood.cluster.budget import BudgetPolicy
 from draftwood.cluster.capacity import count_pages
 from draftwood.cluster.crew import Crew, Executor, Rank
 from draftwood.cluster.grammars import GrammarStore
 from draftwood.cluster.guide import Guide
 from draftwood.cluster.intake import Intake
+from draftwood.cluster.metrics import Metrics
 from draftwood.cluster.outbox import Outbox, Ticket
 from draftwood.cluster.pages import PagePool
 from draftwood.cluster.scheduler import Entry, Scheduler
-from draftwood.config import PAGE_SIZE
+from draftwood.config import PAGE_SIZE, EngineConfig
 from draftwood.errors import DraftwoodError, EngineError, QueueFullError, RequestError
-from draftwood.messages import Allocate, Budget, Loaded
+from draftwood.messages import Allocate, Budget, Loaded, Notice
 from draftwood.requests import Request
 from draftwood.text.grammar.backends.base import Grammar
 from draftwood.workers.blueprint import Blueprint
@@ -41,6 +44,7 @@ class Controller:
         self._blueprint, self._executor = blueprint, make_executor(blueprint)
         self._crew = Crew(blueprint.config.watchdog_timeout)
         self._outbox = Outbox(self._abort)
+        self._metrics, self._is_ready = Metrics(), False
         self._clients: set[asyncio.Task[None]] = set()
         self._has_work = asyncio.Event()
         self._life: asyncio.Task[None] | None = None
@@ -52,6 +56,7 @@ class Controller:
         self._life = asyncio.create_task(self._live(ready))
         ends: list[asyncio.Future[Any]] = [ready, self._life]
         await asyncio.wait(ends, return_when=asyncio.FIRST_COMPLETED)
+        self._is_ready = True
         self._require_alive()
         return ready.result()
 
@@ -60,6 +65,10 @@ class Controller:
             if not self._outbox.error:  # Otherwise it is already stopping its workers.
                 self._life.cancel()
             await asyncio.wait([self._life])
+
+    async def describe(self) -> EngineConfig:
+        self._require_alive()
+        return self._blueprint.config.without_secrets()
 
     async def invite(self, client: str) -> tuple[Address, bytes]:
         """Where a client connects to hear of its requests, and the secret that admits it."""
@@ -72,24 +81,23 @@ class Controller:
     async def submit(self, client: str, requests: Sequence[Request]) -> None:
         """Queue all of these, or none."""
         self._require_alive()
+        arrival = time.monotonic()
         opened = await asyncio.to_thread(lambda: [self._intake.open(r, self._context_length) for r in requests])
         config, scheduler = self._blueprint.config, self._scheduler
-        if config.grammar_backend == "none" and any(request.params.constraint for request in requests):
-            raise RequestError("This engine takes no constraints: it was started with --grammar-backend none.")
-        load = len(scheduler.running) + len(scheduler.waiting) + len(scheduler.compiling)
-        load += sum(len(answers) for answers, _ in opened)
-        if config.max_queued_requests and load > config.max_running_requests + config.max_queued_requests:
-            raise QueueFullError(
-                f"Over {config.max_queued_requests} requests would wait; try later, or raise --max-queued-requests."
+        constraints = (answers[0].constraint for answers, _ in opened)
+        if config.grammar_backend == "none" and (found := next(filter(None, constraints), None)):
+            raise RequestError(
+                "This engine takes no constraints: it was started with --grammar-backend none.", found.origin
             )
+        self._require_room(sum(len(answers) for answers, _ in opened))
         for request, (answers, seed) in zip(requests, opened, strict=True):
             entries = [scheduler.add(answer) for answer in answers]
+            for entry in entries:
+                self._metrics.arrived(entry, arrival)
             self._outbox.open(Ticket(client, request.id, request.stream, seed, entries))
             for entry in entries:
-                if request.params.constraint and entry.id in scheduler.compiling:
-                    self._grammars.request(
-                        request.params.constraint, entry.id, functools.partial(self._constrain, entry)
-                    )
+                if entry.answer.constraint and entry.id in scheduler.compiling:
+                    self._grammars.request(entry.answer.constraint, entry.id, functools.partial(self._constrain, entry))
         self._has_work.set()
 
     async def abort(self, request_ids: Sequence[str]) -> None:
@@ -101,6 +109,13 @@ class Controller:
         policy = self._scheduler.policy
         policy.enabled = changes.get("enabled", policy.enabled)
         policy.batch_threshold = changes.get("disable_batch_threshold", policy.batch_threshold)
+
+    async def flush_cache(self) -> int:
+        self._require_alive()
+        return self._scheduler.pool.flush()
+
+    async def metrics(self) -> list[Metric]:
+        return self._metrics.collect(await self.stats())
 
     async def stats(self) -> dict[str, Any]:
         self._require_alive()
@@ -126,23 +141,41 @@ class Controller:
             "processes": [process | {"restarts": 0} for process in processes],
         }
 
+    def _require_room(self, choices: int) -> None:
+        config, scheduler = self._blueprint.config, self._scheduler
+        if config.max_queued_requests is None:
+            return
+        places = config.max_running_requests + config.max_queued_requests
+        if len(scheduler.running) + len(scheduler.waiting) + len(scheduler.compiling) + choices > places:
+            remedy = "try later" if choices <= places else f"ask for at most {places} choices at once"
+            raise QueueFullError(
+                f"Over {config.max_queued_requests} requests would wait; {remedy}, or raise --max-queued-requests."
+            )
+
+    def _refuse(self, entry: Entry, problem: str) -> None:
+        self._metrics.ended(entry, "refused")
+        self._outbox.refuse(entry, problem)
+
     def _constrain(self, entry: Entry, found: Grammar | str) -> None:
         if not isinstance(found, str):
             with entry.answer.taking_the_blame():
                 entry.answer.constrain(found, self._grammars.lexicon)
         if problem := found if isinstance(found, str) else entry.answer.problem:
-            self._outbox.refuse(entry, problem)
+            self._refuse(entry, problem)
         else:
             self._scheduler.grammar_arrived(entry)
             self._has_work.set()
 
     def _abort(self, entry: Entry) -> None:
+        self._metrics.ended(entry, "aborted")
         self._grammars.withdraw(entry.id)
         self._scheduler.abort(entry)
 
     def _require_alive(self) -> None:
         if self._outbox.error:
             raise self._outbox.error
+        if not self._is_ready:
+            raise EngineError("The engine is still loading; try again once it is ready.")
 
     async def _live(self, ready: asyncio.Future[list[str]]) -> None:
         """Whatever ends the engine, every caller hears the cause and the workers are stopped."""
@@ -166,7 +199,8 @@ class Controller:
     async def _load(self) -> list[str]:
         blueprint, config = self._blueprint, self._blueprint.config
         connections, self._intake = await asyncio.gather(self._executor.start(), asyncio.to_thread(Intake, blueprint))
-        self._grammars = GrammarStore(config, self._intake.tokenizer, blueprint.target.architecture.vocab_size)
+        vocab_size = blueprint.target.architecture.vocab_size
+        self._grammars = GrammarStore(config, self._intake.tokenizer, vocab_size, self._metrics.compiles.observe)
         await self._crew.attach(connections)
         self._workers = await self._crew.collect()
         pages = count_pages(blueprint, self._workers.values())
@@ -190,20 +224,26 @@ class Controller:
         while not (scheduler.running or scheduler.waiting):
             self._has_work.clear()
             await self._has_work.wait()
+            self._metrics.resume()
         began = time.perf_counter()
         plan = scheduler.plan()
+        self._metrics.planned(plan, scheduler.running)
         only_decodes = all(entry.decodes for entry in scheduler.running.values())
         outcome = await self._crew.run(plan, Guide(plan, scheduler.running, self._blueprint.config))
-        for entry, delta in scheduler.commit(plan, outcome):
+        deltas = scheduler.commit(plan, outcome)
+        self._metrics.stepped(outcome, deltas)
+        for entry, delta in deltas:
             if entry.answer.problem:
-                self._outbox.refuse(entry, entry.answer.problem)
+                self._refuse(entry, entry.answer.problem)
             else:
                 self._outbox.deliver(entry, delta)
         if only_decodes:
             self._decode_timing["steps"] += 1
             self._decode_timing["seconds"] += time.perf_counter() - began
             self._decode_timing["pass_seconds"] += outcome.pass_seconds
+        if self._metrics.status_is_due:
+            self._outbox.notify(Notice(self._metrics.status(await self.stats()), is_status=True))
 
     def _lose_drafter(self, explanation: str) -> None:
         self._scheduler.policy.drafter_failure = "drafter lost"
-        self._outbox.warn(f"{explanation} Requests go on without drafts.")
+        self._outbox.notify(Notice(f"{explanation} Requests go on without drafts."))

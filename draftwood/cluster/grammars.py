@@ -45,7 +45,14 @@ class GrammarStore:
 
     lexicon: Lexicon
 
-    def __init__(self, config: EngineConfig, tokenizer: Tokenizer, vocab_size: int) -> None:
+    def __init__(
+        self,
+        config: EngineConfig,
+        tokenizer: Tokenizer,
+        vocab_size: int,
+        report_seconds: Callable[[float], None] = lambda _: None,
+    ) -> None:
+        self._report_seconds = report_seconds
         self._attempts = _AUTO if config.grammar_backend == "auto" else ((config.grammar_backend, False),)
         self._timeout, self._tokenizer, self._vocab_size = config.grammar_timeout, tokenizer, vocab_size
         self._cache: OrderedDict[Constraint, _Outcome] = OrderedDict()
@@ -92,7 +99,9 @@ class GrammarStore:
             compiler = await asyncio.shield(self._setting_up)
             await compiler.ready()
             self._compiles += 1
+            began = time.monotonic()
             outcome = await self._take_turn(compiler, constraint)
+            self._report_seconds(time.monotonic() - began)
         except Exception as error:  # It concerns these requests alone, and they must hear of it.
             problem = str(error) if isinstance(error, DraftwoodError) else f"The constraint did not compile: {error!r}"
             outcome = _Outcome(problem, lasts=False)

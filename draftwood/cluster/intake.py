@@ -1,16 +1,23 @@
 """Turns a request into answers that the scheduler can run, or says what is wrong with it."""
 
+import hashlib
 import secrets
-from collections.abc import Iterable
+from array import array
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import replace
 from typing import Any
 
 from draftwood.cluster.answer import Answer
-from draftwood.errors import ConfigError, RequestError
+from draftwood.errors import ConfigError, RequestError, blaming
 from draftwood.kernels.noise import choice_seed
 from draftwood.messages import Sampling
 from draftwood.requests import Chat, Request, SamplingParams
 from draftwood.text.reasoning import choose_reasoning
 from draftwood.text.tokenizer import PretrainedTokenizer, Tokenizer, has_tokenizer
+from draftwood.text.tools.base import ToolFormat
+from draftwood.text.tools.formats import FORMATS
+from draftwood.text.tools.grammar import constrain_calls
+from draftwood.text.tools.parser import ToolParser
 from draftwood.workers.blueprint import Blueprint
 
 _DEFAULTS = {"temperature": 1.0, "top_p": 1.0, "top_k": 0, "min_p": 0.0, "repetition_penalty": 1.0}
@@ -21,8 +28,10 @@ class Intake:
     def __init__(self, blueprint: Blueprint) -> None:
         self.tokenizer = Tokenizer()
         if has_tokenizer(blueprint.tokenizer):
-            trusted = blueprint.config.trust_remote_code
-            self.tokenizer = PretrainedTokenizer(blueprint.tokenizer, blueprint.chat_template, trusted)
+            config = blueprint.config
+            self.tokenizer = PretrainedTokenizer(
+                blueprint.tokenizer, blueprint.chat_template, config.trust_remote_code, config.tool_call_parser
+            )
         self._vocab_size = blueprint.target.architecture.vocab_size
         self._reasoning = choose_reasoning(blueprint.config.reasoning_parser, self.tokenizer)
 
@@ -41,6 +50,34 @@ class Intake:
 
     def open(self, request: Request, context_length: int) -> tuple[list[Answer], int]:
         """One answer for each choice, and the seed that they use."""
+        with blaming("messages" if isinstance(request.prompt, Chat) else "prompt"):
+            prompt, room = self._encode(request, context_length)
+        params = request.params
+        for name in "stop_token_ids", "logit_bias":
+            with blaming(name):
+                self._require_known(name, getattr(params, name))
+        chat = request.prompt if isinstance(request.prompt, Chat) else None
+        thinking = self._reasoning.start(prompt, is_chat=chat is not None, is_constrained=bool(params.constraint))
+        form = FORMATS[self.tokenizer.tool_format]
+        if chat and chat.tools:
+            with blaming("tools"):
+                constraint = constrain_calls(self.tokenizer.tool_format, chat.tools, params.constraint)
+            params = replace(params, constraint=constraint)
+            if form.ends_thinking and (opener := self.tokenizer.token_id(form.markers[0])) is not None:
+                thinking = replace(thinking, breaker=opener)
+
+        seed = secrets.randbits(63) if params.seed is None else params.seed
+        max_tokens, answers = min(params.max_tokens or room, room), []
+        for index in range(params.n):
+            sampling, parser = self._sampling(params, choice_seed(seed, index)), None
+            if chat and chat.tools:
+                make_id = _call_ids(form, chat, prompt, sampling.noise_seed)
+                parser = ToolParser(form, chat.tools, make_id, is_either=request.params.constraint is not None)
+            answers.append(Answer(index, prompt, max_tokens, sampling, params, self.tokenizer, thinking, parser))
+        return answers, seed
+
+    def _encode(self, request: Request, context_length: int) -> tuple[Sequence[int], int]:
+        """The prompt's tokens, and how many can follow."""
         params = request.params
         prompt = request.prompt if isinstance(request.prompt, tuple) else self.tokenizer.encode(request.prompt)
         if not prompt:
@@ -53,18 +90,7 @@ class Intake:
                 "and --max-total-tokens."
             )
         self._require_known("the prompt", prompt)
-        self._require_known("stop_token_ids", params.stop_token_ids)
-        self._require_known("logit_bias", params.logit_bias)
-
-        seed = secrets.randbits(63) if params.seed is None else params.seed
-        max_tokens = min(params.max_tokens or room, room)
-        samplings = [self._sampling(params, choice_seed(seed, choice)) for choice in range(params.n)]
-        thinking = self._reasoning.start(
-            prompt, is_chat=isinstance(request.prompt, Chat), is_constrained=bool(params.constraint)
-        )
-        return [
-            Answer(i, prompt, max_tokens, s, params, self.tokenizer, thinking) for i, s in enumerate(samplings)
-        ], seed
+        return prompt, room
 
     def _require_known(self, name: str, tokens: Iterable[int]) -> None:
         if (largest := max(tokens, default=0)) >= self._vocab_size:
@@ -88,6 +114,13 @@ class Intake:
             end_tokens=tuple({*params.stop_token_ids, *(() if params.ignore_eos else self._end_tokens)}),
             top_logprobs=params.top_logprobs if params.logprobs else None,
         )
+
+
+def _call_ids(form: ToolFormat, chat: Chat, prompt: Sequence[int], seed: int) -> Callable[[str, int], str]:
+    """One seed gives the same ids, and each turn of a conversation gets others."""
+    earlier = sum(len(message.get("tool_calls") or ()) for message in chat.messages)
+    digest = hashlib.blake2b(f"{seed}".encode() + array("q", prompt).tobytes(), digest_size=10).hexdigest()
+    return lambda name, index: form.call_id(name, earlier + index, digest)
 
 
 def _as_list(value: int | list[int] | None) -> list[int]:

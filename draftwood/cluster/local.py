@@ -49,6 +49,8 @@ class LocalExecutor:
 class LocalHead:
     """A controller on an event loop of its own."""
 
+    name: str | None = None
+
     def __init__(self, blueprint: Blueprint) -> None:
         self._controller = Controller(blueprint, LocalExecutor)
         self._loop = asyncio.new_event_loop()

@@ -71,7 +71,8 @@ class Outbox:
             self.abort(ticket.request_id)
             self._flush()
             if writer := self._clients.get(ticket.client):
-                writer.write(frame(Refusal(ticket.request_id, problem)))
+                field = entry.answer.constraint.origin if entry.answer.constraint else None
+                writer.write(frame(Refusal(ticket.request_id, problem, field)))
 
     def deliver(self, entry: Entry, delta: Delta) -> None:
         if (ticket := self._by_entry.get(entry)) is None:
@@ -88,9 +89,9 @@ class Outbox:
                 asyncio.get_running_loop().call_soon(self._flush)
             self._unsent[ticket.client].append((ticket.request_id, delta))
 
-    def warn(self, message: str) -> None:
+    def notify(self, notice: Notice) -> None:
         for writer in self._clients.values():
-            writer.write(frame(Notice(message)))
+            writer.write(frame(notice))
 
     def fail(self, error: DraftwoodError) -> None:
         """Tell every client, and hang up."""

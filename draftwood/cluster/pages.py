@@ -45,11 +45,22 @@ class PagePool:
             elif self._never_used < self.total:
                 page, self._never_used = self._never_used, self._never_used + 1
             else:
-                page, _ = self._cached.popitem(last=False)
-                del self._children[self._edges.pop(page)]
+                page = self._evict()
             self._holders[page] = 1
             pages.append(page)
         return pages
+
+    def flush(self) -> int:
+        """Blank the cached pages, and return how many there were."""
+        count = len(self._cached)
+        while self._cached:
+            self._blank.append(self._evict())
+        return count
+
+    def _evict(self) -> int:
+        page, _ = self._cached.popitem(last=False)
+        del self._children[self._edges.pop(page)]
+        return page
 
     def match(self, tokens: Sequence[int]) -> list[int]:
         """The pages of the longest known prefix. It leaves out the last token, which has to yield logits."""

@@ -1,50 +1,62 @@
 """Which Ray bundle each process takes."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import TYPE_CHECKING
 
-from draftwood.workers.blueprint import Blueprint
+from draftwood.errors import ConfigError
 
-# The processes take turns on the cores, and `cpu_threads` sets how many they use, so this only marks their place.
-_CPU = 0.05
+if TYPE_CHECKING:
+    from draftwood.workers.blueprint import Blueprint
+
+Bundle = dict[str, float]
+
+# The processes take turns on the cores, and `cpu_threads` sets how many they use, so this only marks a bundle's place.
+BUNDLE_CPUS = 0.05
 
 
 @dataclass(frozen=True)
 class Seat:
     bundle: int
     gpus: float = 0
-    cpus: float = _CPU
 
 
 @dataclass(frozen=True)
 class Placement:
-    controller: Seat
+    bundles: list[Bundle]
     workers: dict[int | None, Seat]  # By rank; None is the drafter.
-
-    @property
-    def bundles(self) -> list[dict[str, float]]:
-        seats = [self.controller, *self.workers.values()]
-        bundles = []
-        for index in range(max(seat.bundle for seat in seats) + 1):
-            here = [seat for seat in seats if seat.bundle == index]
-            amounts = {"CPU": round(sum(seat.cpus for seat in here), 4), "GPU": sum(seat.gpus for seat in here)}
-            bundles.append({name: amount for name, amount in amounts.items() if amount})
-        return bundles
-
-    @property
-    def links_gpus(self) -> bool:
-        """Whether the drafter has a GPU other than rank 0's, so that their link can use NCCL."""
-        drafter = self.workers.get(None)
-        return drafter is not None and drafter.gpus > 0 and drafter.bundle != 0
+    links_gpus: bool  # Whether the drafter has a GPU other than rank 0's, so that their link can use NCCL.
+    controller: Seat = Seat(0)
 
 
-def place(blueprint: Blueprint, free_gpus: int) -> Placement:
-    ranks, on_gpu = blueprint.config.tp_size, blueprint.device == "cuda"
-    workers: dict[int | None, Seat] = {rank: Seat(rank, int(on_gpu)) for rank in range(ranks)}
-    if blueprint.drafter:
-        if not on_gpu or blueprint.drafter.dtype is None:
-            workers[None] = Seat(0)
-        elif free_gpus > ranks:
-            workers[None] = Seat(ranks, 1)
-        else:  # The last rank's GPU, which is not rank 0's unless there is only one.
-            workers[None] = workers[ranks - 1] = Seat(ranks - 1, 0.5)
-    return Placement(Seat(0), workers)
+def bundles_for(count: int, on_gpu: bool) -> list[Bundle]:
+    return [{"CPU": BUNDLE_CPUS, "GPU": 1} if on_gpu else {"CPU": BUNDLE_CPUS} for _ in range(count)]
+
+
+def place(blueprint: "Blueprint", free_gpus: int) -> Placement:
+    """A bundle for each rank, and one for the drafter if there is a GPU to spare."""
+    ranks = blueprint.config.tp_size
+    count = ranks + (_drafts_on_gpu(blueprint) and free_gpus > ranks)
+    return place_in(blueprint, bundles_for(count, blueprint.device == "cuda"))
+
+
+def place_in(blueprint: "Blueprint", bundles: Sequence[Bundle]) -> Placement:
+    """In bundles of any layout, such as a Serve config gives."""
+    ranks = blueprint.config.tp_size
+    seats = [Seat(rank % len(bundles)) for rank in range(ranks)]
+    if blueprint.device == "cuda":
+        seats = [Seat(index, 1) for index, bundle in enumerate(bundles) for _ in range(int(bundle.get("GPU", 0)))]
+    if len(seats) < ranks:
+        raise ConfigError(f"--tp-size {ranks} needs as many GPUs, and placement_group_bundles holds {len(seats)}.")
+    workers: dict[int | None, Seat] = dict(enumerate(seats[:ranks]))
+    if not _drafts_on_gpu(blueprint):
+        return Placement(list(bundles), workers | ({None: Seat(0)} if blueprint.drafter else {}), False)
+    if len(seats) > ranks:
+        workers[None] = seats[ranks]
+    else:  # The last rank's GPU, which is not rank 0's unless there is only one.
+        workers[None] = workers[ranks - 1] = Seat(seats[-1].bundle, 0.5)
+    return Placement(list(bundles), workers, len(seats) > 1)
+
+
+def _drafts_on_gpu(blueprint: "Blueprint") -> bool:
+    return blueprint.device == "cuda" and blueprint.drafter is not None and blueprint.drafter.dtype is not None

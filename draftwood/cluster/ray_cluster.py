@@ -21,14 +21,26 @@ import ray
 from ray._private import ray_constants
 from ray.exceptions import RayError
 
+from draftwood.cluster import directory
 from draftwood.errors import ConfigError
 
 _OBJECT_STORE_BYTES = 128 << 20  # Only requests and events pass through it.
 _REACH_SECONDS = _EXIT_SECONDS = 10.0
+# This switch makes 127.0.0.1 the node's address. Ray read it from the environment when it was imported.
+_LOOPBACK = {"ENABLE_RAY_CLUSTER": False}
+_PREFERENCES = {
+    "PYTHONWARNINGS": "ignore::DeprecationWarning",  # Ray's own.
+    # These halve the processor time that Serve takes to pass on a chunk of a stream.
+    "RAY_SERVE_PROXY_USE_GRPC": "1",
+    "RAY_SERVE_REPLICA_GRPC_MAX_MESSAGE_LENGTH": str(1 << 30),
+    "RAY_SERVE_RUN_ROUTER_IN_SEPARATE_LOOP": "0",
+    "RAY_SERVE_RUN_USER_CODE_IN_SEPARATE_THREAD": "0",
+}
 
 _lock = threading.Lock()
 _users = 0
 _cleanup = contextlib.ExitStack()
+_private: list[directory.Listing] = []  # This process's own cluster, while it has one.
 
 
 def address_to_join(configured: str | None) -> str | None:
@@ -38,13 +50,13 @@ def address_to_join(configured: str | None) -> str | None:
 
 
 @contextlib.contextmanager
-def connected(address: str | None, gpus: int) -> Iterator[None]:
+def connected(address: str | None, gpus: int, logs: bool = False) -> Iterator[None]:
     """Keep this process connected. Engines share the connection, and one that the user made is left as it is."""
     global _users
     with _lock:
         if not ray.is_initialized():
             try:
-                _connect(address, gpus)
+                _connect(address, gpus, logs)
             except BaseException:
                 _cleanup.close()
                 raise
@@ -58,10 +70,46 @@ def connected(address: str | None, gpus: int) -> Iterator[None]:
                 _cleanup.close()
 
 
-def _connect(address: str | None, gpus: int) -> None:
+def is_private() -> bool:
+    return bool(_private)
+
+
+@contextlib.contextmanager
+def advertised(name: str | None) -> Iterator[None]:
+    """If the cluster is private, let `join_for` find it by this engine's name."""
+    with directory.listed(name, _private[0]) if name and _private else contextlib.nullcontext():
+        yield
+
+
+def join_for(name: str, address: str | None) -> None:
+    """Join the cluster on which an engine should be, for as long as this process runs. It never starts one."""
+    with _lock:
+        if ray.is_initialized():
+            return
+        if address := address_to_join(address):
+            _join(address)
+        elif listing := directory.look_up(name):
+            token = {"RAY_AUTH_TOKEN": listing.token} if listing.token else {}
+            with _overridden(os.environ, token), _overridden(vars(ray_constants), _LOOPBACK):
+                _join(listing.address)
+        else:
+            try:
+                _join("auto")
+            except ConfigError:
+                raise ConfigError(
+                    f"No engine named {name!r} runs on this machine; check the name, or give its cluster's address."
+                ) from None
+
+
+def _connect(address: str | None, gpus: int, logs: bool) -> None:
     if address is None:
-        _cleanup.enter_context(_private_cluster(gpus))
-        return
+        _cleanup.enter_context(_private_cluster(gpus, logs))
+    else:
+        _join(address)
+        _cleanup.callback(ray.shutdown)
+
+
+def _join(address: str) -> None:
     try:
         if (target := urlsplit(f"//{address}")).port:  # Ray would keep trying a closed port for minutes.
             socket.create_connection((target.hostname, target.port), _REACH_SECONDS).close()
@@ -71,24 +119,23 @@ def _connect(address: str | None, gpus: int) -> None:
             f"Cannot join the Ray cluster at {address} ({error}). Check --ray-address and RAY_ADDRESS, "
             "or leave both unset for a private cluster."
         ) from None
-    _cleanup.callback(ray.shutdown)
 
 
 @contextlib.contextmanager
-def _private_cluster(gpus: int) -> Iterator[None]:
+def _private_cluster(gpus: int, logs: bool) -> Iterator[None]:
     # Ray's dashboard process asks cloud metadata addresses where it runs, even with usage statistics and the dashboard
     # off, unless the home folder holds a cluster config. So Ray's daemons get a home that does.
     with (
         tempfile.TemporaryDirectory(prefix="draftwood-ray-") as home,
         ThreadPoolExecutor(1, "draftwood-ray") as keeper,
-        # This switch makes 127.0.0.1 the node's address. Ray read it from the environment when it was imported.
-        _overridden(vars(ray_constants), {"ENABLE_RAY_CLUSTER": False}),
+        _overridden(vars(ray_constants), _LOOPBACK),
     ):
         (Path(home) / "ray_bootstrap_config.yaml").write_text("{}")
         real_home = str(Path.home())
         environment = {
             "HOME": home,
             "PYTHONUSERBASE": site.getuserbase(),
+            **{name: value for name, value in _PREFERENCES.items() if name not in os.environ},
             "RAY_USAGE_STATS_ENABLED": "0",
             "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",
         }
@@ -103,7 +150,7 @@ def _private_cluster(gpus: int) -> Iterator[None]:
                     num_gpus=gpus,
                     include_dashboard=False,
                     object_store_memory=_OBJECT_STORE_BYTES,
-                    log_to_driver=False,
+                    log_to_driver=logs,
                     logging_level=logging.ERROR,
                     runtime_env={"env_vars": {"HOME": real_home, "NCCL_SOCKET_IFNAME": "lo"}},
                 )
@@ -119,8 +166,11 @@ def _private_cluster(gpus: int) -> Iterator[None]:
                     keeper.submit(start).result()
             finally:
                 daemons = {child for child in set(psutil.Process().children()) - strangers if _is_ray(child)}
+            address = ray.get_runtime_context().gcs_address
+            _private.append(directory.Listing(address, environment.get("RAY_AUTH_TOKEN"), os.getpid()))
             yield
         finally:
+            _private.clear()
             _stop(daemons)
 
 

@@ -9,14 +9,14 @@ from pathlib import Path
 from typing import Any
 
 from draftwood.errors import ConfigError
+from draftwood.launch.batch_index import BatchIndex
 
 _ROW_OPENING = b'{"custom_id": '
 
 
 class BatchOutput:
-    def __init__(self, path: Path) -> None:
-        self._path = path.resolve()
-        self._offsets: dict[int, int] = {}  # Input line -> where its row starts.
+    def __init__(self, path: Path, index: BatchIndex) -> None:
+        self._path, self._index = path.resolve(), index
         try:
             if path.exists() and not path.is_file():
                 raise OSError("it is not a regular file")
@@ -29,12 +29,6 @@ class BatchOutput:
         except BlockingIOError:
             self._file.close()
             raise ConfigError(f"Another job is writing {path}; wait for it, or choose another --output.") from None
-
-    def __contains__(self, line: int) -> bool:
-        return line in self._offsets
-
-    def __len__(self) -> int:
-        return len(self._offsets)
 
     def clear(self) -> None:
         self._file.truncate(0)
@@ -49,7 +43,7 @@ class BatchOutput:
                 break
             try:
                 if text.strip() and (line := line_of(json.loads(text))) is not None:
-                    self._offsets[line] = offset
+                    self._index.add_row(line, offset)
             except (ValueError, LookupError, TypeError):
                 raise ConfigError(
                     f"{self._path} holds something other than the results of this input, model and sampling flags; "
@@ -62,7 +56,7 @@ class BatchOutput:
                 break
 
     def append(self, line: int, row: dict[str, Any]) -> None:
-        self._offsets[line] = self._file.seek(0, os.SEEK_END)
+        self._index.add_row(line, self._file.seek(0, os.SEEK_END))
         # A lone surrogate, which JSON can spell and UTF-8 cannot, goes back to its JSON escape.
         self._file.write(json.dumps(row, ensure_ascii=False).encode(errors="backslashreplace") + b"\n")
         self._file.flush()
@@ -71,7 +65,7 @@ class BatchOutput:
         """Through a second file, so that a crash leaves every row in one or the other."""
         ordered = self._path.with_name(f".{self._path.name}.ordered")
         with ordered.open("wb") as file:
-            for _, offset in sorted(self._offsets.items()):
+            for offset in self._index.offsets():
                 self._file.seek(offset)
                 file.write(self._file.readline())
             file.flush()

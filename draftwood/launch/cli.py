@@ -12,11 +12,14 @@ from draftwood import __version__
 from draftwood.errors import ConfigError, DraftwoodError, RequestError
 from draftwood.launch import generate
 from draftwood.launch.bench import command as bench
+from draftwood.launch.config_file import ConfigFile, read_config
 from draftwood.launch.distill import command as distill
 from draftwood.launch.doctor import command as doctor
 from draftwood.launch.flags import add_engine_flags
+from draftwood.launch.foreign_flags import sift
+from draftwood.launch.serve import command as serve
 
-_COMMANDS = {"generate": generate, "bench": bench, "distill": distill, "doctor": doctor}
+_COMMANDS = {"generate": generate, "serve": serve, "bench": bench, "distill": distill, "doctor": doctor}
 
 
 class _Parser(argparse.ArgumentParser):
@@ -34,13 +37,23 @@ def main(argv: Sequence[str] | None = None) -> int:
         command = commands.add_parser(name, help=module.__doc__, description=module.__doc__, allow_abbrev=False)
         module.add_arguments(command)
         add_engine_flags(command)
-    arguments = parser.parse_args(argv)
 
     logger = logging.getLogger("draftwood")
     if not logger.handlers:
         logger.addHandler(logging.StreamHandler())
     signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))  # Unwinds, so the cluster is stopped.
     try:
+        words = list(sys.argv[1:] if argv is None else argv)
+        ignored: list[str] = []
+        if words and words[0] in _COMMANDS:
+            words, ignored = sift(words, commands.choices[words[0]]._option_string_actions)
+        arguments = parser.parse_args(words)
+        arguments.config = read_config(arguments.config_path) if arguments.config_path else ConfigFile()
+        if ignored:
+            logger.warning(f"These flags have no effect in Draftwood, which goes on without: {', '.join(ignored)}.")
+        # Status lines would break into a streamed answer or a progress bar.
+        logs_a_job = getattr(arguments, "input", None) and not sys.stderr.isatty()
+        logging.getLogger("draftwood.status").disabled = not (arguments.command == "serve" or logs_a_job)
         return _COMMANDS[arguments.command].run(arguments)
     except DraftwoodError as error:
         print(f"draftwood: {error}", file=sys.stderr)

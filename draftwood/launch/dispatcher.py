@@ -1,19 +1,24 @@
 """A client's side of the controller: submits requests, and hands each event to whoever waits for it."""
 
+import asyncio
 import contextlib
+import copy
 import logging
+import queue
+import socket
 import threading
 import uuid
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import AsyncGenerator, Callable, Generator, Iterator, Sequence
 from concurrent.futures import Future
 
-from draftwood.cluster.head import Head
+from draftwood.cluster.calls import Head
 from draftwood.errors import DraftwoodError, EngineError, RequestError
 from draftwood.messages import Failure, News, Notice, Refusal
-from draftwood.requests import Delta, Request
+from draftwood.requests import Delta, Request, Result
 from draftwood.workers.channel import connect
 
 logger = logging.getLogger("draftwood")
+status_logger = logging.getLogger("draftwood.status")
 
 _CONNECT_SECONDS = 30.0
 
@@ -23,9 +28,9 @@ Sink = Callable[[Event], object]
 
 class Dispatcher:
     def __init__(self, head: Head) -> None:
-        self._head, self._client = head, uuid.uuid4().hex
+        self.head, self._client = head, uuid.uuid4().hex
         self._sinks: dict[str, Sink] = {}
-        self._error: DraftwoodError | None = None
+        self.error: DraftwoodError | None = None
         address, secret = head.call("invite", self._client).result()
         try:
             self._channel = connect(address, secret, _CONNECT_SECONDS)
@@ -36,15 +41,47 @@ class Dispatcher:
             ) from None
         threading.Thread(target=self._pump, name="draftwood-events", daemon=True).start()
 
+    def run(self, requests: Sequence[Request]) -> Generator[tuple[int, Delta], None, None]:
+        """The deltas, each with its request's place. Leaving the loop aborts what is unfinished."""
+        inbox: queue.SimpleQueue[Event] = queue.SimpleQueue()
+        with self._submitted(requests, inbox.put):
+            unfinished = {request.id: place for place, request in enumerate(requests)}
+            while unfinished:
+                yield _unwrap(inbox.get(), unfinished)
+
+    async def arun(self, requests: Sequence[Request]) -> AsyncGenerator[tuple[int, Delta], None]:
+        loop, inbox = asyncio.get_running_loop(), asyncio.Queue[Event]()
+
+        def sink(event: Event) -> None:
+            with contextlib.suppress(RuntimeError):  # The caller's loop has closed.
+                loop.call_soon_threadsafe(inbox.put_nowait, event)
+
+        with self._submitted(requests, sink):
+            unfinished = {request.id: place for place, request in enumerate(requests)}
+            while unfinished:
+                yield _unwrap(await inbox.get(), unfinished)
+
+    def complete(self, requests: Sequence[Request]) -> list[Result]:
+        return _results(dict(self.run(requests)))
+
+    async def acomplete(self, requests: Sequence[Request]) -> list[Result]:
+        return _results({place: delta async for place, delta in self.arun(requests)})
+
+    def close(self) -> None:
+        """Hang up. The controller aborts this client's requests."""
+        self.fail(EngineError("The handle was closed."))
+        with contextlib.suppress(OSError):
+            self._channel.socket.shutdown(socket.SHUT_RDWR)
+
     @contextlib.contextmanager
-    def submitted(self, requests: Sequence[Request], sink: Sink) -> Iterator[None]:
+    def _submitted(self, requests: Sequence[Request], sink: Sink) -> Iterator[None]:
         """The sink gets the requests' deltas or an error, on another thread. Leaving aborts what is unfinished."""
         self._sinks.update({request.id: sink for request in requests})
         submission: Future[None] | None = None
         try:
-            if self._error:
-                raise self._error
-            submission = self._head.call("submit", self._client, requests)
+            if self.error:
+                raise copy.copy(self.error)
+            submission = self.head.call("submit", self._client, requests)
             submission.add_done_callback(lambda done: _pass_on_refusal(done, sink))
             yield
         finally:
@@ -53,13 +90,13 @@ class Dispatcher:
                 submission.add_done_callback(lambda _: self._abort(unfinished))
 
     def fail(self, error: DraftwoodError) -> None:
-        self._error = self._error or error
+        self.error = self.error or error
         for sink in set(self._sinks.copy().values()):
-            sink(self._error)
+            sink(self.error)
 
     def _abort(self, request_ids: list[str]) -> None:
         with contextlib.suppress(EngineError):
-            self._head.call("abort", request_ids)
+            self.head.call("abort", request_ids)
 
     def _pump(self) -> None:
         cause = "The controller is gone. It may have been killed, for instance for lack of memory; start a new engine."
@@ -71,14 +108,25 @@ class Dispatcher:
 
     def _hand_on(self, message: News | Notice | Refusal) -> None:
         if isinstance(message, Notice):
-            logger.warning(message.message)
+            (status_logger.info if message.is_status else logger.warning)(message.message)
         elif isinstance(message, Refusal):
             if sink := self._sinks.pop(message.request_id, None):
-                sink(RequestError(message.message))
+                sink(RequestError(message.message, message.field))
         else:
             for request_id, delta in message.deltas:
                 if sink := self._sinks.pop(request_id, None) if delta.result else self._sinks.get(request_id):
                     sink((request_id, delta))
+
+
+def _unwrap(event: Event, unfinished: dict[str, int]) -> tuple[int, Delta]:
+    if isinstance(event, DraftwoodError):
+        raise copy.copy(event)  # Many callers may get the same error.
+    request_id, delta = event
+    return unfinished.pop(request_id) if delta.result else unfinished[request_id], delta
+
+
+def _results(last_deltas: dict[int, Delta]) -> list[Result]:
+    return [delta.result for _, delta in sorted(last_deltas.items()) if delta.result]
 
 
 def _pass_on_refusal(submission: Future[None], sink: Sink) -> None:

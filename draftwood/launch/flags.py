@@ -3,16 +3,22 @@
 import argparse
 import math
 import os
+from contextlib import AbstractContextManager
 from dataclasses import fields
 from pathlib import Path
 from typing import Any
 
+import draftwood
 from draftwood.config import EngineConfig, flag, value_type
 from draftwood.errors import ConfigError
+from draftwood.launch.client import Client
+from draftwood.launch.files import read_text
 
 
 def add_engine_flags(parser: argparse.ArgumentParser) -> None:
     group = parser.add_argument_group("engine settings")
+    text = "A Ray Serve config such as ray_config.yaml, or a YAML mapping of settings. Flags override it."
+    group.add_argument("--config", type=Path, dest="config_path", metavar="FILE", help=text)
     for setting in fields(EngineConfig):
         names = [flag(name) for name in (setting.name, *setting.metadata["aliases"])]
         kind, text = value_type(setting), setting.metadata["help"]
@@ -26,10 +32,20 @@ def add_engine_flags(parser: argparse.ArgumentParser) -> None:
 
 def engine_settings(arguments: argparse.Namespace) -> dict[str, Any]:
     """The settings that were given, once they are known to be valid."""
-    settings = {f.name: getattr(arguments, f.name) for f in fields(EngineConfig)}
-    settings = {name: value for name, value in settings.items() if value is not None}
-    EngineConfig(**settings)
+    flags = {f.name: value for f in fields(EngineConfig) if (value := getattr(arguments, f.name)) is not None}
+    EngineConfig(**(settings := arguments.config.settings | flags))
+    if getattr(arguments, "connect", None) and (idle := sorted(settings.keys() - {"ray_address", "log_level"})):
+        raise ConfigError(f"With --connect the engine is running already; drop {', '.join(map(flag, idle))}.")
     return settings
+
+
+def add_connect_flag(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--connect", metavar="NAME", help="Use the running engine with this --name.")
+
+
+def open_engine(name: str | None, settings: dict[str, Any]) -> AbstractContextManager[Client]:
+    """The running engine with this name, or else a new one."""
+    return draftwood.connect(name, ray_address=settings.get("ray_address")) if name else draftwood.Engine(**settings)
 
 
 def add_constraint_flags(parser: argparse.ArgumentParser) -> None:
@@ -47,14 +63,6 @@ def constraint_fields(arguments: argparse.Namespace) -> dict[str, str]:
             is_text = mark in given and not os.path.isfile(given)
             return {name: given if is_text else read_text(Path(given), flag(name))}
     return {}
-
-
-def read_text(path: Path, flag_name: str) -> str:
-    try:
-        data = path.expanduser().read_bytes()
-        return data.decode("utf-16" if data[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig")
-    except (OSError, UnicodeError) as error:
-        raise ConfigError(f"Cannot read {flag_name} {path} ({error}); name a text file in UTF-8.") from None
 
 
 def positive(text: str) -> int:

@@ -6,10 +6,16 @@ import time
 from pathlib import Path
 from typing import Any
 
-import draftwood
 from draftwood.errors import ConfigError
 from draftwood.launch.batch import run_batch
-from draftwood.launch.flags import add_constraint_flags, constraint_fields, engine_settings
+from draftwood.launch.client import Client
+from draftwood.launch.flags import (
+    add_connect_flag,
+    add_constraint_flags,
+    constraint_fields,
+    engine_settings,
+    open_engine,
+)
 from draftwood.requests import SamplingParams
 
 _SAMPLING_FLAGS = {"max_tokens": int, "temperature": float, "top_p": float, "top_k": int, "seed": int}
@@ -25,6 +31,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--input", type=Path, metavar="IN.jsonl", help="A batch file, one request a line.")
     parser.add_argument("--output", type=Path, metavar="OUT.jsonl", help="Its results. A rerun keeps finished rows.")
     parser.add_argument("--overwrite", action="store_true", help="Start the output afresh.")
+    add_connect_flag(parser)
     sampling = parser.add_argument_group("sampling", "For a batch file, the defaults of each line.")
     for name, kind in _SAMPLING_FLAGS.items():
         sampling.add_argument("--" + name.replace("_", "-"), type=kind, metavar="N")
@@ -39,7 +46,9 @@ def run(arguments: argparse.Namespace) -> int:
     if arguments.input or arguments.output:
         if not (arguments.input and arguments.output) or arguments.prompt is not None:
             raise ConfigError("Give either a prompt, or both --input and --output.")
-        return run_batch(arguments.input, arguments.output, settings, fields, overwrite=arguments.overwrite)
+        return run_batch(
+            arguments.input, arguments.output, arguments.connect, settings, fields, overwrite=arguments.overwrite
+        )
 
     prompt = arguments.prompt
     if prompt is None and not sys.stdin.isatty():
@@ -49,12 +58,12 @@ def run(arguments: argparse.Namespace) -> int:
             raise ConfigError(f"Standard input is not {error.encoding} text; convert it first.") from None
     if not prompt:
         raise ConfigError('There is no prompt; try `draftwood generate "Name three rivers."`, or --input and --output.')
-    with draftwood.Engine(**settings) as engine:
+    with open_engine(arguments.connect, settings) as engine:
         _stream(engine, prompt, fields, arguments.show_drafts)
     return 0
 
 
-def _stream(engine: "draftwood.Engine", prompt: str, fields: dict[str, Any], show_drafts: bool) -> None:
+def _stream(engine: Client, prompt: str, fields: dict[str, Any], show_drafts: bool) -> None:
     times = [time.perf_counter()]
     for delta in engine.stream([{"role": "user", "content": prompt}], **fields):
         times.append(time.perf_counter())

@@ -1,15 +1,19 @@
-"""Reads files of JSON records the way that people save them."""
+"""Reads files of JSON records the way that people save them, a record at a time."""
 
 import codecs
 import json
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, TextIO
 
-from draftwood.errors import ConfigError
+from draftwood.constraints import MAX_NESTING, nests_deeper
+from draftwood.errors import ConfigError, RequestError
 
 _BYTE_ORDER_MARK = "\ufeff"
+_MAX_DEPTH = MAX_NESTING + 8  # Room for a schema within a request. Much more could not be pickled.
+_CHUNK = 1 << 20
+_LARGEST_ITEM = 64 << 20
 
 
 @dataclass(frozen=True, slots=True)
@@ -23,26 +27,99 @@ class Record:
 
 
 def read_records(path: Path) -> Iterator[Record]:
-    """JSON lines are streamed. A file that is one JSON array or one object, however laid out, is read whole."""
+    """JSON lines, or else one JSON array or a series of objects, however those are laid out."""
     try:
         with path.open(encoding=_encoding(path), errors="surrogateescape") as file:
-            lines = (line.strip().lstrip(_BYTE_ORDER_MARK) for line in file)
-            opening = next(filter(None, lines), "")
+            is_laid_out = _is_laid_out(file)
             file.seek(0)
-            if opening.startswith("[") or opening == "{":
-                try:
-                    whole = json.loads(file.read().lstrip(_BYTE_ORDER_MARK))
-                except (ValueError, RecursionError):
-                    file.seek(0)
-                else:
-                    items = whole if isinstance(whole, list) else [whole]
-                    yield from (_parse(n, json.dumps(item, ensure_ascii=False)) for n, item in enumerate(items, 1))
-                    return
-            for number, line in enumerate(file, 1):
+            for number, line in enumerate(_Items(file) if is_laid_out else file, 1):
                 if text := line.strip().lstrip(_BYTE_ORDER_MARK):  # Joined files have marks in the middle.
-                    yield _parse(number, text)
+                    yield _record(number, text)
     except (OSError, UnicodeError) as error:
         raise ConfigError(f"Cannot read {path} ({error}); name a file of JSON lines in UTF-8.") from None
+
+
+def parse_object(text: str) -> dict[str, Any]:
+    """Its errors go on a sentence that begins with what the text is."""
+    too_deep = RequestError(f"is nested too deeply; the limit is {_MAX_DEPTH} levels")
+    try:
+        value = json.loads(text, object_pairs_hook=_without_repeats)
+    except json.JSONDecodeError as error:
+        line = f"line {error.lineno}, " if "\n" in text else ""
+        raise RequestError(f"is not valid JSON ({error.msg}, {line}column {error.colno})") from None
+    except RecursionError:
+        raise too_deep from None
+    except ValueError as error:
+        raise RequestError(f"cannot be used: {error}") from None
+    if not isinstance(value, dict):
+        raise RequestError("is not a JSON object")
+    if text.count("[") + text.count("{") > _MAX_DEPTH and nests_deeper(value, _MAX_DEPTH):
+        raise too_deep
+    return value
+
+
+class _Items:
+    """The text of each item of an array, or of each of a series of values. Raises `ValueError` for anything else."""
+
+    def __init__(self, file: TextIO) -> None:
+        self._file, self._text, self._at = file, "", 0
+
+    def __iter__(self) -> Iterator[str]:
+        if not self._accept("["):
+            while self._peek():
+                yield self._value()
+        elif not self._accept("]"):
+            yield self._value()
+            while not self._accept("]"):
+                if not self._accept(","):
+                    raise ValueError("the array is not closed")
+                if self._peek() != "]":
+                    yield self._value()
+        if self._peek():
+            raise ValueError("something follows the array")
+
+    def _peek(self) -> str:
+        while self._at < len(self._text) or self._read():
+            if not (character := self._text[self._at]).isspace() and character != _BYTE_ORDER_MARK:
+                return character
+            self._at += 1
+        return ""
+
+    def _accept(self, character: str) -> bool:
+        self._at += (found := self._peek() == character)
+        return found
+
+    def _value(self) -> str:
+        self._peek()
+        while True:
+            try:
+                _, end = json.JSONDecoder().raw_decode(self._text, self._at)
+            except ValueError:
+                if len(self._text) - self._at > _LARGEST_ITEM or not self._read():
+                    raise
+            else:
+                if end < len(self._text) or not self._read():  # A number may go on in the next chunk.
+                    start, self._at = self._at, end
+                    return self._text[start:end]
+
+    def _read(self) -> bool:
+        if more := self._file.read(max(_CHUNK, len(self._text) - self._at)):
+            self._text, self._at = self._text[self._at :] + more, 0
+        return bool(more)
+
+
+def _is_laid_out(file: TextIO) -> bool:
+    lines = (line.strip().lstrip(_BYTE_ORDER_MARK) for line in iter(lambda: file.readline(_CHUNK), ""))
+    opening = next(filter(None, lines), "")
+    if not (opening.startswith("[") or opening == "{"):
+        return False
+    file.seek(0)
+    try:
+        return all(_Items(file))
+    except UnicodeError:
+        raise
+    except (ValueError, RecursionError):
+        return False
 
 
 def _encoding(path: Path) -> str:
@@ -52,19 +129,14 @@ def _encoding(path: Path) -> str:
         return codecs.lookup(json.detect_encoding(file.read(4))).name
 
 
-def _parse(number: int, text: str) -> Record:
+def _record(number: int, text: str) -> Record:
     try:
         text.encode()
-        value = json.loads(text, object_pairs_hook=_without_repeats)
+        return Record(number, text, parse_object(text))
     except UnicodeEncodeError:
         return Record(number, text, {}, "It is not valid UTF-8; save the file in that encoding.")
-    except json.JSONDecodeError as error:
-        return Record(number, text, {}, f"It is not valid JSON ({error.msg}, column {error.colno}).")
-    except (ValueError, RecursionError) as error:
-        return Record(number, text, {}, f"It cannot be used: {error}.")
-    if not isinstance(value, dict):
-        return Record(number, text, {}, "It is not a JSON object.")
-    return Record(number, text, value)
+    except RequestError as error:
+        return Record(number, text, {}, f"It {error}.")
 
 
 def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:

@@ -4,8 +4,9 @@ import uuid
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from draftwood.errors import RequestError
+from draftwood.errors import RequestError, blaming
 from draftwood.requests import Chat, Request, SamplingParams, token_ids
+from draftwood.tools import TOOL_FIELDS, read_tools
 
 Prompt = str | Sequence[int]
 Messages = Sequence[Mapping[str, Any]]
@@ -23,12 +24,14 @@ def is_conversation(given: Any) -> bool:
 def build_requests(given: Sequence[Any], fields: Mapping[str, Any], *, chat: bool, stream: bool) -> list[Request]:
     fields = dict(fields)
     template_kwargs = (fields.pop("chat_template_kwargs", None) or {}) if chat else {}
+    tools = read_tools({name: fields.pop(name, None) for name in TOOL_FIELDS}) if chat else None
     params = SamplingParams.from_fields(fields)
-    prompts = [Chat(item, template_kwargs) if chat else _raw_prompt(item) for item in given]
+    prompts = [Chat(item, template_kwargs, tools) if chat else _raw_prompt(item) for item in given]
     return [Request(uuid.uuid4().hex, prompt, params, stream) for prompt in prompts]
 
 
 def _raw_prompt(prompt: Any) -> str | tuple[int, ...]:
-    if is_conversation(prompt):
-        raise RequestError("A prompt is text or token ids; send messages to `chat`.")
-    return prompt if isinstance(prompt, str) else token_ids("prompt", prompt)
+    with blaming("prompt"):
+        if is_conversation(prompt):
+            raise RequestError("A prompt is text or token ids; send messages to `chat`.")
+        return prompt if isinstance(prompt, str) else token_ids("prompt", prompt)

@@ -24,10 +24,15 @@ class Thinking:
     phase: Phase = Phase.ANSWERING
     opener: int = -1
     closer: int = -1
+    breaker: int = -1  # Ends the thinking too, and belongs to the answer: it opens a tool call.
 
     def owns(self, token: int) -> bool:
         """Whether this next token is thought, or one of its markers."""
-        return self.phase is Phase.THINKING or (self.phase is Phase.UNDECIDED and token == self.opener)
+        return (
+            token != self.breaker
+            if self.phase is Phase.THINKING
+            else self.phase is Phase.UNDECIDED and token == self.opener
+        )
 
     def after(self, token: int) -> "Thinking":
         phase = Phase.THINKING if self.owns(token) and token != self.closer else Phase.ANSWERING

@@ -2,11 +2,12 @@
 
 import functools
 from collections.abc import Mapping, Sequence
-from typing import Any
 
 from draftwood.errors import ConfigError, RequestError
 from draftwood.models.checkpoint import Checkpoint
 from draftwood.requests import Chat
+from draftwood.text.conversation import plain_messages, spell_out_tools
+from draftwood.text.tools.formats import FORMATS, choose_format
 
 _VOCABULARY_FILES = {"tokenizer.json", "tokenizer.model", "vocab.json", "tiktoken.model"}
 # Keywords of `apply_chat_template` itself, which would change what it returns.
@@ -22,6 +23,7 @@ class Tokenizer:
 
     end_tokens: tuple[int, ...] = ()
     special_tokens: frozenset[int] = frozenset()
+    tool_format = "hermes"
 
     def encode(self, prompt: str | Chat) -> list[int]:
         raise RequestError("This model has no tokenizer; give the prompt as token ids, or set --tokenizer-path.")
@@ -42,7 +44,9 @@ class Tokenizer:
 
 
 class PretrainedTokenizer(Tokenizer):
-    def __init__(self, checkpoint: Checkpoint, chat_template: str | None, trust_remote_code: bool) -> None:
+    def __init__(
+        self, checkpoint: Checkpoint, chat_template: str | None, trust_remote_code: bool, tool_parser: str = "auto"
+    ) -> None:
         from transformers import AutoTokenizer, TokenizersBackend  # Takes seconds, and only the controller needs it.
 
         try:
@@ -57,7 +61,11 @@ class PretrainedTokenizer(Tokenizer):
         self._inner.chat_template = chat_template or self._inner.chat_template
         self.end_tokens = () if self._inner.eos_token_id is None else (self._inner.eos_token_id,)
         marked = {token for token, added in self._inner.added_tokens_decoder.items() if added.special}
-        self.special_tokens = frozenset({*marked, *self._inner.all_special_ids})
+        self._template = str(self._inner.chat_template or "")  # It may be several, by name.
+        self.tool_format, self._knows_tools = choose_format(tool_parser, self._template)
+        # The parser and the grammars have to see the markers of a call as text.
+        markers = map(self.token_id, FORMATS[self.tool_format].markers)
+        self.special_tokens = frozenset({*marked, *self._inner.all_special_ids}).difference(markers)
 
     def encode(self, prompt: str | Chat) -> list[int]:
         text = prompt if isinstance(prompt, str) else self._render(prompt)
@@ -93,25 +101,16 @@ class PretrainedTokenizer(Tokenizer):
     def _render(self, chat: Chat) -> str:
         if not self._inner.chat_template:
             raise RequestError("This model has no chat template; send a plain prompt, or set --chat-template.")
-        if not isinstance(chat.messages, list | tuple) or not chat.messages:
-            raise RequestError("messages must be a list with at least one message.")
         if not isinstance(chat.template_kwargs, Mapping) or _RESERVED & chat.template_kwargs.keys():
-            raise RequestError(f"chat_template_kwargs must be a mapping without {', '.join(sorted(_RESERVED))}.")
-        messages = [_plain_message(index, message) for index, message in enumerate(chat.messages)]
+            problem = f"chat_template_kwargs must be a mapping without {', '.join(sorted(_RESERVED))}."
+            raise RequestError(problem, "chat_template_kwargs")
+        messages, tools = plain_messages(chat.messages, self._template), chat.tools.definitions if chat.tools else ()
         keywords = {"add_generation_prompt": True, **chat.template_kwargs}
+        if not self._knows_tools:
+            messages = spell_out_tools(messages, tools, FORMATS[self.tool_format])
+        elif tools:
+            keywords["tools"] = list(tools)
         try:
             return self._inner.apply_chat_template(messages, tokenize=False, **keywords)
         except Exception as error:  # A template is code, and can raise anything.
             raise RequestError(f"The chat template refused these messages: {error}") from None
-
-
-def _plain_message(index: int, message: Any) -> dict[str, Any]:
-    """The message with its content as one string, which is all that most templates take."""
-    if not isinstance(message, Mapping) or not isinstance(message.get("role"), str):
-        raise RequestError(f'messages[{index}] must look like {{"role": "user", "content": "..."}}.')
-    content = message.get("content")
-    if isinstance(content, list) and all(isinstance(p, Mapping) and isinstance(p.get("text"), str) for p in content):
-        content = "\n".join(part["text"] for part in content)
-    if not isinstance(content, str):
-        raise RequestError(f"messages[{index}].content must be a string or a list of text parts.")
-    return {**message, "content": content}

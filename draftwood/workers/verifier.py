@@ -1,6 +1,7 @@
 """The loop of a verifier rank."""
 
 import time
+from collections import Counter
 from collections.abc import Sequence
 
 import torch
@@ -51,7 +52,7 @@ class Verifier:
             self._controller.receive if plan.wants_masks else None,
         )
         verdict = self._runner.verify(plan.rows, requests, trees, taps, await_masks)
-        outcome = StepOutcome(plan.epoch, plan.step, verdict.runs, verdict.pass_seconds + draft_seconds)
+        outcome = StepOutcome(plan.epoch, plan.step, verdict.runs, verdict.pass_seconds + draft_seconds, _census(trees))
         if self._leads:
             self._controller.send(outcome)  # Before the commit, which then overlaps the controller's work.
         hidden = self._runner.settle(verdict)
@@ -88,3 +89,8 @@ class Verifier:
                 return unpack_trees(packed, roots), proposal.pass_seconds
         self._drafter_is_late = True
         return roots, 0.0
+
+
+def _census(trees: Sequence[TokenTree | None]) -> tuple[tuple[int, int, int], ...]:
+    nodes = Counter(node for tree in trees if tree for node in zip(tree.sources, map(len, tree.paths()), strict=True))
+    return tuple((source, depth, count) for (source, depth), count in nodes.items() if depth)

@@ -1,24 +1,34 @@
 """Time our settings beside any OpenAI-compatible server, and write JSON, a table and a chart."""
 
 import argparse
+import contextlib
 import json
 import logging
 import os
 import sys
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 from tqdm import tqdm
 
-import draftwood
-from draftwood.config import PAGE_SIZE
+from draftwood.config import PAGE_SIZE, EngineConfig
 from draftwood.constraints import Constraint
 from draftwood.errors import ConfigError
 from draftwood.launch.bench import report
 from draftwood.launch.bench.contenders import Contender, Ours, Peer
 from draftwood.launch.bench.measure import Round, summarize, turns
 from draftwood.launch.bench.workload import WARM_UPS, Task, ask, judge, load_tasks
-from draftwood.launch.flags import add_constraint_flags, constraint_fields, engine_settings, positive, read_text
+from draftwood.launch.client import Client
+from draftwood.launch.files import read_text, require_lasting
+from draftwood.launch.flags import (
+    add_connect_flag,
+    add_constraint_flags,
+    constraint_fields,
+    engine_settings,
+    open_engine,
+    positive,
+)
 from draftwood.requests import SamplingParams
 
 logger = logging.getLogger("draftwood")
@@ -53,6 +63,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--temperature", type=float, default=0.0, metavar="T", help="Default: 0.")
     add("--seed", type=int, default=0, metavar="N", help="Default: 0.")
     add("--output", type=Path, default=Path("bench.json"), metavar="FILE", help="The chart goes beside it, as a PNG.")
+    add_connect_flag(parser)
     add_constraint_flags(parser)
 
 
@@ -67,6 +78,7 @@ def run(arguments: argparse.Namespace) -> int:
     tasks = [task.after(system) for task in load_tasks(arguments.prompts, arguments.max_prompt_chars, arguments.every)]
     warm_ups = [ask(text).after(system) for text in WARM_UPS]
     output: Path = arguments.output
+    require_lasting(output, "--output")
     if output.is_dir() or output.suffix == ".png" or not os.access(output.parent, os.W_OK):
         raise ConfigError(f"Cannot write {output}; give --output a JSON file in a folder that exists.")
 
@@ -77,9 +89,11 @@ def run(arguments: argparse.Namespace) -> int:
         settings["speculative_algorithm"] = "NONE"
     # Rounds repeat their prompts, which a prefix cache would answer.
     settings["disable_radix_cache"] = system is None or settings.get("disable_radix_cache", False)
-    with draftwood.Engine(**settings) as engine:
+    with open_engine(arguments.connect, settings) as engine, _leaving_speculation(engine):
         # What two unlike questions share is the system prompt.
-        shared = [engine.chat(task.messages, max_tokens=1, **constraint).cached_tokens for task in warm_ups][-1]
+        shared = [engine.chat(task.messages, max_tokens=1, **constraint).cached_tokens for task in warm_ups][-1] * bool(
+            system
+        )
         for case in cases:
             drafts, constrained = _CASES[case]
             contenders[case] = Ours(
@@ -93,6 +107,11 @@ def run(arguments: argparse.Namespace) -> int:
         ]
         workers = list(report.processes(engine.stats()))
 
+    settings = {
+        name: value
+        for name, value in vars(engine.config.without_secrets()).items()
+        if value != getattr(EngineConfig, name)
+    }
     setup = {"machine": report.machine(), "settings": settings, "sampling": fields | constraint, "prompts": len(tasks)}
     output.write_text(json.dumps(setup | {"results": results, "processes": workers}, indent=2) + "\n")
     print(report.table(results))
@@ -105,6 +124,16 @@ def run(arguments: argparse.Namespace) -> int:
         logger.warning(f"{name} answered parts of prompts from its cache; switch that off for a fair comparison.")
     print(f"Wrote {output} and {output.with_suffix('.png')}.", file=sys.stderr)
     return 0
+
+
+@contextlib.contextmanager
+def _leaving_speculation(engine: Client) -> Iterator[None]:
+    """As it was found, since the engine may run on."""
+    enabled = engine.stats()["drafting"] != "switched off"
+    try:
+        yield
+    finally:
+        engine.set_speculation(enabled=enabled)
 
 
 def _peers(specs: list[str], fields_text: str, constraint: Constraint | None) -> dict[str, Contender]:

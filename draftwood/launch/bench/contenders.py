@@ -9,9 +9,9 @@ from dataclasses import dataclass
 from http.client import HTTPException
 from typing import Any, Protocol
 
-import draftwood
 from draftwood.errors import ConfigError
 from draftwood.launch.bench.workload import Task
+from draftwood.launch.client import Client
 from draftwood.requests import Speculation
 
 _PEER_TIMEOUT_SECONDS = 600
@@ -42,7 +42,7 @@ class Contender(Protocol):
 class Ours:
     """The cases share an engine: two would not fit the same GPUs."""
 
-    def __init__(self, engine: "draftwood.Engine", drafts: bool, fields: Mapping[str, Any]) -> None:
+    def __init__(self, engine: Client, drafts: bool, fields: Mapping[str, Any]) -> None:
         self._engine, self._drafts, self._fields = engine, drafts, fields
 
     def take_turn(self) -> None:

@@ -3,6 +3,7 @@
 import argparse
 from pathlib import Path
 
+from draftwood.launch.files import require_lasting
 from draftwood.launch.flags import add_prompt_flags, amount, positive
 
 DIMENSIONS = {
@@ -33,5 +34,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(arguments: argparse.Namespace) -> int:
     from draftwood.launch.distill.job import distill  # It brings in torch.
 
+    require_lasting(arguments.output, "--output")
+    if arguments.recordings:
+        require_lasting(arguments.recordings, "--recordings")
     distill(arguments, {name: getattr(arguments, name) for name in (*DIMENSIONS, "learning_rate", "seed")})
     return 0

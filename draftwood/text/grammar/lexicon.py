@@ -14,6 +14,11 @@ class Lexicon(Vocabulary):
         self._tokenizer = tokenizer
         self.text_tokens = self.mask_of(index for index, token in enumerate(self.tokens) if token)
         self.tokenize = functools.lru_cache(_FRAGMENTS_KEPT)(self._tokenize)
+        self.overrunning = functools.cache(self._overrunning)
+
+    def _overrunning(self, held: bytes, marker: bytes) -> list[int]:
+        """The tokens that, after `held`, complete the marker and go on beyond it."""
+        return [index for index, token in enumerate(self.tokens) if marker in held + token[:-1]]
 
     def _tokenize(self, before: bytes, text: bytes) -> tuple[int, ...]:
         """The tokenizer's split of `text` where it follows `before`, if that has a boundary between the two.

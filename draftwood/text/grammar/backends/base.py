@@ -12,6 +12,7 @@ from draftwood.text.grammar.schema.lowering import lower
 from draftwood.text.grammar.schema.reader import read_schema
 from draftwood.text.grammar.schema.shapes import Union
 from draftwood.text.grammar.vocabulary import Mask, Vocabulary
+from draftwood.text.tools.grammar import frame_calls
 
 MAX_WHITESPACE = 20  # Characters between two JSON tokens: a new line, and nine levels of indenting by two.
 
@@ -58,6 +59,8 @@ class Backend:
             return self.compile_schema(lower(read_schema(json.loads(constraint.text))), at_best)
         if constraint.kind == "ebnf":
             return self.compile_rules(parse_ebnf(constraint.text), at_best)
+        if constraint.kind == "tools":
+            return self.compile_frame(*frame_calls(constraint.text), at_best)
         if constraint.kind == "choices":
             return self.compile_regular(either(map(literal, json.loads(constraint.text))), at_best)
         try:
@@ -72,6 +75,10 @@ class Backend:
         raise NotImplementedError
 
     def compile_rules(self, rules: Rules, at_best: bool) -> bytes:
+        raise NotImplementedError
+
+    def compile_frame(self, frame: Expression, shapes: Sequence[Union], at_best: bool) -> bytes:
+        """In the frame, the rule "N" stands for a JSON value of the N-th shape."""
         raise NotImplementedError
 
     def compile_regular(self, expression: Expression, at_best: bool) -> bytes:

@@ -32,12 +32,10 @@ class Outlines(Backend):
         self._vocabulary = outlines_core.Vocabulary(vocabulary.size, spellings)
 
     def compile_schema(self, root: Union, at_best: bool) -> bytes:
-        schema = json.dumps(_Writer(root).write(), ensure_ascii=False)
-        try:
-            # It can put two runs of whitespace side by side.
-            return self._index(build_regex_from_schema(schema, f"[ \\n]{{0,{MAX_WHITESPACE // 2}}}"))
-        except (TypeError, ValueError) as error:
-            raise GapError(f"outlines says: {str(error)[:300]}") from None
+        return self._index(_regex_of(root))
+
+    def compile_frame(self, frame: Expression, shapes: Sequence[Union], at_best: bool) -> bytes:
+        return self._index(to_regex(frame, {str(index): _regex_of(shape) for index, shape in enumerate(shapes)}))
 
     def compile_rules(self, rules: Rules, at_best: bool) -> bytes:
         raise GapError("outlines does not take EBNF")
@@ -176,3 +174,12 @@ def _any_value(depth: int) -> Json:
         inner = _any_value(depth - 1)
         options += [{"type": "array", "items": inner}, {"type": "object", "additionalProperties": inner}]
     return {"anyOf": options}
+
+
+def _regex_of(root: Union) -> str:
+    schema = json.dumps(_Writer(root).write(), ensure_ascii=False)
+    try:
+        # It can put two runs of whitespace side by side.
+        return build_regex_from_schema(schema, f"[ \\n]{{0,{MAX_WHITESPACE // 2}}}")
+    except (TypeError, ValueError) as error:
+        raise GapError(f"outlines says: {str(error)[:300]}") from None

@@ -11,6 +11,7 @@ import xgrammar
 from draftwood.text.grammar.backends.base import MAX_WHITESPACE, Backend, Grammar, Matcher
 from draftwood.text.grammar.ebnf import regular_rules
 from draftwood.text.grammar.expressions import (
+    EMPTY,
     NOTHING,
     Chars,
     Either,
@@ -22,8 +23,9 @@ from draftwood.text.grammar.expressions import (
     descendants,
     quantifier,
     restrict,
+    rewrite,
 )
-from draftwood.text.grammar.schema.shapes import Number, Object, Text, Union
+from draftwood.text.grammar.schema.shapes import Array, Number, Object, Text, Union
 from draftwood.text.grammar.schema.writer import GapError, Json, SchemaWriter
 from draftwood.text.grammar.vocabulary import Mask, Vocabulary, allows
 
@@ -36,6 +38,7 @@ _NOT_JSON = re.compile(
 _TRICKY_LEADS = (b"\xe0", b"\xed", b"\xf0", b"\xf4")
 _JSON, _OTHER = b"J", b"-"  # The first byte of a compiled grammar.
 _PLACEHOLDER = re.compile(r' ::= Regex\("\^p(\d+)\$", json_string=true\)$', re.MULTILINE)
+_ROOT, _ITEM = re.compile(r"^root ::= .*$", re.MULTILINE), re.compile(r"\b(?!root\b|whitespace)[a-z]\w+")
 _DECIMALS = 6  # It writes bounded numbers with at most this many.
 
 
@@ -52,19 +55,24 @@ class XGrammar(Backend):
         }
 
     def compile_schema(self, root: Union, at_best: bool) -> bytes:
-        writer = _Writer(root, at_best)
-        schema = json.dumps(writer.write(), ensure_ascii=False)
+        return _JSON + self._compile(lambda: _from_schema(root, at_best))
+
+    def compile_frame(self, frame: Expression, shapes: Sequence[Union], at_best: bool) -> bytes:
+        """The shapes are written as the items of one array, so that they share their rules for strings and numbers."""
+        if at_best and _is_slow(rewrite(frame, lambda leaf: EMPTY if isinstance(leaf, Rule) else leaf)):
+            raise GapError("xgrammar is slow on counted repeats")
+        array = Union("#", [Array(list(shapes), None, len(shapes), None, {})])
 
         def build() -> xgrammar.Grammar:
-            grammar = xgrammar.Grammar.from_json_schema(schema, strict_mode=False, max_whitespace_cnt=MAX_WHITESPACE)
-            if not (bodies := [_to_ebnf(pattern, {}) for pattern in writer.patterns]):
-                return grammar
-            text, count = _PLACEHOLDER.subn(lambda found: f" ::= {bodies[int(found[1])]}", str(grammar))
-            if count < len(bodies):
-                raise GapError("xgrammar did not leave room for a pattern")
-            return xgrammar.Grammar.from_ebnf(text)
+            rules = str(_from_schema(array, at_best))
+            root = _ROOT.search(rules)
+            if not root or len(items := _ITEM.findall(root[0])) != len(shapes):
+                raise GapError("xgrammar did not keep the values of a call apart")
+            body = _to_ebnf(frame, {str(index): item for index, item in enumerate(items)})
+            return xgrammar.Grammar.from_ebnf(rules.replace(root[0], f"root ::= {body}"))
 
-        return _JSON + self._compile(build)
+        has_tabs = any(isinstance(part, Chars) and "\t" in part for part in descendants(frame))
+        return (_OTHER if has_tabs else _JSON) + self._compile(build)
 
     def compile_rules(self, rules: Rules, at_best: bool) -> bytes:
         # Without recursion, llguidance is exact.
@@ -192,6 +200,18 @@ class _Writer(SchemaWriter):
                 raise self.gap(shape, "additionalProperties", "minProperties")
             shape = replace(shape, properties=properties, rest=None)
         return super().object(shape)
+
+
+def _from_schema(root: Union, at_best: bool) -> xgrammar.Grammar:
+    writer = _Writer(root, at_best)
+    schema = json.dumps(writer.write(), ensure_ascii=False)
+    grammar = xgrammar.Grammar.from_json_schema(schema, strict_mode=False, max_whitespace_cnt=MAX_WHITESPACE)
+    if not (bodies := [_to_ebnf(pattern, {}) for pattern in writer.patterns]):
+        return grammar
+    text, count = _PLACEHOLDER.subn(lambda found: f" ::= {bodies[int(found[1])]}", str(grammar))
+    if count < len(bodies):
+        raise GapError("xgrammar did not leave room for a pattern")
+    return xgrammar.Grammar.from_ebnf(text)
 
 
 def _is_slow(expression: Expression) -> bool:

@@ -1,5 +1,6 @@
 """What a schema comes down to once `allOf`, `oneOf`, `not` and `if` are worked out: unions of plain shapes."""
 
+import functools
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any
@@ -13,6 +14,10 @@ class Union:
 
     path: str
     options: list["Shape"] = field(default_factory=list)
+
+    @property
+    def is_anything(self) -> bool:
+        return any(isinstance(shape, Anything) for shape in self.options)
 
 
 @dataclass(eq=False)
@@ -63,6 +68,11 @@ class Object:
 
 
 Shape = Anything | Literals | Text | Number | Array | Object
+
+
+@functools.cache
+def any_object() -> Union:
+    return Union("#", [Object({}, [], [], Union("#", [Anything()]), 0, None, {})])
 
 
 def children(shape: Shape) -> Iterator[Union]:

@@ -1,0 +1,49 @@
+"""Where a user's other processes look up the private cluster that runs a named engine."""
+
+import contextlib
+import json
+import os
+import socket
+import tempfile
+from collections.abc import Iterator
+from dataclasses import asdict, dataclass, field
+from hashlib import sha256
+from pathlib import Path
+
+import psutil
+
+
+@dataclass(frozen=True)
+class Listing:
+    address: str
+    token: str | None = field(repr=False)  # None if the user has set one of their own.
+    pid: int
+
+
+@contextlib.contextmanager
+def listed(name: str, listing: Listing) -> Iterator[None]:
+    """The file is the user's alone. Of two engines with one name, the later is found."""
+    path = _path(name)
+    with contextlib.suppress(OSError):  # The engine works without, and `connect` then says that it finds none.
+        path.parent.mkdir(parents=True, exist_ok=True)
+        with tempfile.NamedTemporaryFile("w", dir=path.parent, delete=False) as file:
+            json.dump(asdict(listing), file)
+        os.replace(file.name, path)
+    try:
+        yield
+    finally:
+        if look_up(name) == listing:
+            path.unlink(missing_ok=True)
+
+
+def look_up(name: str) -> Listing | None:
+    with contextlib.suppress(OSError, ValueError, TypeError):
+        listing = Listing(**json.loads(_path(name).read_text()))
+        return listing if psutil.pid_exists(listing.pid) else None
+    return None
+
+
+def _path(name: str) -> Path:
+    cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
+    key = f"{socket.gethostname()}/{name}".encode(errors="replace")  # Several hosts may share a home folder.
+    return cache / "draftwood" / "engines" / f"{sha256(key).hexdigest()[:32]}.json"

@@ -1,0 +1,136 @@
+"""The routes, as an ASGI application."""
+
+import asyncio
+import contextlib
+import time
+import uuid
+from collections.abc import AsyncGenerator, Callable, Sequence
+from dataclasses import asdict, replace
+from typing import Any
+
+from prometheus_client import CONTENT_TYPE_LATEST
+from starlette.applications import Starlette
+from starlette.exceptions import HTTPException
+from starlette.requests import Request
+from starlette.responses import Response
+from starlette.routing import Route
+
+from draftwood import __version__
+from draftwood.cluster.calls import Head
+from draftwood.config import EngineConfig
+from draftwood.errors import ConfigError, EngineError, RequestError, blaming
+from draftwood.launch.client import speculation_changes
+from draftwood.launch.dispatcher import Dispatcher
+from draftwood.launch.exposition import expose
+from draftwood.launch.openai_format import CHAT, COMPLETIONS, read_body, response_body
+from draftwood.launch.openai_stream import Chunks
+from draftwood.launch.serve import sglang_format
+from draftwood.launch.serve.transport import Endpoint, EventStream, http_error, json_response, read_json
+
+_QUEUED_PER_RUNNING = 8
+
+
+def with_bounded_queue(config: EngineConfig) -> EngineConfig:
+    queued = config.max_queued_requests or _QUEUED_PER_RUNNING * config.max_running_requests
+    return replace(config, max_queued_requests=queued)
+
+
+class Api:
+    def __init__(
+        self, dispatcher: Dispatcher, config: EngineConfig, find_replicas: Callable[[], Sequence[Head]] = tuple
+    ) -> None:
+        """A request reaches any one replica, so those that concern all go on to the engines of `find_replicas`."""
+        self._dispatcher, self._config, self._find_replicas = dispatcher, config, find_replicas
+        self._model, self._created = config.served_model_name or config.model, int(time.time())
+        guarded = [
+            (CHAT, ["POST"], lambda request: self._openai(CHAT, request)),
+            (COMPLETIONS, ["POST"], lambda request: self._openai(COMPLETIONS, request)),
+            ("/v1/models", ["GET"], self._models),
+            ("/v1/models/{name:path}", ["GET"], self._models),
+            ("/generate", ["POST", "PUT"], self._generate),
+            ("/flush_cache", ["GET", "POST"], self._flush_cache),
+            ("/get_server_info", ["GET"], self._server_info),
+            ("/metrics", ["GET"], self._metrics),
+            ("/stats", ["GET"], self._stats),
+            ("/speculation", ["POST"], self._speculation),
+        ]
+        routes = [Route(path, Endpoint(handler, config.api_key), methods=methods) for path, methods, handler in guarded]
+        routes.append(Route("/health", Endpoint(self._health, None), methods=["GET"]))
+        self.app = Starlette(routes=routes, exception_handlers={HTTPException: http_error})
+
+    async def _openai(self, url: str, request: Request) -> Response | EventStream:
+        call = read_body(url, await read_json(request), {})
+        requests, identifier = call.requests(), call.identifier(uuid.uuid4().hex)
+        if not call.stream:
+            return json_response(
+                response_body(identifier, self._model, call, await self._dispatcher.acomplete(requests))
+            )
+        return EventStream(self._events(requests, Chunks(identifier, self._model, call, requests[0].params.n)))
+
+    async def _generate(self, request: Request) -> Response | EventStream:
+        with sglang_format.in_its_words():
+            call = sglang_format.read_body(await read_json(request))
+            requests = call.requests()
+            if not call.stream:
+                return json_response(sglang_format.response_body(call, await self._dispatcher.acomplete(requests)))
+        return EventStream(self._events(requests, sglang_format.Chunks(call, requests[0].params.n)))
+
+    async def _events(self, requests: Any, chunks: Chunks | sglang_format.Chunks) -> AsyncGenerator[list[Any], None]:
+        async with contextlib.aclosing(self._dispatcher.arun(requests)) as deltas:
+            unfinished = len(requests)
+            async for prompt, delta in deltas:
+                unfinished -= delta.result is not None
+                yield [*chunks.of(prompt, delta), *(() if unfinished else chunks.last())]
+
+    async def _models(self, request: Request) -> Response:
+        card = {"id": self._model, "object": "model", "created": self._created, "owned_by": "draftwood"}
+        card["max_model_len"] = (await self._call("stats"))["context_length"]
+        if request.path_params.get("name", self._model) != self._model:
+            raise HTTPException(404, f"This server's one model is {self._model}.")
+        return json_response(card if request.path_params else {"object": "list", "data": [card]})
+
+    async def _health(self, _: Request) -> Response:
+        await self._call("stats")
+        return json_response({"status": "ok"})
+
+    async def _stats(self, _: Request) -> Response:
+        return json_response(await self._call("stats"))
+
+    async def _server_info(self, _: Request) -> Response:
+        stats = await self._call("stats")
+        names = {"model_path": self._config.model, "served_model_name": self._model, "version": __version__}
+        return json_response(
+            asdict(self._config.without_secrets()) | names | {"context_length": stats["context_length"], "stats": stats}
+        )
+
+    async def _metrics(self, _: Request) -> Response:
+        return Response(expose(await self._call_all("metrics")), media_type=CONTENT_TYPE_LATEST)
+
+    async def _flush_cache(self, _: Request) -> Response:
+        return json_response({"flushed_pages": sum((await self._call_all("flush_cache")).values())})
+
+    async def _speculation(self, request: Request) -> Response:
+        changes: dict[str, Any] = {}
+        for name, value in (await read_json(request)).items():
+            with blaming(name):
+                if name not in ("enabled", "disable_batch_threshold"):
+                    raise RequestError(f"Unsupported field {name}; the fields are enabled and disable_batch_threshold.")
+                try:
+                    changes |= speculation_changes(**{name: value})
+                except ConfigError as error:
+                    raise RequestError(str(error)) from None
+        await self._call_all("set_speculation", changes)
+        return await self._stats(request)
+
+    async def _call(self, method: str) -> Any:
+        return await asyncio.wrap_future(self._dispatcher.head.call(method))
+
+    async def _call_all(self, method: str, *arguments: Any) -> dict[str | None, Any]:
+        """The answers by engine. Another replica's that is starting or ending is left out."""
+        own = self._dispatcher.head
+        answers = {own.name: await asyncio.wrap_future(own.call(method, *arguments))}
+        for head in await asyncio.to_thread(self._find_replicas):
+            if head.name != own.name:
+                with contextlib.suppress(EngineError):
+                    answers[head.name] = await asyncio.wrap_future(head.call(method, *arguments))
+        return answers

@@ -1,0 +1,67 @@
+"""Serve the OpenAI API with Ray Serve."""
+
+import argparse
+import os
+import socket
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from draftwood.config import EngineConfig
+from draftwood.errors import ConfigError
+from draftwood.launch.flags import engine_settings, positive
+
+_HOST, _PORT = "127.0.0.1", 30000
+_PATHS = ("model", "tokenizer_path", "chat_template", "speculative_draft_model_path")
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("model_name", nargs="?", metavar="MODEL", help="As --model.")
+    parser.add_argument("--host", help=f"Default: {_HOST}.")
+    parser.add_argument("--port", type=int, metavar="N", help=f"Default: {_PORT}.")
+    parser.add_argument("--num-replicas", type=positive, metavar="N", help="Engines behind the one port. Default: 1.")
+
+
+def run(arguments: argparse.Namespace) -> int:
+    if arguments.model_name and arguments.model:
+        raise ConfigError(f"The model is given twice, as {arguments.model_name} and as {arguments.model}; keep one.")
+    arguments.model = arguments.model or arguments.model_name
+    config, serving = EngineConfig(**engine_settings(arguments)), arguments.config.serve
+    if not isinstance(http := serving.get("http_options") or {}, dict):
+        raise ConfigError("http_options in --config must be a mapping, with host and port.")
+    host = arguments.host or http.get("host", _HOST)
+    port = http.get("port", _PORT) if arguments.port is None else arguments.port
+    if not (isinstance(host, str) and type(port) is int and 0 < port < 1 << 16):
+        raise ConfigError(f"Cannot listen on {host} at port {port}; give a host's address, and a port up to 65535.")
+    if config.executor == "local":
+        from draftwood.launch.serve.in_process import serve_in_process
+
+        if (arguments.num_replicas or 1) > 1:
+            raise ConfigError("--executor local runs one replica; use --executor ray.")
+        return serve_in_process(config, listen(host, port))
+
+    from draftwood.launch.serve.on_ray import serve_on_ray
+
+    serving = serving | {"http_options": http | {"host": host, "port": port}}
+    return serve_on_ray(_anchored(config), serving, arguments.num_replicas)
+
+
+def listen(host: str, port: int) -> socket.socket:
+    try:
+        return socket.create_server((host, port), family=socket.AF_INET6 if ":" in host else socket.AF_INET)
+    except OSError as error:
+        raise ConfigError(
+            f"Cannot listen on {host}:{port} ({error.strerror}); choose another --host or --port."
+        ) from None
+
+
+def announcement(config: EngineConfig, host: str, port: int, prefix: str = "/") -> str:
+    authority = f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
+    return f"Serving {config.served_model_name or config.model} at http://{authority}{prefix.rstrip('/')}/v1"
+
+
+def _anchored(config: EngineConfig) -> EngineConfig:
+    """A replica has another working directory."""
+    paths = {name: Path(given).expanduser() for name in _PATHS if (given := getattr(config, name))}
+    changes: dict[str, Any] = {name: path.absolute() for name, path in paths.items() if os.path.exists(path)}
+    return replace(config, served_model_name=config.served_model_name or config.model, **changes)

@@ -1,0 +1,115 @@
+"""The Ray Serve deployment: each replica owns one engine, inside the placement group that Serve gave it."""
+
+import asyncio
+import contextlib
+import logging
+from collections.abc import AsyncGenerator, Mapping
+from dataclasses import asdict, replace
+from typing import Any
+
+import ray
+from ray import serve
+
+import draftwood
+from draftwood.cluster.placement import Bundle, bundles_for
+from draftwood.cluster.ray_head import find_heads
+from draftwood.config import EngineConfig, find_setting, parse_setting
+from draftwood.errors import ConfigError
+from draftwood.launch.serve.api import Api, with_bounded_queue
+from draftwood.requests import Delta
+
+DEPLOYMENT = "Draftwood"
+
+# Serve holds back what exceeds a replica's limit. These further places let the engine refuse it with a 429 instead,
+# and keep /health and /metrics answering.
+_SPARE_PLACES = 64
+
+
+class Replica:
+    """Its public methods are those of a deployment handle."""
+
+    def __init__(self, config: EngineConfig) -> None:
+        logger = logging.getLogger("draftwood")
+        logger.addHandler(logging.StreamHandler())
+        logger.propagate = False
+        _keep_to_loopback()
+
+        class SeatedEngine(draftwood.Engine):
+            _group = ray.util.get_current_placement_group()
+
+        context = serve.get_replica_context()
+        name = config.name or context.app_name
+        self._engine = SeatedEngine(
+            **asdict(replace(config, name=f"{name}/{context.replica_id.unique_id}", api_key=None))
+        )
+        self._api = Api(self._engine._dispatcher, replace(config, name=name), lambda: find_heads(name))
+
+    def __serve_build_asgi_app__(self) -> Any:
+        return self._api.app
+
+    async def check_health(self) -> None:
+        await asyncio.wrap_future(self._engine._dispatcher.head.call("stats"))
+
+    async def chat(self, messages: Any, **fields: Any) -> Any:
+        return await self._engine.achat(messages, **fields)
+
+    async def generate(self, prompt: Any, **fields: Any) -> Any:
+        return await self._engine.agenerate(prompt, **fields)
+
+    async def stream(self, prompt: Any, **fields: Any) -> AsyncGenerator[Delta, None]:
+        async with contextlib.aclosing(self._engine.astream(prompt, **fields)) as deltas:
+            async for delta in deltas:
+                yield delta
+
+    async def stats(self) -> dict[str, Any]:
+        return await asyncio.to_thread(self._engine.stats)
+
+    def __del__(self) -> None:
+        if hasattr(self, "_engine"):
+            self._engine.shutdown()
+
+
+def read_arguments(given: Mapping[str, Any]) -> EngineConfig:
+    """`serve run` gives each value as text."""
+    values = {key: parse_setting(find_setting(str(key)), value) for key, value in given.items() if value is not None}
+    config = EngineConfig.from_keywords(values)
+    if config.executor == "local":
+        raise ConfigError("A Serve replica runs its engine on Ray; drop executor, or use `draftwood serve`.")
+    return config
+
+
+def bind(config: EngineConfig, bundles: list[Bundle] | None = None, **options: Any) -> Any:
+    """Serve's defaults suit short requests, so they give way to the engine's own limits."""
+    config = with_bounded_queue(config)
+    assert config.max_queued_requests
+    derived = {
+        "name": DEPLOYMENT,
+        "ray_actor_options": {"num_cpus": 0},
+        "placement_group_bundles": bundles or bundles_for(config.tp_size, _takes_gpus(config)),
+        "placement_group_strategy": "PACK",
+        "max_ongoing_requests": config.max_running_requests + config.max_queued_requests + _SPARE_PLACES,
+        "graceful_shutdown_timeout_s": config.watchdog_timeout,
+        "graceful_shutdown_wait_loop_s": 0.5,
+        "health_check_timeout_s": config.watchdog_timeout,
+        "max_constructor_retry_count": 1,  # A second try would load the weights again, to fail the same way.
+    }
+    options["ray_actor_options"] = {"num_cpus": 0} | options.get("ray_actor_options", {})
+    return serve.deployment(serve.ingress()(Replica), **derived | options).bind(config)
+
+
+def _keep_to_loopback() -> None:
+    """Once a replica is built, Serve opens a gRPC port for it on every interface, even on a node that has only one."""
+    from ray.serve._private import replica
+
+    if ray.util.get_node_ip_address() == "127.0.0.1" and (add := getattr(replica, "add_port_to_grpc_server", None)):
+        replica.add_port_to_grpc_server = lambda server, address: add(server, address.replace("[::]", "127.0.0.1"))
+
+
+def _takes_gpus(config: EngineConfig) -> bool:
+    if config.device != "auto":
+        return config.device == "cuda"
+    if ray.is_initialized():
+        return ray.cluster_resources().get("GPU", 0) > 0
+    import torch  # `serve run` builds the application before it joins the cluster.
+
+    return torch.cuda.device_count() > 0

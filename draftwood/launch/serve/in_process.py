@@ -1,0 +1,30 @@
+"""`draftwood serve --executor local`: the same routes in one process, without Ray."""
+
+import contextlib
+import logging
+import signal
+import socket
+from dataclasses import asdict
+
+import uvicorn
+
+import draftwood
+from draftwood.config import EngineConfig
+from draftwood.launch.serve.api import Api, with_bounded_queue
+from draftwood.launch.serve.command import announcement
+
+logger = logging.getLogger("draftwood")
+
+
+def serve_in_process(config: EngineConfig, listener: socket.socket) -> int:
+    with listener, draftwood.Engine(**asdict(with_bounded_queue(config))) as engine:
+        logger.info(announcement(config, *listener.getsockname()[:2]))
+        signal.signal(signal.SIGTERM, signal.default_int_handler)
+        with contextlib.suppress(KeyboardInterrupt):  # Uvicorn raises the signal again once it has drained.
+            server_for(engine).run([listener])
+    return 0
+
+
+def server_for(engine: "draftwood.Engine") -> uvicorn.Server:
+    app, seconds = Api(engine._dispatcher, engine.config).app, round(engine.config.watchdog_timeout)
+    return uvicorn.Server(uvicorn.Config(app, log_level="warning", lifespan="off", timeout_graceful_shutdown=seconds))

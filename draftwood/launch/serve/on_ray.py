@@ -1,0 +1,108 @@
+"""`draftwood serve`: runs the application on a cluster until it is told to stop, then drains it."""
+
+import logging
+import re
+import signal
+import time
+from dataclasses import replace
+from typing import Any
+
+import pydantic
+import ray
+from ray import serve
+from ray.serve.exceptions import RayServeException
+from ray.serve.schema import ServeDeploySchema
+
+from draftwood.cluster import ray_cluster
+from draftwood.cluster.head import on_cluster
+from draftwood.cluster.placement import place
+from draftwood.cluster.ray_actors import last_line
+from draftwood.cluster.ray_head import no_room
+from draftwood.config import EngineConfig, did_you_mean
+from draftwood.errors import ConfigError, EngineError
+from draftwood.launch.config_file import IMPORT_PATH
+from draftwood.launch.serve.command import announcement, listen
+from draftwood.launch.serve.deployment import DEPLOYMENT, bind
+
+logger = logging.getLogger("draftwood")
+
+_NAME = "draftwood"
+_QUIET = {"log_level": "WARNING", "enable_access_log": False}
+_STARTS_WITH = ("proxy_location", "http_options", "grpc_options", "tracing_config", "controller_options")
+_POLL_SECONDS = 5.0
+
+
+def serve_on_ray(config: EngineConfig, serving: dict[str, Any], replicas: int | None) -> int:
+    """`serving` is a Serve config with at most our application."""
+    (application,) = serving.setdefault("applications", [{"import_path": IMPORT_PATH}])
+    options = _deployment_options(serving)
+    options |= {"num_replicas": replicas, "autoscaling_config": None} if replicas else {}
+    name, prefix = application.get("name") or config.name or _NAME, application.get("route_prefix") or "/"
+    config, http = replace(config, name=config.name or name), serving["http_options"]
+    logger.setLevel(config.log_level.upper())
+    logging.getLogger("ray.serve").addFilter(lambda record: record.levelno > logging.INFO)
+    with on_cluster(config, logs=True) as blueprint:
+        if name in serve.status().applications:
+            raise ConfigError(f"A Serve application named {name!r} is running already; choose another --name.")
+        if is_first := not serve.status().proxies:
+            listen(http["host"], http["port"]).close()
+        count = options["num_replicas"] if isinstance(options.get("num_replicas"), int) else 1
+        free = int(ray.available_resources().get("GPU", 0))
+        bundles = place(blueprint, free // max(count, 1)).bundles
+        if blueprint.device == "cuda" and count * config.tp_size > free:
+            raise no_room(bundles * count)
+        signal.signal(signal.SIGTERM, signal.default_int_handler)
+        try:
+            logs = serving.get("logging_config") or _QUIET
+            serve.start(**{key: serving[key] for key in _STARTS_WITH if key in serving}, logging_config=logs)
+            app = bind(config, bundles, **options)
+            serve.run(app, name=name, route_prefix=prefix, logging_config=application.get("logging_config") or logs)
+            logger.info(announcement(config, http["host"], http["port"], prefix))
+            _run_until_drained(name)
+        except (RuntimeError, ValueError, RayServeException) as error:
+            raise _cause_of(error) from None
+        finally:
+            if not ray_cluster.is_private():  # That ends as a whole.
+                serve.delete(name, _blocking=False)
+                if is_first and not serve.status().applications:
+                    serve.shutdown()
+    return 0
+
+
+def _deployment_options(serving: dict[str, Any]) -> dict[str, Any]:
+    try:
+        (checked,) = ServeDeploySchema.model_validate(serving).applications
+    except pydantic.ValidationError as error:
+        problem = error.errors()[0]
+        raise ConfigError(f"In --config, {'.'.join(map(str, problem['loc']))}: {problem['msg']}.") from None
+    (application,) = serving["applications"]
+    options: dict[str, Any] = {}
+    for given, schema in zip(application.get("deployments") or (), checked.deployments, strict=True):
+        if schema.name != DEPLOYMENT:
+            raise ConfigError(f"In --config, the deployment's name must be {DEPLOYMENT}, not {schema.name}.")
+        for key in given.keys() - (known := type(schema).model_fields).keys():
+            raise ConfigError(f"In --config, a deployment has no option {key!r}.{did_you_mean(key, known)}")
+        options |= given
+    if environment := application.get("runtime_env"):
+        options["ray_actor_options"] = {"runtime_env": environment} | options.get("ray_actor_options", {})
+    return options
+
+
+def _run_until_drained(name: str) -> None:
+    try:
+        while name in serve.status().applications:
+            time.sleep(_POLL_SECONDS)
+        logger.info(f"The application {name} was deleted.")
+    except KeyboardInterrupt:
+        logger.info("Finishing the running requests. Interrupt again to stop waiting.")
+        serve.delete(name, _blocking=False)  # Its own wait gives up after a minute.
+        while name in serve.status().applications:
+            time.sleep(0.2)
+
+
+def _cause_of(error: Exception) -> Exception:
+    """Serve gives a replica's failure as the text of its traceback."""
+    if found := re.findall(r"draftwood\.errors\.(\w+): (.*)", str(error)):
+        kind, message = found[-1]
+        return (ConfigError if kind == ConfigError.__name__ else EngineError)(message)
+    return EngineError(f"Ray Serve could not run the application ({last_line(error)}).")

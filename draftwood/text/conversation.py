@@ -1,0 +1,87 @@
+"""Checks a request's messages, and puts them into the form that chat templates take."""
+
+import contextlib
+import json
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from draftwood.errors import RequestError
+from draftwood.text.tools.base import ToolFormat
+
+Message = dict[str, Any]
+
+_ROLES = ("system", "developer", "user", "assistant", "tool")
+
+
+def plain_messages(messages: Any, template: str) -> list[Message]:
+    """Each content becomes one string, and each call's arguments an object."""
+    if not isinstance(messages, list | tuple) or not messages:
+        raise RequestError("messages must be a list with at least one message.")
+    return [_plain(f"messages[{index}]", message, template) for index, message in enumerate(messages)]
+
+
+def spell_out_tools(messages: list[Message], tools: Sequence[Mapping[str, Any]], form: ToolFormat) -> list[Message]:
+    """For a template that knows no tools: describe them, and turn calls and results into ordinary turns."""
+    turns: list[Message] = []
+    for index, message in enumerate(messages):
+        if message["role"] == "tool":
+            content = f"<tool_response>\n{message['content']}\n</tool_response>"
+            if index and messages[index - 1]["role"] == "tool":  # Some templates insist that roles alternate.
+                content = f"{turns.pop()['content']}\n{content}"
+            message = {"role": "user", "content": content}
+        elif message.get("tool_calls"):
+            functions = [call["function"] for call in message["tool_calls"]]
+            calls = [(f["name"], f["arguments"] if isinstance(f["arguments"], dict) else {}) for f in functions]
+            message = {"role": message["role"], "content": f"{message['content']}\n{form.write(calls)}".lstrip()}
+        turns.append(message)
+    if not tools:
+        return turns
+    listing = "\n".join(json.dumps(tool["function"], ensure_ascii=False) for tool in tools)
+    example = form.write([("function_name", {"parameter_name": "value"})])
+    guide = f"You can call these functions:\n{listing}\n\nTo call one, write:\n{example}"
+    system = turns.pop(0)["content"] + "\n\n" if turns[0]["role"] == "system" else ""
+    return [{"role": "system", "content": system + guide}, *turns]
+
+
+def _plain(place: str, message: Any, template: str) -> Message:
+    if not isinstance(message, Mapping) or not isinstance(role := message.get("role"), str):
+        raise RequestError(f'{place} must look like {{"role": "user", "content": "..."}}.')
+    is_in_template = f"'{role}'" in template or f'"{role}"' in template
+    if role not in _ROLES and not is_in_template:
+        raise RequestError(f"{place}.role must be one of {', '.join(_ROLES)}.")
+    plain = {name: value for name, value in message.items() if value is not None}
+    plain["role"] = "system" if role == "developer" and not is_in_template else role
+    plain["content"] = _text(place, plain.get("content", "" if role == "assistant" else None))
+    if "reasoning" in plain:
+        plain.setdefault("reasoning_content", plain["reasoning"])
+    if calls := plain.pop("tool_calls", None):
+        if not isinstance(calls, list | tuple):
+            raise RequestError(f"{place}.tool_calls must be a list.")
+        plain["tool_calls"] = [_call(f"{place}.tool_calls[{index}]", call) for index, call in enumerate(calls)]
+    return plain
+
+
+def _text(place: str, content: Any) -> str:
+    if isinstance(content, str):
+        return content
+    if not isinstance(content, list | tuple) or not all(isinstance(part, Mapping) for part in content):
+        raise RequestError(f"{place}.content must be a string or a list of text parts.")
+    for index, part in enumerate(content):
+        if part.get("type", "text") != "text" or not isinstance(part.get("text"), str):
+            raise RequestError(
+                f"{place}.content[{index}] is a part of type {part.get('type')!r:.40}. Only text parts are supported: "
+                '{"type": "text", "text": "..."}.'
+            )
+    return "\n".join(part["text"] for part in content)
+
+
+def _call(place: str, call: Any) -> Message:
+    match call:
+        case {"function": {"name": str(name)} as function}:
+            arguments = function.get("arguments") or {}
+        case _:
+            raise RequestError(f'{place} must look like {{"function": {{"name": "...", "arguments": "{{}}"}}}}.')
+    if isinstance(arguments, str):
+        with contextlib.suppress(ValueError, RecursionError):  # A model may have written them so.
+            arguments = json.loads(arguments)
+    return {"type": "function", **call, "function": {"name": name, "arguments": arguments}}

@@ -1,0 +1,54 @@
+"""The constraint that enforces a request's tool calls, and the grammar that it stands for."""
+
+import json
+from typing import Any
+
+from draftwood.constraints import Constraint, bounded
+from draftwood.errors import RequestError
+from draftwood.text.grammar.expressions import Expression, Rule, either
+from draftwood.text.grammar.schema.lowering import lower
+from draftwood.text.grammar.schema.reader import read_schema
+from draftwood.text.grammar.schema.shapes import Union
+from draftwood.text.tools.formats import FORMATS
+from draftwood.tools import Tools
+
+
+def constrain_calls(form: str, tools: Tools, answer: Constraint | None) -> Constraint | None:
+    """With the schema of an `answer`, a text is either calls or such an answer. `None` if nothing is enforced."""
+    if answer and (tools.required or answer.kind != "json_schema"):
+        raise RequestError(
+            'Tools go with a JSON schema only, and only if tool_choice is "auto"; drop the tools or the constraint.',
+            "tool_choice",
+        )
+    if not (answer or tools.required or any(function.strict for function in tools.functions)):
+        return None
+    functions = [[f.name, f.parameters, bool(tools.required or f.strict), f.strict is False] for f in tools.functions]
+    spec = {"format": form, "functions": functions, "parallel": tools.parallel, "answer": answer and answer.text}
+    return bounded("tools", "tools", json.dumps(spec, ensure_ascii=False, separators=(",", ":")))
+
+
+def frame_calls(text: str) -> tuple[Expression, list[Union]]:
+    """The text around the JSON values, in which the rule "N" stands for the value of the N-th shape."""
+    spec = json.loads(text)
+    form = FORMATS[spec["format"]]
+    shapes: list[Union] = []
+
+    def embed(shape: Union) -> Expression:
+        if shape not in shapes:
+            shapes.append(shape)
+        return Rule(str(shapes.index(shape)))
+
+    def call(name: str, schema: dict[str, Any], is_enforced: bool, may_relax: bool) -> Expression:
+        count = len(shapes)
+        try:
+            return form.call(name, schema, lower(read_schema(schema)) if is_enforced else None, embed)
+        except RequestError as error:
+            if not may_relax:
+                raise RequestError(f"In the tool {name}: {error} With strict set to false, it is let go.") from None
+        del shapes[count:]
+        return form.call(name, schema, None, embed)
+
+    frame = form.calls(either([call(*function) for function in spec["functions"]]), None if spec["parallel"] else 1)
+    if spec["answer"]:
+        frame = either([frame, embed(lower(read_schema(json.loads(spec["answer"]))))])
+    return frame, shapes

@@ -1,0 +1,62 @@
+"""Hermes, Qwen2.5 and Qwen3: `<tool_call>{"name": ..., "arguments": {...}}</tool_call>`."""
+
+import json
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from draftwood.text.grammar.expressions import Expression, literal, repeat, series
+from draftwood.text.grammar.schema.shapes import Union, any_object
+from draftwood.text.tools.base import LINE_BREAKS, Calls, Embed, ToolFormat
+from draftwood.text.tools.scanner import MalformedError, Reading, Scanner
+
+_OPEN, _CLOSE = "<tool_call>", "</tool_call>"
+_ARGUMENTS = ("arguments", "parameters")
+
+
+class Hermes(ToolFormat):
+    markers = (_OPEN, _CLOSE)
+
+    def read(self, text: Scanner, calls: Calls) -> Reading[None]:
+        yield from text.expect("{")
+        members: dict[str, Any] = {}
+        is_streamed = False
+        while True:
+            key = yield from _value(text)
+            yield from text.expect(":")
+            if key in _ARGUMENTS and "name" in members and not is_streamed and (yield from text.peek()) == "{":
+                calls.begin(members["name"])
+                yield from text.json_value(calls.extend)
+                calls.end()
+                is_streamed = True
+            else:
+                members[str(key)] = yield from _value(text)
+            if not (yield from text.accept(",")):
+                break
+        yield from text.accept("}")
+        if not is_streamed:  # The arguments came before the name, as a string, or not at all.
+            arguments: Any = next((members[key] for key in _ARGUMENTS if members.get(key)), {})
+            calls.begin(members.get("name", ""))
+            calls.extend(arguments if isinstance(arguments, str) else json.dumps(arguments, ensure_ascii=False))
+            calls.end()
+        text.consumed.clear()
+        yield from text.accept(_CLOSE)
+
+    def write(self, calls: Sequence[tuple[str, Mapping[str, Any]]]) -> str:
+        bodies = [json.dumps({"name": name, "arguments": arguments}, ensure_ascii=False) for name, arguments in calls]
+        return "\n".join(f"{_OPEN}\n{body}\n{_CLOSE}" for body in bodies)
+
+    def call(self, name: str, schema: Mapping[str, Any], shape: Union | None, embed: Embed) -> Expression:
+        return series([literal(f'{name}", "arguments": '), embed(shape or any_object())])
+
+    def calls(self, call: Expression, most: int | None) -> Expression:
+        head = series([LINE_BREAKS, literal(f'{_OPEN}\n{{"name": "')])
+        return repeat(series([head, call, literal(f"}}\n{_CLOSE}")]), 1, most)
+
+
+def _value(text: Scanner) -> Reading[Any]:
+    pieces: list[str] = []
+    yield from text.json_value(pieces.append)
+    try:
+        return json.loads("".join(pieces), strict=False)
+    except (ValueError, RecursionError):
+        raise MalformedError from None

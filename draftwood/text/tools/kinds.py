@@ -1,0 +1,56 @@
+"""Which JSON types a schema may admit. The answer errs towards more, and the schema may be malformed."""
+
+from collections.abc import Mapping
+from typing import Any
+
+_KINDS = {str: "string", type(None): "null"}
+_ALL = frozenset({"string", "null", "other"})
+_MOST_STEPS = 256  # References can form cycles, and this runs between steps of the engine.
+
+
+def parameter_kinds(schema: Mapping[str, Any], key: str) -> set[str]:
+    """Of "string", "null" and "other", for one property of an object."""
+    return _Walk(schema).kinds(schema, key)
+
+
+class _Walk:
+    def __init__(self, root: Mapping[str, Any]) -> None:
+        self._root, self._steps = root, 0
+
+    def kinds(self, schema: Any, key: str | None) -> set[str]:
+        """Those of the value itself if `key` is `None`."""
+        self._steps += 1
+        found = set(_ALL)
+        if not isinstance(schema, Mapping) or self._steps > _MOST_STEPS:
+            return found
+        if key is None:
+            found = _stated(schema)
+        elif isinstance(schema.get("properties"), Mapping):
+            found = self.kinds(schema["properties"].get(key), None)
+        for part in [*_listed(schema.get("allOf")), *_listed(self._target(schema.get("$ref")))]:
+            found &= self.kinds(part, key)
+        for keyword in "anyOf", "oneOf":
+            if options := _listed(schema.get(keyword)):
+                found &= set().union(*(self.kinds(option, key) for option in options))
+        return found
+
+    def _target(self, reference: Any) -> Any:
+        if not (isinstance(reference, str) and reference.startswith("#/")):
+            return None
+        target: Any = self._root
+        for step in reference.split("/")[1:]:
+            target = target.get(step.replace("~1", "/").replace("~0", "~")) if isinstance(target, Mapping) else None
+        return target
+
+
+def _stated(schema: Mapping[str, Any]) -> set[str]:
+    found = set(_ALL)
+    if types := _listed(schema.get("type")):
+        found &= {kind if kind in ("string", "null") else "other" for kind in types}
+    if values := [schema["const"]] if "const" in schema else _listed(schema.get("enum")):
+        found &= {_KINDS.get(type(value), "other") for value in values}
+    return found
+
+
+def _listed(value: Any) -> list[Any]:
+    return [] if value is None else value if isinstance(value, list) else [value]

@@ -1,0 +1,112 @@
+"""Parts an answer into content and tool calls as it grows. How its text is cut into pieces makes no difference."""
+
+import contextlib
+from collections.abc import Callable, Mapping
+from dataclasses import replace
+from typing import Any
+
+from draftwood.requests import ToolCall
+from draftwood.text.tools.base import ToolFormat
+from draftwood.text.tools.scanner import MalformedError, Reading, Scanner
+from draftwood.tools import FUNCTION_NAME, Tools
+
+
+class ToolParser:
+    """What opens like a call and turns out to be none stays content, so nothing that the model wrote is lost."""
+
+    def __init__(self, form: ToolFormat, tools: Tools, make_id: Callable[[str, int], str], is_either: bool) -> None:
+        """With `is_either`, the answer is all calls or all content, which may then quote an opener."""
+        self._form, self._tools, self._make_id = form, tools, make_id
+        self.opener = form.markers[0]
+        self.may_chat = not (tools.required or is_either)  # Whether free text can come before the calls.
+        self._text = Scanner()
+        self._content: list[str] = []
+        self._blank = ""  # Whitespace that is dropped if a call follows.
+        self._calls: list[tuple[ToolCall, list[str]]] = []
+        self._fresh: dict[int, int] = {}  # For each call with news, its first piece that was not reported.
+        self._is_open = self._follows_call = False
+        self._reading = self._read(is_either)
+
+    @property
+    def has_called(self) -> bool:
+        return bool(self._calls) and not self._is_open
+
+    @property
+    def is_done(self) -> bool:
+        """Whether the answer has made the one call that it may."""
+        return self.has_called and not self._tools.parallel
+
+    def push(self, text: str, is_last: bool) -> str:
+        """The content that this text releases."""
+        self._text.unread += text
+        self._text.has_ended = is_last
+        next(self._reading, None)
+        if is_last and not self._follows_call:
+            self._content.append(self._blank)
+        content, self._content = "".join(self._content), []
+        return content
+
+    def news(self) -> list[ToolCall]:
+        """The calls that have grown since this was last asked, with their new arguments only."""
+        fresh, self._fresh = self._fresh, {}
+        return [self._call(index, start) for index, start in fresh.items()]
+
+    def calls(self) -> list[ToolCall]:
+        return [self._call(index, 0) for index in range(len(self._calls))]
+
+    def parameters(self, name: str) -> Mapping[str, Any]:
+        return next((function.parameters for function in self._tools.functions if function.name == name), {})
+
+    def begin(self, name: str) -> None:
+        if not (isinstance(name, str) and FUNCTION_NAME.fullmatch(name)) or self.is_done:
+            raise MalformedError
+        index = len(self._calls)
+        self._calls.append((ToolCall(index, self._make_id(name, index), name, ""), []))
+        self._fresh[index], self._blank = 0, ""
+        self._is_open = self._follows_call = True
+
+    def extend(self, arguments: str) -> None:
+        if arguments:
+            call, pieces = self._calls[-1]
+            self._fresh.setdefault(call.index, len(pieces))
+            pieces.append(arguments)
+
+    def end(self) -> None:
+        if not self._calls[-1][1]:
+            self.extend("{}")
+        self._is_open = False
+        self._text.consumed.clear()
+
+    def _call(self, index: int, start: int) -> ToolCall:
+        call, pieces = self._calls[index]
+        return replace(call, arguments="".join(pieces[start:]))
+
+    def _read(self, is_either: bool) -> Reading[None]:
+        text, opener = self._text, self.opener
+        if is_either:
+            while not (text.unread.strip() or text.has_ended):
+                yield
+            if not text.unread.lstrip().startswith(opener[0]):
+                yield from self._pass_through()
+        with contextlib.suppress(MalformedError):  # The end of the text.
+            while not self.is_done:
+                yield from text.until((opener,), self._say)
+                text.consumed[:] = [opener]
+                try:
+                    yield from self._form.read(text, self)
+                except MalformedError:
+                    if self._is_open and text.has_ended:
+                        return  # Cut off. Its arguments stay unfinished, so that nobody takes them for whole.
+                    self._say("".join(text.consumed))
+
+    def _pass_through(self) -> Reading[None]:
+        while True:
+            self._content.append(self._text.unread)
+            self._text.unread = ""
+            yield
+
+    def _say(self, text: str) -> None:
+        if said := text.rstrip():
+            self._content.append(self._blank + said)
+            self._blank, self._follows_call = "", False
+        self._blank += text[len(said) :]

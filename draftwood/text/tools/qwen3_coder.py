@@ -1,0 +1,159 @@
+"""Qwen3.5 and Qwen3-Coder: `<function=NAME>` around `<parameter=KEY>` elements.
+
+A string is written bare and any other value as JSON, so only the schema tells `7` from `"7"`.
+"""
+
+import contextlib
+import json
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from draftwood.errors import RequestError
+from draftwood.text.grammar.expressions import (
+    EMPTY,
+    NOTHING,
+    Chars,
+    Expression,
+    either,
+    literal,
+    repeat,
+    restrict,
+    series,
+)
+from draftwood.text.grammar.schema.shapes import Literals, Object, Shape, Text, Union
+from draftwood.text.tools.base import LINE_BREAKS, Calls, Embed, ToolFormat
+from draftwood.text.tools.kinds import parameter_kinds
+from draftwood.text.tools.scanner import Reading, Scanner
+
+_OPEN, _CLOSE = "<tool_call>", "</tool_call>"
+_FUNCTION, _FUNCTION_END = "<function=", "</function>"
+_PARAMETER, _PARAMETER_END = "<parameter=", "</parameter>"
+_VALUE_END = "\n" + _PARAMETER_END
+_LONGEST_NAME = 256
+_BARE = {"string", "null"}
+_PYTHON_WORDS = {"True": "true", "False": "false", "None": "null"}  # As its template writes a history's.
+_IN_LINE, _NOT_TAG = ~Chars.among("\n"), ~Chars.among("<")
+
+
+class Qwen3Coder(ToolFormat):
+    markers = (_OPEN, _CLOSE)
+    ends_thinking = True
+
+    def read(self, text: Scanner, calls: Calls) -> Reading[None]:
+        yield from text.expect(_FUNCTION)
+        calls.begin(name := (yield from text.word(">", _LONGEST_NAME)))
+        calls.extend("{")
+        separator = ""
+        while (yield from text.accept(_PARAMETER)):
+            key = yield from text.word(">", _LONGEST_NAME)
+            calls.extend(f"{separator}{json.dumps(key, ensure_ascii=False)}: ")
+            # A value that is not set off by line breaks may end in mid-line. One that is can hold the end tag there.
+            is_set_off = yield from text.accept("\n", at_once=True)
+            ends = (_VALUE_END,) if is_set_off else (_VALUE_END, _PARAMETER_END)
+            value = _Value(parameter_kinds(calls.parameters(name), key), calls)
+            if not (yield from text.accept(_PARAMETER_END, at_once=True)):
+                yield from text.until(ends, value.extend)
+            value.end()
+            separator = ", "
+        yield from text.accept(_FUNCTION_END)
+        calls.extend("}")
+        calls.end()
+        yield from text.accept(_CLOSE)
+
+    def write(self, calls: Sequence[tuple[str, Mapping[str, Any]]]) -> str:
+        lines = []
+        for name, arguments in calls:
+            lines += [_OPEN, f"{_FUNCTION}{name}>"]
+            for key, value in arguments.items():
+                written = value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
+                lines += [f"{_PARAMETER}{key}>", written, _PARAMETER_END]
+            lines += [_FUNCTION_END, _CLOSE]
+        return "\n".join(lines)
+
+    def call(self, name: str, schema: Mapping[str, Any], shape: Union | None, embed: Embed) -> Expression:
+        options = [_parameters(schema, option, embed) for option in shape.options] if shape else [_any_parameters()]
+        return series([literal(f"{name}>\n"), either(options)])
+
+    def calls(self, call: Expression, most: int | None) -> Expression:
+        head = series([LINE_BREAKS, literal(f"{_OPEN}\n{_FUNCTION}")])
+        return repeat(series([head, call, literal(f"{_FUNCTION_END}\n{_CLOSE}")]), 1, most)
+
+
+class _Value:
+    """Turns a parameter's text into JSON. A string streams as soon as it cannot be anything else."""
+
+    def __init__(self, kinds: set[str], calls: Calls) -> None:
+        self._kinds, self._calls = kinds, calls
+        self._held: list[str] = []
+        self._streams = False
+
+    def extend(self, text: str) -> None:
+        if self._streams:
+            self._calls.extend(json.dumps(text, ensure_ascii=False)[1:-1])
+            return
+        self._held.append(text)
+        if self._kinds <= _BARE and len(held := "".join(self._held)) > len("null"):
+            self._streams = True
+            self._calls.extend(json.dumps(held, ensure_ascii=False)[:-1])
+
+    def end(self) -> None:
+        value: Any = "".join(self._held)
+        if not self._kinds <= _BARE:
+            with contextlib.suppress(ValueError, RecursionError):
+                parsed = json.loads(_PYTHON_WORDS.get(value.strip(), value), strict=False)
+                self._calls.extend(json.dumps(parsed, ensure_ascii=False, allow_nan=False))
+                return
+        if "null" in self._kinds and value in ("null", "None"):
+            value = None
+        self._calls.extend('"' if self._streams else json.dumps(value, ensure_ascii=False))
+
+
+def _parameters(schema: Mapping[str, Any], shape: Shape, embed: Embed) -> Expression:
+    if not isinstance(shape, Object):
+        raise RequestError("This model's calls need a schema that lists properties, and not enum or const.")
+    if shape.low > len(shape.required) or (shape.high is not None and shape.high < len(shape.properties)):
+        raise RequestError("minProperties and maxProperties cannot be enforced in this model's calls.")
+    if not shape.properties and shape.rest and shape.rest.is_anything and shape.high is None:
+        return _any_parameters()
+    parts = []
+    for key, union in shape.properties.items():
+        if not union.options:
+            continue
+        if key != key.strip() or {">", "\n"} & set(key) or len(key) > _LONGEST_NAME:
+            raise RequestError(f"The parameter name {key!r} cannot be written in this model's calls.")
+        value = either(map(_bare, union.options)) if parameter_kinds(schema, key) <= _BARE else embed(union)
+        if value == NOTHING:
+            raise RequestError(f"No value of the parameter {key} can be written in this model's calls.")
+        part = series([literal(f"{_PARAMETER}{key}>\n"), value, literal(_VALUE_END + "\n")])
+        parts.append(part if key in shape.required else repeat(part, 0, 1))
+    return series(parts)
+
+
+def _any_parameters() -> Expression:
+    key = repeat(Chars.of([(0x30, 0x39), (0x41, 0x5A), (0x61, 0x7A)]) | Chars.among("_-."), 1, 64)
+    return repeat(series([literal(_PARAMETER), key, literal(">\n"), _free_text(), literal(_VALUE_END + "\n")]), 0, None)
+
+
+def _bare(shape: Shape) -> Expression:
+    """A string or null. No line of it may begin with the end tag."""
+    if isinstance(shape, Literals):
+        texts = ["null" if value is None else value for value in shape.values]
+        return either(literal(text) for text in texts if _VALUE_END not in "\n" + text)
+    assert isinstance(shape, Text)
+    if len(shape.patterns) + (shape.low > 0 or shape.high is not None) > 1:
+        raise RequestError("A pattern or format cannot be enforced beside another limit in this model's calls.")
+    if not shape.patterns and shape.high is None:
+        start = either([_IN_LINE & _NOT_TAG, series([literal("<"), _IN_LINE & ~Chars.among("/")])])
+        least = [start, repeat(_IN_LINE, shape.low - 1, shape.low - 1)] if shape.low else []
+        return series([*least, _free_text()])
+    whole = shape.patterns[0] if shape.patterns else repeat(~NOTHING, shape.low, shape.high)
+    return restrict(whole, _NOT_TAG)
+
+
+def _free_text() -> Expression:
+    rest = repeat(_IN_LINE, 0, None)
+    line: Expression = NOTHING
+    for character in reversed(_PARAMETER_END):
+        expected = Chars.among(character)
+        line = either([EMPTY, series([_IN_LINE & ~expected, rest]), series([expected, line])])
+    return series([line, repeat(series([literal("\n"), line]), 0, None)])

@@ -1,0 +1,22 @@
+# Kimi K2.6 in INT4 on eight Blackwell GPUs, with DDTree. It has not been run on them.
+
+http_options:
+  host: 127.0.0.1
+  port: 30000
+
+applications:
+  - name: kimi
+    import_path: draftwood.launch.serve:build_app
+    args:
+      model: moonshotai/Kimi-K2.6
+      trust_remote_code: true  # Its tokenizer is code.
+      device: cuda
+      tp_size: 8
+      speculative_algorithm: DDTREE
+      speculative_draft_model_path: z-lab/Kimi-K2.6-DFlash  # Or any DFlash drafter for this target.
+      speculative_num_draft_tokens: 32
+      reasoning_parser: kimi_k2
+      tool_call_parser: kimi_k2
+      mem_fraction_static: 0.94  # The weights take three quarters of each GPU.
+      context_length: 131072
+      max_running_requests: 32
