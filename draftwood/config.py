@@ -66,7 +66,7 @@ class EngineConfig:
     speculative_algorithm: str = _setting(
         "auto",
         "`auto` takes the draft model's type, else a bundled drafter, else NGRAM.",
-        choices=("auto", "NONE", "NGRAM", "STANDALONE", "EAGLE3", "DFLASH", "DDTREE"),
+        choices=("auto", "NONE", "NGRAM", "STANDALONE", "EAGLE3", "DFLASH", "DDTREE", "MTP", "NEXTN", "EAGLE"),
     )
     speculative_draft_model_path: str | None = _setting(None, "Hub name or folder of the draft model.")
     speculative_num_draft_tokens: int | None = _setting(None, "Largest tree, root included.")

@@ -68,3 +68,14 @@ def ray_cluster():
 
     with connected(None, gpus=0):
         yield
+
+
+@pytest.fixture
+def draftwood(tiny_chat, capsys):
+    """Runs the command in this process, on the tiny model. Gives its status, output and errors."""
+
+    def run(command, *arguments):
+        status = run_command(command, "--model", tiny_chat, "--executor", "local", "--device", "cpu", *arguments)
+        return status, *capsys.readouterr()
+
+    return run

@@ -15,10 +15,12 @@ from draftwood.launch.files import read_text
 IMPORT_PATH = "draftwood.launch.serve:build_app"
 
 _TOP_KEYS = {"applications", "http_options", "proxy_location", "logging_config"}
-_TOP_KEYS |= {"grpc_options", "tracing_config", "target_capacity", "controller_options"}
+_TOP_KEYS |= {"grpc_options", "tracing_config", "target_capacity", "controller_options", "config_id"}
 _APPLICATION_KEYS = {"name", "route_prefix", "import_path", "args", "runtime_env", "deployments", "logging_config"}
-_APPLICATION_KEYS |= {"external_scaler_enabled", "autoscaling_policy"}
+_APPLICATION_KEYS |= {"external_scaler_enabled", "autoscaling_policy", "host", "port"}
 _HTTP_KEYS = ("host", "port")
+_HTTP_OPTIONS = {*_HTTP_KEYS, "root_path", "request_timeout_s", "keep_alive_timeout_s"}
+_HTTP_OPTIONS |= {"ssl_keyfile", "ssl_certfile", "ssl_keyfile_password", "ssl_ca_certs"}
 _NULL = "tag:yaml.org,2002:null"
 
 
@@ -54,6 +56,8 @@ class _Reader:
             http = {key: document[key] for key in _HTTP_KEYS if top.pop(key, None)}
             return ConfigFile(self._settings(top), {"http_options": http})
         self._require_known(top, _TOP_KEYS)
+        if "http_options" in top and top["http_options"][1].tag != _NULL:
+            self._require_known(self._mapping(top["http_options"][1]), _HTTP_OPTIONS)
         listed = top["applications"][1] if "applications" in top else root
         applications = [self._mapping(node) for node in listed.value] if isinstance(listed, yaml.SequenceNode) else []
         for application in applications:

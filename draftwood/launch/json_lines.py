@@ -86,7 +86,8 @@ class _Items:
         return ""
 
     def _accept(self, character: str) -> bool:
-        self._at += (found := self._peek() == character)
+        found = self._peek() == character
+        self._at += found
         return found
 
     def _value(self) -> str:

@@ -3,9 +3,9 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-from draftwood import EngineConfig
+from draftwood import ConfigError, EngineConfig
 from draftwood.cluster.capacity import count_pages
-from draftwood.cluster.placement import place
+from draftwood.cluster.placement import place, place_in
 from draftwood.messages import Loaded
 
 GIB = 2**30
@@ -31,6 +31,15 @@ def test_a_drafter_without_weights_takes_no_gpu():
     placement = place(blueprint(2, drafter_dtype=None), 8)
     assert [bundle["GPU"] for bundle in placement.bundles] == [1, 1]
     assert not placement.links_gpus
+
+
+def test_bundles_that_serve_was_given_may_have_any_layout():
+    placement = place_in(blueprint(8), [{"CPU": 1}, {"GPU": 4}, {"GPU": 4}])
+    assert [(seat.bundle, seat.gpus) for seat in placement.workers.values()] == [(1, 1)] * 4 + [(2, 1)] * 3 + [
+        (2, 0.5)
+    ] * 2
+    with pytest.raises(ConfigError, match="placement_group_bundles holds 4"):
+        place_in(blueprint(8), [{"GPU": 4}])
 
 
 def test_the_gpu_that_the_drafter_shares_sets_the_page_count():

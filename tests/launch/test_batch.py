@@ -1,8 +1,12 @@
 import json
+import subprocess
+import sys
+import tracemalloc
 
 import pytest
 
-from tests.support.engines import start, user
+from draftwood.launch import json_lines
+from tests.support.engines import start, user, wait_until
 
 FLAGS = ["--max-tokens", 12, "--seed", 1]
 
@@ -28,6 +32,7 @@ def job(draftwood, tmp_path):
         return status
 
     run.source, run.output = tmp_path / "in.jsonl", tmp_path / "out.jsonl"
+    run.command = draftwood
     run.rows = lambda: [json.loads(line) for line in run.output.read_bytes().splitlines()]
     run.answers = lambda: [row["response"]["body"]["choices"] for row in run.rows()]
     return run
@@ -95,8 +100,9 @@ def test_a_bad_line_gets_an_error_row_and_stops_nothing(job):
         CLEAN.replace(": 40", ": 40.0").encode(),
         CLEAN.replace("\n", "\n \n").strip().encode(),
         json.dumps(LINES, indent=2).encode(),
+        "\n".join(json.dumps(line, indent=2) for line in LINES).encode(),
     ],
-    ids=["bom", "utf-16", "utf-16-be", "crlf", "floats", "blank-lines", "array"],
+    ids=["bom", "utf-16", "utf-16-be", "crlf", "floats", "blank-lines", "array", "objects"],
 )
 def test_files_as_people_save_them(job, content):
     assert job(CLEAN) == 0
@@ -154,3 +160,35 @@ def test_unusable_files_are_refused(job, draftwood, tmp_path):
         status, _, errors = draftwood("generate", "--input", source, "--output", output, "--overwrite")
         assert status == 2 and message in errors
     assert job.source.read_text() == CLEAN
+
+
+def test_after_kill_9_a_rerun_loses_and_doubles_nothing(job, tiny_chat):
+    content = "".join(json.dumps(chat_line(number, str(number))) + "\n" for number in range(400))
+    assert job(content) == 0
+    expected = job.answers()
+    job.output.unlink()
+    flags = ["--model", tiny_chat, "--executor", "local", "--device", "cpu", "--max-running-requests", 1, *FLAGS]
+    command = [sys.executable, "-m", "draftwood", "generate", "--input", job.source, "--output", job.output, *flags]
+    with subprocess.Popen(list(map(str, command)), stderr=subprocess.DEVNULL) as process:
+        try:
+            wait_until(lambda: job.output.exists() and job.output.read_bytes().count(b"\n") > 10)
+        finally:
+            process.kill()
+    assert 10 < (kept := job.output.read_bytes().count(b"\n")) < 400
+    assert job(content) == 0 and f"{kept} kept" in job.errors
+    assert job.answers() == expected and [row["custom_id"] for row in job.rows()] == list(range(400))
+
+
+@pytest.mark.parametrize("layout", ["{}", "[{}]"], ids=["lines", "array"])
+def test_memory_does_not_grow_with_the_file(job, layout, monkeypatch):
+    monkeypatch.setattr(json_lines, "_CHUNK", 1000)
+    lines = (json.dumps({"custom_id": f"{number:0200}", "stream": True, "prompt": "a"}) for number in range(6000))
+    assert job(CLEAN) == 0  # For the imports.
+    job.source.write_text(layout.format(("," if "[" in layout else "\n").join(lines)))
+    tracemalloc.start()
+    try:
+        status, _, _ = job.command("generate", "--input", job.source, "--output", job.output, "--overwrite")
+        peak = tracemalloc.get_traced_memory()[1]
+    finally:
+        tracemalloc.stop()
+    assert (status, len(job.rows())) == (1, 6000) and peak < job.source.stat().st_size

@@ -1,6 +1,7 @@
 """Tiny checkpoints written by transformers, and its answers on them."""
 
 import functools
+import itertools
 
 import torch
 import transformers
@@ -75,12 +76,32 @@ THINK, UNTHINK, ENDS = 258, 259, (257, 264)
 
 def write_thinker(folder, **settings):
     """Adds thinking markers, some longer tokens, a second end token, and rows of padding."""
-    write_model(folder, vocab_size=270, eos_token_id=list(ENDS), max_position_embeddings=1024, **settings)
+    write_model(folder, vocab_size=270, eos_token_id=list(ENDS), **{"max_position_embeddings": 1024} | settings)
     tokenizer = byte_tokenizer()
     tokenizer.add_tokens(["<think>", "</think>", '{"', '":', "ash", "oak"])
     tokenizer.add_tokens(["<|end|>"], special_tokens=True)
     tokenizer.chat_template += "{{ opening | default('') }}"
     tokenizer.save_pretrained(folder)
+    return str(folder)
+
+
+def write_reciter(folder, pieces, template):
+    """A model that follows each piece with the next, and the last with its end token. Markers are special tokens."""
+    tokenizer = byte_tokenizer()
+    tokenizer.add_tokens([piece for piece in ("</think>", *pieces) if not piece.startswith("<|")])
+    tokenizer.add_tokens([piece for piece in pieces if piece.startswith("<|")], special_tokens=True)
+    tokenizer.chat_template = template
+    tokenizer.save_pretrained(folder)
+    sizes = {"hidden_size": 32, "intermediate_size": 32, "num_hidden_layers": 1, "num_attention_heads": 2}
+    model = transformers.LlamaForCausalLM(
+        transformers.LlamaConfig(vocab_size=len(tokenizer), eos_token_id=257, **sizes)
+    )
+    for key, parameter in model.named_parameters():
+        parameter.data.fill_(key.endswith("norm.weight"))
+    tokens = [*tokenizer.convert_tokens_to_ids(pieces), 257]
+    for place, (token, following) in enumerate(itertools.pairwise(tokens)):
+        model.model.embed_tokens.weight.data[token, place] = model.lm_head.weight.data[following, place] = 9
+    model.save_pretrained(folder)
     return str(folder)
 
 

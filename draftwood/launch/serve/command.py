@@ -27,10 +27,10 @@ def run(arguments: argparse.Namespace) -> int:
         raise ConfigError(f"The model is given twice, as {arguments.model_name} and as {arguments.model}; keep one.")
     arguments.model = arguments.model or arguments.model_name
     config, serving = EngineConfig(**engine_settings(arguments)), arguments.config.serve
-    if not isinstance(http := serving.get("http_options") or {}, dict):
-        raise ConfigError("http_options in --config must be a mapping, with host and port.")
+    http = serving.get("http_options") or {}
     host = arguments.host or http.get("host", _HOST)
     port = http.get("port", _PORT) if arguments.port is None else arguments.port
+    port = int(port) if isinstance(port, str) and port.isdecimal() else port
     if not (isinstance(host, str) and type(port) is int and 0 < port < 1 << 16):
         raise ConfigError(f"Cannot listen on {host} at port {port}; give a host's address, and a port up to 65535.")
     if config.executor == "local":

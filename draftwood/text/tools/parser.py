@@ -95,8 +95,9 @@ class ToolParser:
                 try:
                     yield from self._form.read(text, self)
                 except MalformedError:
-                    if self._is_open and text.has_ended:
-                        return  # Cut off. Its arguments stay unfinished, so that nobody takes them for whole.
+                    # The arguments of a call that is cut off stay unfinished, so that nobody takes them for whole.
+                    if self.is_done or (self._is_open and text.has_ended):
+                        return
                     self._say("".join(text.consumed))
 
     def _pass_through(self) -> Reading[None]:

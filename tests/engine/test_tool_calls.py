@@ -1,0 +1,90 @@
+"""Tool calls from a model that recites them."""
+
+import json
+
+import pytest
+from transformers import AutoTokenizer
+
+from draftwood import RequestError
+from tests.support.checkpoints import write_reciter
+from tests.support.engines import start, user
+
+SCHEMA = {"type": "object", "properties": {"day": {"enum": [1, 2]}}, "required": ["day"]}
+TEMPLATE = (
+    "{% if tools %}{{ tools | map(attribute='function.name') | join }} SIGN{% endif %}"
+    "{% for m in messages %}{{ m.role }}:{{ m.reasoning_content }}{{ m.content }}"
+    "{% for c in m.tool_calls %}{{ c.id }}{{ c.function.arguments['day'] }}{% endfor %}{% endfor %}<think>"
+)
+# Each piece is a token. The first call's day is not one that the schema allows.
+SCRIPTS = {
+    "<tool_call>": [
+        "</think>",
+        "Look.\n<tool",
+        '_call>\n{"name": "plan", ',
+        '"arguments": {"day": 7',
+        "}}\n</tool_call>",
+    ],
+    "<parameter=": [
+        "<tool_call>",
+        "\n<function=plan>\n",
+        "<parameter=day>\n7",
+        "\n</parameter>\n</function>",
+        "</tool_call>",
+    ],
+    "<|tool_calls_section_begin|>": [
+        *["<|tool_calls_section_begin|>", "<|tool_call_begin|>", "functions.plan:0", "<|tool_call_argument_begin|>"],
+        *['{"day": 7}', "<|tool_call_end|>", "<|tool_calls_section_end|>"],
+    ],
+}
+
+
+def tools(**more):
+    return [{"type": "function", "function": {"name": "plan", "parameters": SCHEMA, **more}}]
+
+
+@pytest.fixture(scope="module", params=SCRIPTS, ids=["hermes", "qwen3_coder", "kimi_k2"])
+def engine(request, tmp_path_factory):
+    pieces = ["<think>", "Hm.", *SCRIPTS[request.param]]
+    model = write_reciter(tmp_path_factory.mktemp("reciter"), pieces, TEMPLATE.replace("SIGN", request.param))
+    with start(model, speculative_draft_model_path=model, grammar_backend="llguidance") as engine:
+        engine.sign = request.param
+        yield engine
+
+
+def test_auto_finds_the_call_inside_accepted_runs_and_after_thinking(engine):
+    deltas = list(engine.stream(user("Go"), tools=tools(), temperature=0))
+    result = deltas[-1].result
+    (call,) = result.tool_calls
+    assert (result.reasoning, call.name, json.loads(call.arguments)) == ("Hm.", "plan", {"day": 7})
+    assert (result.text, result.finish_reason) == ("Look." if engine.sign == "<tool_call>" else "", "tool_calls")
+    assert "".join(part.arguments for delta in deltas for part in delta.tool_calls) == call.arguments
+    assert result.speculation.accept_length > 2
+    assert not engine.chat(user("Go"), tools=tools(), tool_choice="none", temperature=0).tool_calls
+
+
+def test_strict_holds_a_call_that_the_model_chose_to_make(engine):
+    fields = {"tools": tools(strict=True), "parallel_tool_calls": False, "temperature": 0, "max_tokens": 200}
+    drafted = engine.chat(user("Go"), **fields)
+    assert json.loads(drafted.tool_calls[0].arguments)["day"] in (1, 2) and drafted.finish_reason == "tool_calls"
+    assert drafted.text == ("Look." if engine.sign == "<tool_call>" else "") and drafted.speculation.accepted
+    engine.set_speculation(enabled=False)
+    assert engine.chat(user("Go"), **fields).token_ids == drafted.token_ids
+    engine.set_speculation(enabled=True)
+
+
+def test_a_history_reaches_the_template_as_transformers_would_pass_it(engine):
+    call = {"id": "functions.plan:0", "type": "function", "function": {"name": "plan", "arguments": '{"day": 2}'}}
+    turns = [
+        *user("Go"),
+        {"role": "assistant", "reasoning": "Hm?", "tool_calls": [call]},
+        {"role": "tool", "content": "ok"},
+    ]
+    result = engine.chat(turns, tools=tools(), temperature=0)
+    prompt = f"plan {engine.sign}user:Goassistant:Hm?functions.plan:02tool:ok<think>"
+    assert result.prompt_tokens == len(AutoTokenizer.from_pretrained(engine.config.model).encode(prompt))
+    assert (result.tool_calls[0].id == "functions.plan:1") == engine.sign.startswith("<|")
+
+
+def test_tools_that_must_be_called_take_no_other_constraint(engine):
+    with pytest.raises(RequestError, match="drop the tools or the constraint"):
+        engine.chat(user("Go"), tools=tools(), tool_choice="required", json_schema=SCHEMA)

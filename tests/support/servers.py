@@ -1,0 +1,97 @@
+"""Servers in processes of their own, and plain HTTP to them."""
+
+import contextlib
+import json
+import re
+import signal
+import socket
+import subprocess
+import urllib.error
+import urllib.request
+from pathlib import Path
+
+import openai
+import psutil
+from prometheus_client.parser import text_string_to_metric_families
+
+from tests.support.engines import wait_until
+
+ROOT = Path(__file__).parents[2]
+
+
+def free_port():
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        return probe.getsockname()[1]
+
+
+@contextlib.contextmanager
+def running(command, log, sign, **options):
+    """A process whose log has shown the sign. It ends with all that it started."""
+    with log.open("w") as file:
+        process = subprocess.Popen(list(map(str, command)), stdout=file, stderr=file, start_new_session=True, **options)
+    try:
+        wait_until(lambda: sign in log.read_text() or process.poll() is not None, seconds=240)
+        assert process.poll() is None, log.read_text()
+        yield process
+    finally:
+        family = psutil.Process(process.pid).children(recursive=True) if process.poll() is None else []
+        process.send_signal(signal.SIGKILL)
+        for member in family:
+            with contextlib.suppress(psutil.NoSuchProcess):
+                member.kill()
+        process.wait()
+
+
+class Server:
+    def __init__(self, port, key=None):
+        self.port, self.url, self.key = port, f"http://127.0.0.1:{port}", key
+        self.client = openai.OpenAI(base_url=f"{self.url}/v1", api_key=key or "none", max_retries=0)
+
+    def send(self, path, body=None, key=...):
+        """The status and the text of the answer."""
+        data = body if isinstance(body, bytes | None) else json.dumps(body).encode()
+        key = self.key if key is ... else key
+        request = urllib.request.Request(self.url + path, data, {"Authorization": f"Bearer {key}"} if key else {})
+        try:
+            with urllib.request.urlopen(request, timeout=120) as response:
+                return response.status, response.read().decode()
+        except urllib.error.HTTPError as error:
+            return error.code, error.read().decode()
+
+    def json(self, path, body=None):
+        status, text = self.send(path, body)
+        assert status == 200, text
+        return json.loads(text)
+
+    def events(self, path, body):
+        status, text = self.send(path, body | {"stream": True})
+        *events, last = [event.removeprefix("data: ") for event in text.strip().split("\n\n")]
+        assert (status, last) == (200, "[DONE]"), text
+        return [json.loads(event) for event in events]
+
+    def open(self, path, body):
+        """A request whose answer nobody reads. Closing the socket disconnects."""
+        data, connection = json.dumps(body).encode(), socket.create_connection(("127.0.0.1", self.port))
+        head = f"POST {path} HTTP/1.1\r\nHost: x\r\nAuthorization: Bearer {self.key}\r\nContent-Length: {len(data)}"
+        connection.sendall(f"{head}\r\n\r\n".encode() + data)
+        return connection
+
+    def stats(self):
+        return self.json("/stats")
+
+    def samples(self):
+        return samples_in(self.send("/metrics")[1])
+
+
+def samples_in(text):
+    return [sample for family in text_string_to_metric_families(text) for sample in family.samples]
+
+
+def total(samples, name, **labels):
+    found = [s.value for s in samples if s.name == f"draftwood_{name}" and labels.items() <= s.labels.items()]
+    assert found, name
+    return sum(found)
+
+
+def examples_in(page, language):
+    return re.findall(rf"```{language}\n(.*?)```", (ROOT / "docs" / page).read_text(), re.DOTALL)
