@@ -14,6 +14,7 @@ PAGE_SIZE = 16  # Tokens in a cache page: the smallest that flash-attention acce
 
 _TRUTHS = dict.fromkeys(["true", "yes", "on", "1"], True) | dict.fromkeys(["false", "no", "off", "0"], False)
 _SYNONYMS = {"half": "float16", "fp16": "float16", "bf16": "bfloat16", "float": "float32", "fp32": "float32"}
+_SYNONYMS |= {"fp8": "fp8_e4m3"}
 
 
 def _setting(default: Any, text: str, *, aliases: tuple[str, ...] = (), choices: tuple[str, ...] = ()) -> Any:
@@ -65,7 +66,7 @@ class EngineConfig:
 
     speculative_algorithm: str = _setting(
         "auto",
-        "`auto` takes the draft model's type, else a bundled drafter, else NGRAM.",
+        "`auto` takes the draft model's type, else the model's MTP head, else a bundled drafter, else NGRAM.",
         choices=("auto", "NONE", "NGRAM", "STANDALONE", "EAGLE3", "DFLASH", "DDTREE", "MTP", "NEXTN", "EAGLE"),
     )
     speculative_draft_model_path: str | None = _setting(None, "Hub name or folder of the draft model.")
@@ -100,6 +101,9 @@ class EngineConfig:
     )
 
     context_length: int | None = _setting(None, "Most tokens in a prompt plus its answer. Default: the model's.")
+    kv_cache_dtype: str = _setting(
+        "auto", "`fp8_e4m3` halves the cache, and rounds more.", choices=("auto", "fp8_e4m3")
+    )
     max_total_tokens: int | None = _setting(None, "Size of the cache in tokens. Default: from free memory.")
     mem_fraction_static: float | None = _setting(None, "Share of a device's memory for weights and cache.")
     max_running_requests: int = _setting(128, "Most requests in a batch.")
@@ -128,6 +132,10 @@ class EngineConfig:
         if (ids := self.speculative_target_layer_ids) is None:
             return None
         return tuple(int(layer) + 1 for layer in re.findall(r"-?\d+", ids))
+
+    @property
+    def fp8_cache(self) -> bool:
+        return self.kv_cache_dtype == "fp8_e4m3"
 
     def without_secrets(self) -> "EngineConfig":
         return replace(self, api_key=None)

@@ -1,6 +1,7 @@
 """The records that cross processes, and their msgpack encoding. Decoding can build these types and no other."""
 
 from array import array
+from collections.abc import Iterable
 from dataclasses import dataclass, fields
 from typing import Any, TypeVar, dataclass_transform
 
@@ -34,6 +35,24 @@ class StoreCall:
 
 
 @_record
+class CacheCosts:
+    """The bytes that a cache takes for each token, each tree node and each recurrent state."""
+
+    token: int = 0
+    node: int = 0
+    state: int = 0
+
+    @staticmethod
+    def total(parts: Iterable["CacheCosts"]) -> "CacheCosts":
+        return CacheCosts(*map(sum, zip(*((part.token, part.node, part.state) for part in parts), strict=True)))
+
+
+@_record
+class Loading:
+    share: float
+
+
+@_record
 class Loaded:
     """A worker holds its weights. Workers with the same `memory_id` draw on the same memory."""
 
@@ -43,7 +62,7 @@ class Loaded:
     kernels: str
     warnings: tuple[str, ...]
     weight_bytes: int
-    cache_bytes_per_token: int
+    costs: CacheCosts
     memory_id: str
     free_bytes: int
     total_bytes: int
@@ -52,6 +71,7 @@ class Loaded:
 @_record
 class Allocate:
     num_pages: int
+    num_states: int
 
 
 @_record
@@ -96,6 +116,7 @@ class Admission:
     request_id: int
     num_prompt_tokens: int
     sampling: Sampling
+    states: tuple[int, int] | None = None  # In a recurrent model: the one that it starts from, and its own.
 
 
 @_record
@@ -114,6 +135,7 @@ class Row:
     depth: int
     masked: bool = False  # The ranks wait for its masks.
     steered: bool = False  # The drafter shows its candidates to the controller.
+    snapshots: tuple[tuple[int, int], ...] = ()  # If its recurrent state reaches this position, copy it to that state.
 
 
 @dataclass(slots=True)
@@ -125,6 +147,7 @@ class RequestView:
     sampling: Sampling
     tokens: list[int]
     pages: "array[int]"
+    state: int | None = None
 
 
 @_record

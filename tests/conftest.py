@@ -6,8 +6,9 @@ from pathlib import Path
 
 import pytest
 
-from tests.support.checkpoints import FAMILIES, write_model, write_thinker
+from tests.support.checkpoints import FAMILIES, NEWER, write_model, write_thinker
 from tests.support.engines import run_command, step_clock
+from tests.support.releases import write_release
 
 # Ray's workers import the scripted drafters by name.
 os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [str(Path(__file__).parents[1]), os.environ.get("PYTHONPATH")]))
@@ -17,6 +18,12 @@ os.environ.pop("RAY_ADDRESS", None)
 @pytest.fixture(scope="session")
 def families(tmp_path_factory):
     return {family: write_model(tmp_path_factory.mktemp(family), family) for family in FAMILIES}
+
+
+@pytest.fixture(scope="session")
+def releases(tmp_path_factory, families):
+    """The newer families as they are published, with a tokenizer, and an MTP head where they can have one."""
+    return {family: write_release(tmp_path_factory.mktemp(family), families[family], family) for family in NEWER}
 
 
 @pytest.fixture(scope="session")

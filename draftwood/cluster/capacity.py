@@ -1,36 +1,50 @@
-"""How many pages the cache gets, from the memory that the workers found free."""
+"""How large the cache gets, from the memory that the workers found free."""
 
 from collections import defaultdict
 from collections.abc import Iterable
 
 from draftwood.config import PAGE_SIZE
 from draftwood.errors import ConfigError
-from draftwood.messages import Loaded
+from draftwood.messages import Allocate, CacheCosts, Loaded
 from draftwood.workers.blueprint import Blueprint
 
-_GPU_STATIC_FRACTION = 0.85
+GPU_STATIC_FRACTION = 0.85
 _CPU_SHARE_OF_FREE = 0.25  # The machine has other work to do.
+_STATES_SHARE = 1 / 3  # Of a recurrent model's cache.
+_LEAST_STATES = 2  # The blank one, and one request's.
 
 
-def count_pages(blueprint: Blueprint, workers: Iterable[Loaded]) -> int:
-    """Every worker holds its part of every page, so the tightest memory decides."""
+def size_cache(blueprint: Blueprint, workers: Iterable[Loaded]) -> Allocate:
+    """Every worker holds its part of every page and state, so the tightest memory decides."""
     config = blueprint.config
     sharing: defaultdict[str, list[Loaded]] = defaultdict(list)
     for worker in workers:
-        if worker.cache_bytes_per_token:
+        if worker.costs.token or worker.costs.state:
             sharing[worker.memory_id].append(worker)
+    memories = [(each, CacheCosts.total(w.costs for w in each), _usable(blueprint, each)) for each in sharing.values()]
 
     tokens = config.max_total_tokens or config.max_running_requests * (blueprint.context_length + PAGE_SIZE)
-    for neighbours in sharing.values():
-        free = min(worker.free_bytes for worker in neighbours)  # The last to load saw everyone's weights.
-        if config.mem_fraction_static or blueprint.device == "cuda":
-            usable = free - neighbours[0].total_bytes * (1 - (config.mem_fraction_static or _GPU_STATIC_FRACTION))
-        else:
-            usable = free * (1 if config.max_total_tokens else _CPU_SHARE_OF_FREE)
-        tokens = min(tokens, int(usable / sum(w.cache_bytes_per_token for w in neighbours)) - blueprint.max_nodes)
+    states = 0
+    if shares := [int(usable * _STATES_SHARE / costs.state) for _, costs, usable in memories if costs.state]:
+        snapshots = 0 if config.disable_radix_cache else tokens // PAGE_SIZE
+        states = max(min(*shares, 1 + config.max_running_requests + snapshots), _LEAST_STATES)
+    for neighbours, costs, usable in memories:
+        tokens = min(tokens, int((usable - states * costs.state) / max(costs.token, 1)))
         if tokens < PAGE_SIZE:
+            free = min(worker.free_bytes for worker in neighbours)
             raise ConfigError(
                 f"The weights leave no room for a cache on {neighbours[0].device} ({free / 2**30:.1f} GiB free); "
-                "raise --mem-fraction-static or --tp-size, lower --max-running-requests, or use a smaller model."
+                "`draftwood plan` with the same settings says what would fit."
             )
-    return tokens // PAGE_SIZE
+    return Allocate(tokens // PAGE_SIZE, states)
+
+
+def _usable(blueprint: Blueprint, neighbours: list[Loaded]) -> float:
+    """Bytes for pages and states, once the tree nodes have theirs."""
+    config = blueprint.config
+    free = min(worker.free_bytes for worker in neighbours)  # The last to load saw everyone's weights.
+    if config.mem_fraction_static or blueprint.device == "cuda":
+        usable = free - neighbours[0].total_bytes * (1 - (config.mem_fraction_static or GPU_STATIC_FRACTION))
+    else:
+        usable = free * (1 if config.max_total_tokens else _CPU_SHARE_OF_FREE)
+    return usable - blueprint.max_nodes * sum(worker.costs.node for worker in neighbours)

@@ -13,7 +13,7 @@ from typing import Any
 from prometheus_client import Metric
 
 from draftwood.cluster.budget import BudgetPolicy
-from draftwood.cluster.capacity import count_pages
+from draftwood.cluster.capacity import size_cache
 from draftwood.cluster.crew import Crew, Executor, Rank
 from draftwood.cluster.grammars import GrammarStore
 from draftwood.cluster.guide import Guide
@@ -22,9 +22,10 @@ from draftwood.cluster.metrics import Metrics
 from draftwood.cluster.outbox import Outbox, Ticket
 from draftwood.cluster.pages import PagePool
 from draftwood.cluster.scheduler import Entry, Scheduler
+from draftwood.cluster.states import StatePool
 from draftwood.config import PAGE_SIZE, EngineConfig
 from draftwood.errors import DraftwoodError, EngineError, QueueFullError, RequestError
-from draftwood.messages import Allocate, Budget, Loaded, Notice
+from draftwood.messages import Budget, Loaded, Notice
 from draftwood.requests import Request
 from draftwood.text.grammar.backends.base import Grammar
 from draftwood.workers.blueprint import Blueprint
@@ -59,6 +60,10 @@ class Controller:
         self._is_ready = True
         self._require_alive()
         return ready.result()
+
+    async def loaded(self) -> float:
+        """The share of its weights that the slowest rank has."""
+        return min(self._crew.loaded.get(rank, 0.0) for rank in range(self._blueprint.config.tp_size))
 
     async def shutdown(self) -> None:
         if self._life:
@@ -123,9 +128,12 @@ class Controller:
         me = {"role": "controller", "rank": None, "pid": os.getpid(), "node": socket.gethostname(), "device": "cpu"}
         processes: list[dict[str, Any]] = [me]
         for rank, worker in sorted(self._workers.items(), key=lambda item: (item[0] is None, item[0])):
-            facts = ("pid", "node", "device", "kernels", "weight_bytes", "cache_bytes_per_token")
+            facts = ("pid", "node", "device", "kernels", "weight_bytes")
             role = "drafter" if rank is None else "verifier"
-            processes.append({"role": role, "rank": rank} | {name: getattr(worker, name) for name in facts})
+            processes.append(
+                {"role": role, "rank": rank, "cache_bytes_per_token": worker.costs.token}
+                | {name: getattr(worker, name) for name in facts}
+            )
         return {
             "running": len(scheduler.running),
             "queued": len(scheduler.waiting) + len(scheduler.compiling),
@@ -203,20 +211,25 @@ class Controller:
         self._grammars = GrammarStore(config, self._intake.tokenizer, vocab_size, self._metrics.compiles.observe)
         await self._crew.attach(connections)
         self._workers = await self._crew.collect()
-        pages = count_pages(blueprint, self._workers.values())
-        self._crew.broadcast(Allocate(pages))
+        size = size_cache(blueprint, self._workers.values())
+        self._crew.broadcast(size)
         await self._crew.collect()
 
-        pool = PagePool(pages, share_prefixes=not config.disable_radix_cache)
-        self._scheduler = Scheduler(pool, BudgetPolicy(blueprint), config.max_running_requests, blueprint.prefill_size)
+        pool = PagePool(size.num_pages, share_prefixes=not config.disable_radix_cache)
+        states = StatePool(size.num_states, not config.disable_radix_cache) if size.num_states else None
+        self._scheduler = Scheduler(
+            pool, BudgetPolicy(blueprint), config.max_running_requests, blueprint.prefill_size, states
+        )
         self._crew.on_drafter_lost = self._lose_drafter
-        self._context_length = min(blueprint.context_length, pages * PAGE_SIZE)
+        self._context_length = min(blueprint.context_length, size.num_pages * PAGE_SIZE)
         warnings = sorted({warning for worker in self._workers.values() for warning in worker.warnings})
         if self._context_length < blueprint.context_length:
             warnings.append(
                 f"The cache holds {self._context_length} tokens, so that is the context length and not "
-                f"{blueprint.context_length}. For more, raise --max-total-tokens or --mem-fraction-static."
+                f"{blueprint.context_length}. `draftwood plan` with the same settings says what would fit."
             )
+        if states and states.free < config.max_running_requests:
+            warnings.append(f"The cache holds {states.free} recurrent states, so no more requests run at once.")
         return warnings
 
     async def _step(self) -> None:

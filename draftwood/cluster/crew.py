@@ -8,7 +8,7 @@ from typing import Any, Protocol
 
 from draftwood.cluster.guide import Guide
 from draftwood.errors import ConfigError, EngineError
-from draftwood.messages import Failure, Offer, StepOutcome, StepPlan, Trees
+from draftwood.messages import Failure, Loading, Offer, StepOutcome, StepPlan, Trees
 from draftwood.workers.channel import frame, read_message
 
 Rank = int | None  # None is the drafter.
@@ -35,6 +35,7 @@ class Crew:
 
     def __init__(self, timeout: float) -> None:
         self.on_drafter_lost: Callable[[str], None] | None = None
+        self.loaded: dict[Rank, float] = {}  # The share of its weights that each rank has.
         self._timeout = timeout
         self._writers: dict[Rank, asyncio.StreamWriter] = {}
         self._readers: list[asyncio.Task[None]] = []
@@ -102,6 +103,8 @@ class Crew:
                 message = await read_message(reader)
                 if isinstance(message, Failure):
                     failure = message
+                elif isinstance(message, Loading):
+                    self.loaded[rank] = message.share
                 else:
                     self._inbox.put_nowait((rank, message))
         self._writers.pop(rank).transport.abort()

@@ -42,10 +42,9 @@ class Intake:
             SamplingParams.from_fields(self._defaults)
         except RequestError as error:
             raise ConfigError(f"Correct {file} of {checkpoint.name}: {error}") from None
-        declared = [
-            _as_list(source.get("eos_token_id")) for source in (generation, checkpoint.read_json("config.json"))
-        ]
-        ends = {*declared[0], *declared[1], *self.tokenizer.end_tokens}
+        stored = checkpoint.read_json("config.json")
+        sources = generation, stored, stored.get("text_config") or {}
+        ends = {*self.tokenizer.end_tokens, *(end for each in sources for end in _as_list(each.get("eos_token_id")))}
         self._end_tokens = {token for token in ends if 0 <= token < self._vocab_size}
 
     def open(self, request: Request, context_length: int) -> tuple[list[Answer], int]:

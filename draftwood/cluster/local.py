@@ -27,11 +27,7 @@ class LocalExecutor:
         self._connections: dict[Rank, socket.socket] = {}
 
     async def start(self) -> dict[Rank, socket.socket]:
-        wirings: dict[Rank, Wiring] = {0: Wiring()}
-        if self._blueprint.drafter:
-            rank_end, drafter_end = memory_link()
-            wirings = {0: Wiring(link=rank_end), None: Wiring(link=drafter_end)}
-        for rank, wiring in wirings.items():
+        for rank, wiring in _wirings(self._blueprint).items():
             self._connections[rank], theirs = socket.socketpair()
             arguments = (self._blueprint, rank, Channel(theirs), lambda wiring=wiring: wiring)
             self._threads.append(threading.Thread(target=run_worker, args=arguments, name="draftwood", daemon=True))
@@ -44,6 +40,13 @@ class LocalExecutor:
             connection.close()
         for thread in self._threads:
             thread.join(_JOIN_SECONDS)
+
+
+def _wirings(blueprint: Blueprint) -> dict[Rank, Wiring]:
+    if blueprint.drafter is None:
+        return {0: Wiring()}
+    rank_end, drafter_end = memory_link()
+    return {0: Wiring(link=rank_end), None: Wiring(link=drafter_end)}
 
 
 class LocalHead:

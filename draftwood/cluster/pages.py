@@ -1,7 +1,7 @@
 """The cache's pages: who holds them, and a radix tree over the full ones so that prefixes are shared."""
 
 from collections import OrderedDict
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 from draftwood.config import PAGE_SIZE
 
@@ -18,6 +18,7 @@ class PagePool:
 
     def __init__(self, total: int, share_prefixes: bool) -> None:
         self.total = total
+        self.on_evict: Callable[[int], None] = lambda _: None
         self._share_prefixes = share_prefixes
         self._holders: dict[int, int] = {}
         self._cached: OrderedDict[int, None] = OrderedDict()
@@ -60,6 +61,7 @@ class PagePool:
     def _evict(self) -> int:
         page, _ = self._cached.popitem(last=False)
         del self._children[self._edges.pop(page)]
+        self.on_evict(page)
         return page
 
     def match(self, tokens: Sequence[int]) -> list[int]:

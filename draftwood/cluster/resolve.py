@@ -10,14 +10,15 @@ from draftwood.drafters.registry import choose_drafter
 from draftwood.errors import ConfigError
 from draftwood.models.checkpoint import Checkpoint
 from draftwood.models.registry import ModelSpec
-from draftwood.text.tokenizer import has_tokenizer
+from draftwood.text.tokenizer import has_tokenizer, require_trust
 from draftwood.workers.blueprint import Blueprint
 
 # On a CPU a longer chunk is no faster per token, and stalls the other streams for longer.
 _PREFILL_SIZES = {"cpu": 256, "cuda": 4096}
 
 
-def resolve(config: EngineConfig, gpus: int, drafter: DrafterSpec | None = None) -> Blueprint:
+def resolve(config: EngineConfig, gpus: int, drafter: DrafterSpec | None = None, *, hollow: bool = False) -> Blueprint:
+    """A `hollow` blueprint needs configs alone, and its models have shapes without values."""
     device = config.device if config.device != "auto" else "cuda" if gpus else "cpu"
     if device == "cuda" and gpus < config.tp_size:
         remedy = f"use --tp-size {gpus}" if gpus else "check the driver and that torch is a CUDA build"
@@ -25,7 +26,8 @@ def resolve(config: EngineConfig, gpus: int, drafter: DrafterSpec | None = None)
             f"--tp-size {config.tp_size} needs as many GPUs, and there are {gpus}; {remedy}, or --device cpu."
         )
 
-    target = ModelSpec.read(Checkpoint.locate(config.model, config.revision), config.dtype, config.load_format)
+    load_format = "hollow" if hollow else config.load_format
+    target = ModelSpec.read(Checkpoint.locate(config.model, config.revision), config.dtype, load_format)
     architecture = target.architecture
     if config.tp_size > architecture.max_tp_size:
         raise ConfigError(
@@ -41,6 +43,8 @@ def resolve(config: EngineConfig, gpus: int, drafter: DrafterSpec | None = None)
     tokenizer = Checkpoint.locate(config.tokenizer_path) if config.tokenizer_path else target.checkpoint
     if config.tokenizer_path and not has_tokenizer(tokenizer):
         raise ConfigError(f"--tokenizer-path {config.tokenizer_path} holds no tokenizer; name one with tokenizer.json.")
+    if not hollow:
+        require_trust(tokenizer, config.trust_remote_code)
 
     prefill_size = config.chunked_prefill_size or _PREFILL_SIZES[device]
     blueprint = Blueprint(
@@ -53,9 +57,9 @@ def resolve(config: EngineConfig, gpus: int, drafter: DrafterSpec | None = None)
         context_length=context_length,
         prefill_size=prefill_size,
     )
-    # Downloads happen here, where the user sees their progress.
-    tokenizer.small_files()
-    target.fetch()
+    if not hollow:  # Downloads happen here, where the user sees their progress.
+        tokenizer.small_files()
+        target.fetch()
     return blueprint
 
 

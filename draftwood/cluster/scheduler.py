@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from draftwood.cluster.answer import Answer
 from draftwood.cluster.budget import BudgetPolicy
 from draftwood.cluster.pages import PagePool
+from draftwood.cluster.states import StatePool
 from draftwood.config import PAGE_SIZE, pages_for
 from draftwood.messages import Admission, Budget, Row, StepOutcome, StepPlan
 from draftwood.requests import Delta
@@ -36,8 +37,12 @@ class Entry:
 class Scheduler:
     """First come, first served. When pages run out, the latest request gives up its own and is recomputed later."""
 
-    def __init__(self, pool: PagePool, policy: BudgetPolicy, max_running: int, prefill_size: int) -> None:
-        self.pool, self.policy = pool, policy
+    def __init__(
+        self, pool: PagePool, policy: BudgetPolicy, max_running: int, prefill_size: int, states: StatePool | None = None
+    ) -> None:
+        self.pool, self.policy, self.states = pool, policy, states
+        if states:
+            pool.on_evict = states.forget
         self.compiling: dict[int, Entry] = {}  # The grammar queue. Its requests hold no place in line.
         self.waiting: OrderedDict[int, Entry] = OrderedDict()
         self.running: dict[int, Entry] = {}
@@ -113,18 +118,20 @@ class Scheduler:
         while self.waiting and allowance > 0 and len(self.running) < self._max_running:
             entry = next(iter(self.waiting.values()))
             tokens = entry.answer.tokens
-            hit = self.pool.match(tokens[: entry.answer.reusable + 1] if entry.cached_tokens is None else tokens)
+            matched = self.pool.match(tokens[: entry.answer.reusable + 1] if entry.cached_tokens is None else tokens)
+            hit = matched[: self.states.resumable(matched)] if self.states else matched
             # A spare page for each running request, or this one would soon be preempted with its prompt half done.
             needed = pages_for(len(tokens)) - len(hit) + self.pool.idle(hit) + len(self.running)
-            if needed > self.pool.free:
+            if needed > self.pool.free or (self.states and not self.states.free):
                 break
+            states = self.states.admit(entry.id, matched, len(tokens)) if self.states else None
             self.pool.hold(hit)
             entry.pages, entry.computed = hit, len(hit) * PAGE_SIZE
             self._grow(entry, len(tokens))
             if entry.cached_tokens is None:
                 entry.cached_tokens = entry.computed
             self.running[entry.id] = self.waiting.pop(entry.id)
-            admissions.append(Admission(entry.id, entry.answer.num_prompt_tokens, entry.answer.sampling))
+            admissions.append(Admission(entry.id, entry.answer.num_prompt_tokens, entry.answer.sampling, states))
             allowance -= entry.pending
         return tuple(admissions)
 
@@ -145,9 +152,9 @@ class Scheduler:
         tokens, pages = tuple(entry.answer.tokens[entry.sent_tokens :]), tuple(entry.pages[entry.sent_pages :])
         grammar = entry.answer.grammar if count == entry.pending else None
         masked, steered = grammar is not None, bool(depth and grammar and not grammar.is_thinking)
-        row = Row(
-            entry.id, tokens, entry.sent_pages, pages, entry.computed, entry.computed + count, depth, masked, steered
-        )
+        start, end = entry.computed, entry.computed + count
+        snapshots = self.states.offer(entry.id, start, end, depth) if self.states else ()
+        row = Row(entry.id, tokens, entry.sent_pages, pages, start, end, depth, masked, steered, snapshots)
         entry.sent_tokens, entry.sent_pages = len(entry.answer.tokens), len(entry.pages)
         return row
 
@@ -157,9 +164,13 @@ class Scheduler:
             if page != entry.pages[index]:
                 entry.pages[index], entry.sent_pages = page, min(entry.sent_pages, index)
         entry.computed = computed
+        if self.states:
+            self.states.settle(entry.id, entry.pages, computed)
 
     def _retire(self, entry: Entry) -> None:
         del self.running[entry.id]
         self.pool.release(entry.pages)
+        if self.states:
+            self.states.release(entry.id)
         self._released.append(entry.id)
         entry.pages, entry.computed, entry.sent_tokens, entry.sent_pages = [], 0, 0, 0

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from draftwood.kernels.reference import Kernels
-from draftwood.messages import Budget, RequestView
+from draftwood.messages import Budget, CacheCosts, RequestView
 from draftwood.tree import Candidates
 
 
@@ -38,7 +38,7 @@ class Drafter:
     """Only `propose` is required. A drafter cannot change an answer: the worst that it can do is waste time."""
 
     weight_bytes = 0
-    cache_bytes_per_token = 0
+    cache_costs = CacheCosts()
     pass_seconds = 0.0  # Running total of the time inside its model.
 
     def allocate(self, num_pages: int) -> None:

@@ -5,10 +5,9 @@ import time
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
-import torch
 from torch import Tensor
 
-from draftwood.config import PAGE_SIZE, pages_for
+from draftwood.config import PAGE_SIZE
 from draftwood.drafters.base import Drafter, DraftRow, Span
 from draftwood.drafters.coverage import Coverage
 from draftwood.drafters.ddtree import grow_ddtree
@@ -19,10 +18,10 @@ from draftwood.errors import ConfigError
 from draftwood.kernels.layout import Batch, Query, RowInput, build_batch, build_queries, slot_of
 from draftwood.kernels.reference import Kernels
 from draftwood.messages import Budget, RequestView
+from draftwood.models.caches import total_costs
 from draftwood.models.layers import ColumnLinear, Loader
-from draftwood.models.llama import Attention, load_mlp
-from draftwood.models.rope import rotary
-from draftwood.models.weights import unpickle
+from draftwood.models.llama import Attention
+from draftwood.models.stored import unpickle
 from draftwood.tree import Candidates, Source, TokenTree
 
 _MASK_EMBEDDING = "mask_embedding.pt"
@@ -44,25 +43,25 @@ class DFlash:
     def __init__(self, spec: DFlashSpec, loader: Loader) -> None:
         self._format, arch = spec.format, spec.format.layers
         hidden, inputs = arch.hidden_size, len(spec.taps) * spec.format.target_hidden_size
-        self._fc = ColumnLinear(loader, [("fc", hidden, slice(None))], inputs, None, bias=False)
+        self._fc = ColumnLinear(loader, [("fc", hidden, slice(None))], inputs, None)
         layers, norm = [f"layers.{i}" for i in range(arch.num_layers)], loader.norm("hidden_norm", hidden, arch.eps)
         self._key_values = [key_value_linear(arch, loader, layer, hidden, norm) for layer in layers]
-        self._layers = [(Attention(arch, loader, layer), load_mlp(arch, loader, layer)) for layer in layers]
-        self._frequencies = torch.tensor(arch.frequencies, dtype=torch.float32, device=loader.kernels.device)
+        self._layers = [(Attention(arch, loader, layer), arch.mlp(loader, layer)) for layer in layers]
+        self._rotary = arch.rope.on(loader.kernels.device)
         self._mask_embedding = _read_mask_embedding(spec, loader.kernels)
         self.vocabulary = Vocabulary(spec, loader)
         self.caches = [attention.cache for attention, _ in self._layers]
 
     def store(self, batch: Batch, hidden: Tensor) -> None:
         """Every layer's keys and values come straight from the target's hidden states [positions, taps, width]."""
-        features, angles = self._fc(hidden.flatten(1)), rotary(batch.positions, self._frequencies)
+        features, angles = self._fc(hidden.flatten(1)), self._rotary(batch.positions)
         for (attention, _), key_values in zip(self._layers, self._key_values, strict=True):
             attention.store(key_values(features), batch, angles)
 
     def forward(self, batches: Mapping[BlockMask, Batch]) -> Tensor:
         """Logits of the outputs. The batches hold the same whole blocks, and differ in what those see."""
         form, batch = self._format, batches[self._format.masks[0]]
-        x, angles = self.vocabulary.embed(batch.tokens), rotary(batch.positions, self._frequencies)
+        x, angles = self.vocabulary.embed(batch.tokens), self._rotary(batch.positions)
         if self._mask_embedding is not None:
             x.unflatten(0, (-1, form.block_size))[:, 1:] = self._mask_embedding
         if form.embedding_scale != 1:
@@ -84,11 +83,11 @@ class DFlashDrafter(Drafter):
         self._coverage = Coverage()
         self._first_scratch_slot = 0
         self.weight_bytes = loader.loaded_bytes
-        self.cache_bytes_per_token = sum(cache.bytes_per_token for cache in model.caches)
+        self.cache_costs = total_costs(model.caches)
 
     def allocate(self, num_pages: int) -> None:
         for cache in self._model.caches:
-            cache.allocate(num_pages + pages_for(self._spec.max_rows * self._spec.format.block_size))
+            cache.allocate(num_pages, self._spec.max_rows * self._spec.format.block_size)
         self._first_scratch_slot = num_pages * PAGE_SIZE
 
     def release(self, request_id: int) -> None:

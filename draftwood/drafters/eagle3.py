@@ -1,32 +1,18 @@
-"""EAGLE-3: a layer or a few that turn a token and the feature before it into the next feature.
+"""EAGLE-3: a layer or a few that turn a token and the feature before it into the next feature."""
 
-An entry pairs the target's feature at one position with the token at the next, and is stored at the token's position.
-So it depends on nothing past its own page, and prefixes can be shared.
-"""
+from dataclasses import dataclass
 
-import itertools
-import time
-from collections.abc import Sequence
-from dataclasses import dataclass, replace
-
-import numpy as np
 import torch
 from torch import Tensor
 
-from draftwood.config import PAGE_SIZE, pages_for
-from draftwood.drafters.base import Drafter, DraftRow, Span
-from draftwood.drafters.coverage import Context, Coverage
+from draftwood.drafters.base import Drafter
+from draftwood.drafters.features import FeatureDrafter
 from draftwood.drafters.formats import Eagle3Format
-from draftwood.drafters.growth import Growth, add_children
-from draftwood.drafters.parts import TappedSpec, Vocabulary, is_stored, key_value_linear
-from draftwood.drafters.ranking import Ranker
-from draftwood.kernels.layout import Batch, Query, RowInput, build_batch, build_queries, slot_of, upload
+from draftwood.drafters.parts import TappedSpec, Vocabulary, key_value_linear
+from draftwood.kernels.layout import Batch
 from draftwood.kernels.reference import Kernels
-from draftwood.messages import Budget, RequestView
 from draftwood.models.layers import ColumnLinear, Loader
-from draftwood.models.llama import Attention, load_mlp
-from draftwood.models.rope import rotary
-from draftwood.tree import Candidates
+from draftwood.models.llama import Attention
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -35,7 +21,7 @@ class Eagle3Spec(TappedSpec):
 
     def load(self, kernels: Kernels) -> Drafter:
         with self.loading(kernels) as loader:
-            return Eagle3Drafter(self, Eagle3(self, loader), loader)
+            return FeatureDrafter(self, self.max_rows, Eagle3(self, loader), loader)
 
 
 class Eagle3:
@@ -44,148 +30,44 @@ class Eagle3:
         hidden, tap_width, taps = arch.hidden_size, spec.format.target_hidden_size, len(spec.taps)
         self._tap_norms = [loader.norm(f"fc_norm.{j}", tap_width, arch.eps) for j in range(taps * spec.format.fc_norm)]
         norm = loader.norm("input_norm", taps * tap_width, arch.eps) if spec.format.norm_before_fc else None
-        self._fc = ColumnLinear(loader, [("fc", hidden, slice(None))], taps * tap_width, norm, bias=False)
+        self._fc = ColumnLinear(loader, [("fc", hidden, slice(None))], taps * tap_width, norm)
 
-        first = "midlayer" if is_stored(loader, "midlayer.hidden_norm.weight") else "layers.0"
+        first = "midlayer" if loader.weights.has("midlayer.hidden_norm.weight") else "layers.0"
         self._token_norm = loader.norm(f"{first}.input_layernorm", hidden, arch.eps)
         self._feature_norm = loader.norm(f"{first}.hidden_norm", hidden, arch.eps)
         self._key_values = key_value_linear(arch, loader, first, 2 * hidden, None)
-        self._layers = [(Attention(arch, loader, first, inputs=2 * hidden), load_mlp(arch, loader, first))]
+        self._layers = [(Attention(arch, loader, first, inputs=2 * hidden), arch.mlp(loader, first))]
         for layer in (f"layers.{index}" for index in range(1, arch.num_layers)):
-            self._layers.append((Attention(arch, loader, layer), load_mlp(arch, loader, layer)))
-        self._frequencies = torch.tensor(arch.frequencies, dtype=torch.float32, device=loader.kernels.device)
-        self.vocabulary = Vocabulary(spec, loader)
+            self._layers.append((Attention(arch, loader, layer), arch.mlp(loader, layer)))
+        self._rotary = arch.rope.on(loader.kernels.device)
+        self._vocabulary = Vocabulary(spec, loader)
+        self.width, self.vocab_size, self.token_ids = hidden, arch.vocab_size, self._vocabulary.token_ids
         self.caches = [attention.cache for attention, _ in self._layers]
 
     def fuse(self, hidden: Tensor) -> Tensor:
-        """Features [positions, width] from the target's hidden states [positions, taps, its width]."""
         if self._tap_norms:
             hidden = torch.stack([*map(self._kernels.normalize, hidden.unbind(1), self._tap_norms)], dim=1)
         return self._fc(hidden.flatten(1))
 
     def store(self, batch: Batch, features: Tensor) -> None:
-        """With one layer, an entry needs no attention."""
         inputs, _ = self._pair(batch, features)
-        self._layers[0][0].store(self._key_values(inputs), batch, rotary(batch.positions, self._frequencies))
+        self._layers[0][0].store(self._key_values(inputs), batch, self._rotary(batch.positions))
 
     def forward(self, batch: Batch, features: Tensor) -> Tensor:
-        """The stream before the final norm."""
-        angles = rotary(batch.positions, self._frequencies)
+        angles = self._rotary(batch.positions)
         inputs, x = self._pair(batch, features)
         for index, (attention, mlp) in enumerate(self._layers):
             x = mlp(attention(x, batch, angles, None if index else inputs))
         return x
 
+    def logits(self, x: Tensor) -> Tensor:
+        return self._vocabulary.logits(x)
+
     def next_features(self, x: Tensor) -> Tensor:
-        return self.vocabulary.normalize(x) if self._format.norm_output else x
+        return self._vocabulary.normalize(x) if self._format.norm_output else x
 
     def _pair(self, batch: Batch, features: Tensor) -> tuple[Tensor, Tensor]:
         """The first layer's inputs, and its residual."""
-        tokens = self._kernels.normalize(self.vocabulary.embed(batch.tokens), self._token_norm)
+        tokens = self._kernels.normalize(self._vocabulary.embed(batch.tokens), self._token_norm)
         normalized = self._kernels.normalize(features, self._feature_norm)
         return torch.cat([tokens, normalized], dim=1), normalized if self._format.norm_before_residual else features
-
-
-class Eagle3Drafter(Drafter):
-    _page_features: Tensor  # [pages, width], the last of each page, from which a prefix hit goes on.
-
-    def __init__(self, spec: Eagle3Spec, model: Eagle3, loader: Loader) -> None:
-        self._spec, self._model, self._kernels = spec, model, loader.kernels
-        self._ranker = Ranker(
-            loader.kernels, spec.format.layers.vocab_size, spec.shares_noise, model.vocabulary.token_ids
-        )
-        self._coverage = Coverage()
-        self._newest: dict[
-            int, tuple[int, Tensor]
-        ] = {}  # By request: a position, and the feature [1, width] before it.
-        self._first_scratch_slot = 0
-        self.weight_bytes = loader.loaded_bytes
-        feature_bytes = spec.format.layers.hidden_size * loader.kernels.activation_dtype.itemsize
-        self.cache_bytes_per_token = sum(cache.bytes_per_token for cache in model.caches) + feature_bytes // PAGE_SIZE
-
-    def allocate(self, num_pages: int) -> None:
-        spec, kernels = self._spec, self._kernels
-        for cache in self._model.caches:
-            cache.allocate(num_pages + pages_for(spec.max_rows * spec.width * spec.depth))
-        shape = (num_pages, spec.format.layers.hidden_size)
-        self._page_features = torch.empty(shape, dtype=kernels.activation_dtype, device=kernels.device)
-        self._first_scratch_slot = num_pages * PAGE_SIZE
-
-    def release(self, request_id: int) -> None:
-        self._coverage.release(request_id)
-        self._newest.pop(request_id, None)
-
-    def ingest(self, spans: Sequence[Span], hidden: Tensor | None) -> None:
-        assert hidden is not None
-        fused = self._model.fuse(hidden).split([span.end - span.start for span in spans])
-        entries, features = [], []
-        for span, own in zip(spans, fused, strict=True):
-            request = span.request
-            before = self._feature_before(request, span.start)
-            entries.append(replace(span, start=span.start + (before is None)))
-            features += [own[:-1]] if before is None else [before, own[:-1]]
-            self._coverage.record(entries[-1])
-            self._newest[request.id] = span.end, own[-1:].clone()
-            for index in range(span.start // PAGE_SIZE, span.end // PAGE_SIZE):
-                self._page_features[request.pages[index]] = own[(index + 1) * PAGE_SIZE - 1 - span.start]
-        if entries := [span for span in entries if span.start < span.end]:
-            self._write(entries, torch.cat(features))
-
-    def propose(self, rows: Sequence[DraftRow], budget: Budget) -> list[Candidates]:
-        trees = [Growth(row.request, row.depth) for row in rows]
-        roots = {tree: self._feature_before(tree.request, len(tree.request.tokens) - 1) for tree in trees}
-        if growing := [tree for tree in trees if roots[tree] is not None]:
-            self._grow(growing, torch.cat([root for root in roots.values() if root is not None]), budget)
-        return [tree.candidates() for tree in trees]
-
-    def _grow(self, trees: list[Growth], features: Tensor, budget: Budget) -> None:
-        device, width, slots = self._kernels.device, self._spec.width, itertools.count(self._first_scratch_slot)
-        contexts = {tree: self._coverage.context(tree.request, 0, len(tree.request.tokens) - 1) for tree in trees}
-        for tree in trees:
-            tree.paths[0] = (next(slots),)
-        for depth in itertools.count(1):
-            batch = build_queries([_frontier(tree, contexts[tree]) for tree in trees], [], device)
-            began = time.perf_counter()
-            x = self._model.forward(batch, features)
-            logits = self._model.vocabulary.logits(x)
-            self.pass_seconds += time.perf_counter() - began
-            add_children(trees, logits, self._ranker, depth, width)
-
-            passed = {key: row for row, key in enumerate((tree, node) for tree in trees for node in tree.frontier)}
-            if not (trees := [tree for tree in trees if depth < tree.depth and tree.advance(budget, width, slots)]):
-                return
-            parents = [passed[tree, tree.parents[node]] for tree in trees for node in tree.frontier]
-            features = self._model.next_features(x.index_select(0, upload(parents, np.int32, device)))
-
-    def _feature_before(self, request: RequestView, position: int) -> Tensor | None:
-        """`None` at the start of a text, and after a step that the drafter did not see."""
-        self._coverage.follow(request, position)
-        if (newest := self._newest.get(request.id)) and newest[0] == position:
-            return newest[1]
-        if position % PAGE_SIZE == 0 and self._coverage.holds(request, position - 1):
-            return self._page_features[request.pages[position // PAGE_SIZE - 1]][None]
-        return None
-
-    def _write(self, spans: Sequence[Span], features: Tensor) -> None:
-        device = self._kernels.device
-        if len(self._model.caches) == 1:
-            rows = [RowInput(span.request.pages, span.start, span.tokens(span.start, span.end)) for span in spans]
-            self._model.store(build_batch(rows, [], device), features)
-        else:
-            contexts = [self._coverage.context(span.request, 0, span.end) for span in spans]
-            self._model.forward(build_queries([*map(_causal, spans, contexts)], [], device), features)
-
-
-def _frontier(tree: Growth, context: Context) -> tuple[Sequence[int], list[Query]]:
-    nodes, before_root = [(tree.tokens[n], tree.paths[n]) for n in tree.frontier], len(tree.request.tokens) - 2
-    return context.pages, [
-        Query(token, before_root + len(path), path[-1], context.length, (*context.loose, *path))
-        for token, path in nodes
-    ]
-
-
-def _causal(span: Span, context: Context) -> tuple[Sequence[int], list[Query]]:
-    return context.pages, [
-        Query(token, position, slot_of(span.request.pages, position), *context.before(span.end - 1 - position))
-        for position, token in enumerate(span.tokens(span.start, span.end), span.start)
-    ]

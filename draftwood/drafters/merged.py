@@ -25,7 +25,7 @@ class MergedSpec(DrafterSpec):
 class MergedDrafter(Drafter):
     def __init__(self, model: Drafter, model_depth: int, ngrams: NgramDrafter) -> None:
         self._model, self._model_depth, self._ngrams = model, model_depth, ngrams
-        self.weight_bytes, self.cache_bytes_per_token = model.weight_bytes, model.cache_bytes_per_token
+        self.weight_bytes, self.cache_costs = model.weight_bytes, model.cache_costs
 
     def allocate(self, num_pages: int) -> None:
         self._model.allocate(num_pages)

@@ -16,10 +16,11 @@ from draftwood.models.checkpoint import Checkpoint
 from draftwood.models.layers import ColumnLinear, Loader
 from draftwood.models.llama import LlamaArchitecture
 from draftwood.models.registry import ModelSpec
-from draftwood.models.weights import DummyWeights, PickledWeights, SafetensorsWeights, StoredWeights, Weights
+from draftwood.models.stored import PickledWeights, SafetensorsWeights, StoredWeights
+from draftwood.models.weights import DummyWeights, HollowWeights, Weights
 
 _PICKLE = "pytorch_model.bin"
-_UNUSED_TENSORS = ("t2d", "d2t", "rotary_emb.inv_freq")  # A reduced vocabulary reads d2t, and a whole one need not.
+_UNUSED_TENSORS = r"(t2d|d2t|rotary_emb\.inv_freq)$"  # A reduced vocabulary reads d2t, and a whole one need not.
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -31,8 +32,8 @@ class TappedSpec(DrafterSpec):
 
     def open_weights(self) -> Weights:
         files = self.checkpoint.files
-        if self.target.dummy:
-            return DummyWeights()
+        if self.target.load_format != "auto":
+            return DummyWeights() if self.target.load_format == "dummy" else HollowWeights()
         if _PICKLE in files and not any(file.endswith(".safetensors") for file in files):
             return PickledWeights(self.checkpoint.path(_PICKLE))
         return SafetensorsWeights(self.checkpoint.weight_files())
@@ -48,10 +49,6 @@ class TappedSpec(DrafterSpec):
             raise ConfigError(f"The drafter {self.checkpoint.name} cannot be used. {error}") from None
 
 
-def is_stored(loader: Loader, name: str) -> bool:
-    return isinstance(loader.weights, StoredWeights) and name in loader.weights.names
-
-
 class Vocabulary:
     """A drafter's embedding and head. It borrows from the target whichever it does not bring."""
 
@@ -61,7 +58,7 @@ class Vocabulary:
         self.token_ids = _read_token_ids(loader, size, layers.vocab_size)
 
         def own(name: str, rows: int, may_borrow: bool) -> Tensor | None:
-            borrows = may_borrow and layers.hidden_size == target.hidden_size and not is_stored(loader, name)
+            borrows = may_borrow and layers.hidden_size == target.hidden_size and not loader.weights.has(name)
             return None if borrows else loader.weights.read(name, [rows, layers.hidden_size])
 
         embedding = own("embed_tokens.weight", layers.vocab_size, may_borrow=True)

@@ -1,5 +1,6 @@
 """Chooses a drafter from the settings, and refuses one that does not fit the target."""
 
+import logging
 from dataclasses import replace
 from typing import Any
 
@@ -10,17 +11,22 @@ from draftwood.drafters.dflash import DFlashSpec
 from draftwood.drafters.eagle3 import Eagle3Spec
 from draftwood.drafters.formats import DFlashFormat, Eagle3Format, read_format
 from draftwood.drafters.merged import MergedSpec
+from draftwood.drafters.mtp import MtpSpec, has_mtp_head
 from draftwood.drafters.ngram import NgramSpec
+from draftwood.drafters.parts import TappedSpec
 from draftwood.drafters.standalone import StandaloneSpec
 from draftwood.errors import ConfigError
 from draftwood.models.checkpoint import Checkpoint
 from draftwood.models.registry import ModelSpec
+
+logger = logging.getLogger("draftwood")
 
 # Tree size, depth and width. A CPU verifies about six tokens for the price of one, and a GPU far more.
 _SHAPES = {
     "NGRAM": {"cpu": (12, 11, 3), "cuda": (16, 12, 4)},
     "STANDALONE": {"cpu": (6, 5, 3), "cuda": (16, 6, 4)},
     "EAGLE3": {"cpu": (12, 4, 6), "cuda": (32, 6, 8)},
+    "MTP": {"cpu": (8, 4, 3), "cuda": (16, 5, 4)},
     "DDTREE": {"cpu": (12, 15, 64), "cuda": (32, 15, 64)},
     "DFLASH": {"cpu": (12, 15, 1), "cuda": (16, 15, 1)},
 }
@@ -29,18 +35,23 @@ _ALGORITHMS = {Eagle3Format: ("EAGLE3",), DFlashFormat: ("DDTREE", "DFLASH"), ty
 
 def choose_drafter(config: EngineConfig, target: ModelSpec, device: str, prefill_size: int) -> DrafterSpec | None:
     algorithm, path = config.speculative_algorithm, config.speculative_draft_model_path
+    algorithm = {"NEXTN": "MTP", "EAGLE": "EAGLE3" if path else "MTP"}.get(algorithm, algorithm)
+    config = replace(config, speculative_algorithm=algorithm)
     if algorithm == "NONE":
         return None
-    if algorithm == "NGRAM" and path:
-        raise ConfigError("NGRAM uses no draft model; drop --speculative-draft-model-path or --speculative-algorithm.")
-    checkpoint = Checkpoint.locate(path) if path else find_bundled(target, algorithm)
-    if checkpoint is None and algorithm not in ("auto", "NGRAM"):
+    if algorithm in ("NGRAM", "MTP") and path and not (algorithm == "MTP" and _is_target(path, target)):
+        raise ConfigError(
+            f"{algorithm} takes no draft model; drop --speculative-draft-model-path or --speculative-algorithm."
+        )
+    spec = _read_mtp(config, target, device) if algorithm == "MTP" or (algorithm == "auto" and not path) else None
+    if spec is None and (checkpoint := Checkpoint.locate(path) if path else find_bundled(target, algorithm)):
+        spec = _read(checkpoint, config, target, device, prefill_size)
+    if spec is None and algorithm not in ("auto", "NGRAM"):
         need = (
             "a small model with the target's vocabulary" if algorithm == "STANDALONE" else "a drafter for this target"
         )
         raise ConfigError(f"{algorithm} needs {need}: --speculative-draft-model-path.")
-    spec = _read(checkpoint, config, target, device, prefill_size) if checkpoint else None
-    if config.taps and not (spec and spec.taps):
+    if config.taps and not isinstance(spec, TappedSpec):
         raise ConfigError("Only EAGLE-3 and DFlash drafters read layers; drop --speculative-target-layer-ids.")
     if spec is None:
         return NgramSpec(**_shape("NGRAM", config, device))
@@ -49,6 +60,26 @@ def choose_drafter(config: EngineConfig, target: ModelSpec, device: str, prefill
     ngrams = _shape("NGRAM", replace(config, speculative_num_draft_tokens=spec.tree_size), device)
     ngrams.update(name=spec.name, depth=max(spec.depth, ngrams["depth"]))
     return MergedSpec(**ngrams, taps=spec.taps, dtype=spec.dtype, model=spec)
+
+
+def _is_target(path: str, target: ModelSpec) -> bool:
+    return Checkpoint.locate(path).name == target.checkpoint.name
+
+
+def _read_mtp(config: EngineConfig, target: ModelSpec, device: str) -> DrafterSpec | None:
+    arch, is_asked_for = target.architecture, config.speculative_algorithm == "MTP"
+    if arch.mtp and has_mtp_head(target):
+        common = _shape("MTP", config, device)
+        return MtpSpec(
+            **common, max_rows=config.max_running_requests, target=target, taps=(arch.num_layers,), dtype=target.dtype
+        )
+    name = target.checkpoint.name
+    problem = f"The config of {name} declares an MTP head, but its weights lack one" if arch.mtp else None
+    if is_asked_for:
+        raise ConfigError(f"{problem or f'{name} has no MTP head'}; drop --speculative-algorithm, or choose another.")
+    if problem:
+        logger.warning(f"{problem}. Going on without it.")
+    return None
 
 
 def _shape(algorithm: str, config: EngineConfig, device: str) -> dict[str, Any]:
@@ -86,7 +117,12 @@ def _read(checkpoint: Checkpoint, config: EngineConfig, target: ModelSpec, devic
     common = _shape(algorithm, config, device)
     common["max_rows"] = config.max_running_requests
     if form is None:
-        model = ModelSpec.read(checkpoint, config.dtype, config.load_format)
+        model = ModelSpec.read(checkpoint, config.dtype, target.load_format)
+        if model.architecture.is_recurrent:
+            raise ConfigError(
+                f"{checkpoint.name} has recurrent layers, which a draft model cannot; use the target's MTP head, "
+                "or an EAGLE-3 or DFlash drafter."
+            )
         _require_same_vocabulary(target, model)
         model.fetch()
         vocab_size = target.architecture.vocab_size

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 from torch import Tensor
 
-from draftwood.config import PAGE_SIZE, pages_for
+from draftwood.config import PAGE_SIZE
 from draftwood.drafters.base import Drafter, DrafterSpec, DraftRow, Span
 from draftwood.drafters.growth import Growth, add_children
 from draftwood.drafters.ledger import PageLedger
@@ -16,6 +16,7 @@ from draftwood.kernels.group import Group
 from draftwood.kernels.layout import RowInput, build_batch
 from draftwood.kernels.reference import Kernels
 from draftwood.messages import Budget, RequestView
+from draftwood.models.caches import total_costs
 from draftwood.models.registry import ModelSpec
 from draftwood.tree import Candidates
 
@@ -38,12 +39,12 @@ class StandaloneDrafter(Drafter):
         self._window = spec.model.architecture.max_positions
         self._ledger, self._ranker = PageLedger(), Ranker(kernels, spec.target_vocab_size, spec.shares_noise)
         self._first_scratch_slot = 0
-        self.cache_bytes_per_token = sum(cache.bytes_per_token for cache in self._model.caches)
+        self.cache_costs = total_costs(self._model.caches)
 
     def allocate(self, num_pages: int) -> None:
         scratch_slots = self._spec.max_rows * self._spec.width * self._spec.depth
         for cache in self._model.caches:
-            cache.allocate(num_pages + pages_for(scratch_slots))
+            cache.allocate(num_pages, scratch_slots)
         self._first_scratch_slot = num_pages * PAGE_SIZE
 
     def release(self, request_id: int) -> None:

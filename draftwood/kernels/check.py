@@ -5,6 +5,7 @@ from torch import Tensor
 
 from draftwood.kernels.layout import Query, RowInput, build_batch, build_queries
 from draftwood.kernels.reference import Draw, Filters, Kernels, Norm, TokenMasks
+from draftwood.kernels.stacks import Coding, Stack
 
 _TOLERANCE = 5e-3  # Of the largest value. A float16 cache accounts for a tenth of that.
 
@@ -48,6 +49,19 @@ def _exercise(kernels: Kernels) -> dict[str, Tensor]:
     kernels.store(random(5, 4 * 32), cache, context, random(5, 32), head_norm)
     batch = build_queries([([3], [Query(0, 5, 64, 0, [49, 64, 65]), Query(0, 6, 65, 4, [64])])], [], kernels.device)
     results["store"] = kernels.attend(random(2, 10 * 32), cache, batch, random(2, 32), None)
+
+    small = kernels.new_cache(3, 2, 32, (0.5, 2.0))
+    qkv = random(19, 10 * 32).to(torch.float8_e4m3fn).float()  # Which both round alike, if nothing is turned.
+    batch = build_batch([RowInput([2, 0], 0, [0] * 19)], [], kernels.device)
+    results["FP8 cache"] = kernels.attend(qkv, small, batch, tensor(1, 1, 0, 0).repeat(19, 1), None)
+
+    for coding in Coding:
+        codes = (random(3, 10, 88 // coding.per_item) * 1e4).int().byte() & (0xBF if coding is Coding.FP8 else 0xFF)
+        stack = (
+            Stack(coding, 88, codes, random(3, 5, 3), random(3), (2, 32)) if coding else Stack.plain(random(3, 10, 88))
+        )
+        choices = tensor(2, 0, 2, 2, dtype=torch.int32)
+        results[f"{coding.name} experts"] = kernels.multiply(random(2, 88), kernels.keep(stack), choices)
 
     logits = random(3, 333)
     kernels.mask(logits, TokenMasks((random(2, 43) * 1e4).int().byte(), tensor(1, -1, 0, dtype=torch.int32)), 7)

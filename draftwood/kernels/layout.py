@@ -2,7 +2,7 @@
 
 from array import array
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -32,6 +32,8 @@ class RowInput:
     tokens: Sequence[int]
     node_tokens: Sequence[int] = ()
     node_paths: Sequence[Sequence[int]] = ()  # The scratch slots of each node's ancestors, then its own.
+    state: int | None = None  # In a recurrent model.
+    snapshots: tuple[tuple[int, int], ...] = ()  # After so many of `tokens`, its state is copied to that one.
 
 
 class Query(NamedTuple):
@@ -42,6 +44,15 @@ class Query(NamedTuple):
     slot: int
     prefix_length: int
     path: Sequence[int]
+
+
+@dataclass(frozen=True, slots=True)
+class Recurrence:
+    """What recurrent layers need to know of each row."""
+
+    states: Tensor  # [rows] int64
+    counts: tuple[int, ...]  # Its tokens before the tree nodes, on the host.
+    snapshots: tuple[tuple[tuple[int, int], ...], ...]
 
 
 @dataclass(frozen=True, slots=True)
@@ -61,6 +72,7 @@ class Batch:
     row_starts: Tensor  # [rows + 1]
     page_table: Tensor  # [rows, pages]
     outputs: Tensor  # [outputs], the tokens whose logits are wanted
+    recurrence: Recurrence | None = None
 
 
 def build_batch(rows: Sequence[RowInput], outputs: Sequence[int], device: torch.device) -> Batch:
@@ -88,7 +100,11 @@ def build_batch(rows: Sequence[RowInput], outputs: Sequence[int], device: torch.
         extents.append((first, len(tokens), end))
 
     columns = (tokens, positions, slots, prefix_lengths, paths)
-    return _assemble(extents, columns, depth, [row.pages for row in rows], outputs, device)
+    batch = _assemble(extents, columns, depth, [row.pages for row in rows], outputs, device)
+    if not (states := [row.state for row in rows if row.state is not None]):
+        return batch
+    counts, snapshots = tuple(len(row.tokens) for row in rows), tuple(row.snapshots for row in rows)
+    return replace(batch, recurrence=Recurrence(upload(states, np.int64, device), counts, snapshots))
 
 
 def build_queries(

@@ -11,10 +11,12 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from draftwood.config import PAGE_SIZE
+from draftwood.kernels import attention, delta_net, routing, stacks
+from draftwood.kernels.delta_net import DeltaRule, DeltaStates
 from draftwood.kernels.layout import Batch
 from draftwood.kernels.noise import gumbel
-
-_MAX_SCORES = 2**25  # Attention scores held at once, so that a long prompt cannot exhaust the device.
+from draftwood.kernels.routing import Routing
+from draftwood.kernels.stacks import Coding, Stack
 
 
 @dataclass(frozen=True, slots=True)
@@ -29,6 +31,22 @@ class Matrix:
     out_features: int
     in_features: int
     gated: bool
+
+
+@dataclass(frozen=True, slots=True)
+class QuantizedMatrix:
+    """A `Matrix` whose rows come in parts, since each projection has scales and perhaps a format of its own."""
+
+    parts: tuple[Stack, ...]
+    bias: Tensor | None
+    gated: bool
+
+
+@dataclass(frozen=True, slots=True)
+class Experts:
+    gate: Stack
+    up: Stack
+    down: Stack
 
 
 @dataclass(frozen=True, slots=True)
@@ -47,6 +65,7 @@ class KeyValues:
     values: Tensor
     heads: int
     head_dim: int
+    scales: tuple[float, float]  # What its keys and its values were divided by.
 
 
 @dataclass(frozen=True, slots=True)
@@ -101,30 +120,63 @@ class Kernels:
         inside = (rows >= 0) & (rows < table.out_features)
         return F.embedding(rows * inside, table.weight) * inside[:, None]
 
-    def linear(self, x: Tensor, matrix: Matrix, norm: Norm | None = None, residual: Tensor | None = None) -> Tensor:
+    def keep(self, stack: Stack) -> Stack:
+        """Take matrices onto the device as they are. It may keep their memory."""
+        dtype = self.dtype if stack.coding is Coding.PLAIN else None
+        return stack.map(lambda tensor: tensor.to(self.device, dtype).contiguous())
+
+    def linear(
+        self, x: Tensor, matrix: Matrix | QuantizedMatrix, norm: Norm | None = None, residual: Tensor | None = None
+    ) -> Tensor:
         """residual + matrix(norm(x)), for x [tokens, in]."""
-        y = F.linear(_rms_norm(x, norm) if norm else x, matrix.weight, matrix.bias)
+        x = _rms_norm(x, norm) if norm else x
+        if isinstance(matrix, Matrix):
+            y = F.linear(x, matrix.weight, matrix.bias)
+        else:
+            y = torch.cat([self.multiply(x, part) for part in matrix.parts], dim=1)
+            y = y if matrix.bias is None else y + matrix.bias
         if matrix.gated:
             gate, up = y.chunk(2, dim=-1)
             y = F.silu(gate) * up
         return y if residual is None else y + residual
 
+    def multiply(self, x: Tensor, stack: Stack, choices: Tensor | None = None) -> Tensor:
+        """[products, rows]. Each row of x meets as many of the int32 `choices` in turn, or else the one matrix."""
+        return stacks.multiply(x, stack, choices)
+
+    def route(self, x: Tensor, router: Matrix, rule: Routing, bias: Tensor | None) -> tuple[Tensor, Tensor]:
+        """Each token's experts and their weights, from float32 logits."""
+        logits = self.linear(x, router) if x.dtype is torch.float32 else F.linear(x.float(), router.weight.float())
+        return routing.route(logits, rule, bias)
+
+    def mix_experts(self, x: Tensor, experts: Experts, choices: Tensor, weights: Tensor) -> Tensor:
+        """The weighted sum of the gated MLPs that each token chose. All experts run as one grouped operation."""
+        flat = choices.flatten()
+        inner = F.silu(self.multiply(x, experts.gate, flat)) * self.multiply(x, experts.up, flat)
+        outputs = self.multiply(inner, experts.down, flat).unflatten(0, choices.shape)
+        return (outputs * weights[..., None]).sum(dim=1).to(x.dtype)
+
     def normalize(self, x: Tensor, norm: Norm) -> Tensor:
         """For a norm that no single operation follows."""
+        if x.dtype is not norm.weight.dtype:
+            return _rms_norm(x, norm)
         return F.rms_norm(x, x.shape[-1:], norm.weight, norm.eps)
 
-    def cache_bytes_per_token(self, heads: int, head_dim: int) -> int:
-        return 2 * heads * head_dim * self.cache_dtype.itemsize
+    def cache_bytes_per_token(self, heads: int, head_dim: int, fp8: bool = False) -> int:
+        return 2 * heads * head_dim * (1 if fp8 else self.cache_dtype.itemsize)
 
-    def new_cache(self, num_pages: int, heads: int, head_dim: int) -> KeyValues:
-        shape = (num_pages * PAGE_SIZE, heads, head_dim)
-        return KeyValues(self._zeros(shape), self._zeros(shape), heads, head_dim)
+    def new_cache(
+        self, num_pages: int, heads: int, head_dim: int, fp8_scales: tuple[float, float] | None = None
+    ) -> KeyValues:
+        shape, dtype = (num_pages * PAGE_SIZE, heads, head_dim), torch.float8_e4m3fn if fp8_scales else self.cache_dtype
+        return KeyValues(self.zeros(shape, dtype), self.zeros(shape, dtype), heads, head_dim, fp8_scales or (1, 1))
 
     def store(self, kv: Tensor, cache: KeyValues, batch: Batch, rotary: Tensor, k_norm: Norm | None) -> None:
         """The cache write of `attend` alone. kv is [tokens, 2 * KV heads * head_dim] and may be overwritten."""
         k, v = kv.unflatten(1, (2, cache.heads, cache.head_dim)).unbind(1)
-        cache.keys[batch.slots] = _rotate(_rms_norm(k, k_norm) if k_norm else k, rotary).to(self.cache_dtype)
-        cache.values[batch.slots] = v.to(self.cache_dtype)
+        k = attention.rotate(_rms_norm(k, k_norm) if k_norm else k, rotary)
+        attention.write(cache.keys, batch.slots, k / cache.scales[0])
+        attention.write(cache.values, batch.slots, v.float() / cache.scales[1])
 
     def attend(
         self, qkv: Tensor, cache: KeyValues, batch: Batch, rotary: Tensor, qk_norms: tuple[Norm, Norm] | None
@@ -132,34 +184,38 @@ class Kernels:
         """Normalize and rotate queries and keys, write keys and values to their slots, and attend.
 
         qkv is [tokens, (query heads + 2 * KV heads) * head_dim] and may be overwritten. rotary is float32
-        [tokens, head_dim]: cosines, then sines. Returns [tokens, query heads * head_dim].
+        [tokens, at most head_dim]: cosines, then sines. Returns [tokens, query heads * head_dim].
         """
         kv_width = 2 * cache.heads * cache.head_dim
         self.store(qkv[:, -kv_width:], cache, batch, rotary, qk_norms and qk_norms[1])
         q = qkv[:, :-kv_width].unflatten(1, (-1, cache.head_dim))
-        if qk_norms:
-            q = _rms_norm(q, qk_norms[0])
-        q = _rotate(q, rotary).unflatten(1, (cache.heads, -1)) * cache.head_dim**-0.5  # [tokens, heads, group, dim]
+        q = attention.rotate(_rms_norm(q, qk_norms[0]) if qk_norms else q, rotary)
+        q = q.unflatten(1, (cache.heads, -1)) * (cache.head_dim**-0.5 * cache.scales[0])
+        return (attention.attend(q, cache.keys, cache.values, batch) * cache.scales[1]).flatten(1).to(qkv.dtype)
 
-        outputs = []
-        for row, (first, end, length) in enumerate(batch.extents):
-            positions = torch.arange(length, device=self.device)
-            prefix = batch.page_table[row, positions // PAGE_SIZE] * PAGE_SIZE + positions % PAGE_SIZE
-            keys, values = cache.keys[prefix].float(), cache.values[prefix].float()
-            step = max(1, _MAX_SCORES // (q.shape[1] * q.shape[2] * (length + batch.paths.shape[1])))
-            for block in (slice(start, min(start + step, end)) for start in range(first, end, step)):
-                paths = batch.paths[block]
-                hidden = torch.cat([positions >= batch.prefix_lengths[block, None], paths < 0], dim=1)
-                paths = torch.where(paths < 0, batch.slots[block, None], paths)  # Padding must read finite values.
-                on_prefix = torch.einsum("thgd,phd->thgp", q[block], keys)
-                on_path = torch.einsum("thgd,tphd->thgp", q[block], cache.keys[paths].float())
-                scores = torch.cat([on_prefix, on_path], dim=-1).masked_fill(hidden[:, None, None], -torch.inf)
-                on_prefix, on_path = scores.softmax(dim=-1).split([length, paths.shape[1]], dim=-1)
-                outputs.append(
-                    torch.einsum("thgp,phd->thgd", on_prefix, values)
-                    + torch.einsum("thgp,tphd->thgd", on_path, cache.values[paths].float())
-                )
-        return torch.cat(outputs).flatten(1).to(qkv.dtype)
+    def store_latents(self, latents: Tensor, keys: Tensor, cache: Tensor, batch: Batch, rotary: Tensor) -> None:
+        """Write each token's latent and then its rotated key into a cache [slots, both widths]."""
+        entries = torch.cat([latents.float(), attention.rotate(keys[:, None], rotary)[:, 0]], dim=1)
+        attention.write(cache, batch.slots, entries)
+
+    def attend_latents(
+        self, absorbed: Tensor, queries: Tensor, cache: Tensor, batch: Batch, rotary: Tensor, scale: float
+    ) -> Tensor:
+        """Mixed latents, like `absorbed` [tokens, heads, rank]. `queries` are rotated, and meet the keys."""
+        q = torch.cat([absorbed.float(), attention.rotate(queries, rotary)], dim=-1)[:, None] * scale
+        mixed = attention.attend(q, cache[:, None], cache[:, None, : absorbed.shape[2]], batch)
+        return mixed[:, 0].to(absorbed.dtype)
+
+    def delta_net(self, x: Tensor, rule: DeltaRule, states: DeltaStates, batch: Batch) -> Tensor:
+        """Move each row's state up to its root, saving its snapshots on the way, and run its tree from there.
+
+        x is [tokens, queries + keys + values + a + b]. Returns float32 [tokens, value heads, value dim].
+        """
+        return delta_net.verify(x, rule, states, batch)
+
+    def advance_states(self, states: DeltaStates, sources: Tensor, destinations: Tensor, paths: Tensor) -> None:
+        """Move states along paths [moves, depth] of the latest tree nodes. All are read before any is written."""
+        delta_net.commit(states, sources, destinations, paths)
 
     def move(self, cache: KeyValues, sources: Tensor, destinations: Tensor) -> None:
         """Copy cache entries between int32 slots. No destination is another entry's source."""
@@ -196,21 +252,14 @@ class Kernels:
         keep &= weights >= filters.min_p[:, None]
         return logits.scatter(1, order, ranked.masked_fill(~keep, -torch.inf))
 
-    def _zeros(self, shape: tuple[int, ...]) -> Tensor:
+    def zeros(self, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
         if self.device.type != "cpu":
-            return torch.zeros(shape, dtype=self.cache_dtype, device=self.device)
+            return torch.zeros(shape, dtype=dtype, device=self.device)
         # Fresh mappings read as zeros and take memory only where written, so an idle cache costs nothing.
-        memory = mmap.mmap(-1, torch.Size(shape).numel() * self.cache_dtype.itemsize, flags=mmap.MAP_PRIVATE)
-        return torch.frombuffer(memory, dtype=self.cache_dtype).view(shape)
+        memory = mmap.mmap(-1, torch.Size(shape).numel() * dtype.itemsize, flags=mmap.MAP_PRIVATE)
+        return torch.frombuffer(memory, dtype=dtype).view(shape)
 
 
 def _rms_norm(x: Tensor, norm: Norm) -> Tensor:
     wide = x.float()
-    return (wide * torch.rsqrt(wide.square().mean(dim=-1, keepdim=True) + norm.eps)).to(x.dtype) * norm.weight
-
-
-def _rotate(x: Tensor, rotary: Tensor) -> Tensor:
-    """Rotate the pairs (j, j + dim / 2) of x [tokens, heads, dim], giving float32."""
-    cos, sin = rotary[:, None].chunk(2, dim=-1)
-    low, high = x.float().chunk(2, dim=-1)
-    return torch.cat([low * cos - high * sin, high * cos + low * sin], dim=-1)
+    return (wide * torch.rsqrt(wide.square().mean(dim=-1, keepdim=True) + norm.eps) * norm.weight).to(x.dtype)

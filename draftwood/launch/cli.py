@@ -17,9 +17,10 @@ from draftwood.launch.distill import command as distill
 from draftwood.launch.doctor import command as doctor
 from draftwood.launch.flags import add_engine_flags
 from draftwood.launch.foreign_flags import sift
+from draftwood.launch.plan import command as plan
 from draftwood.launch.serve import command as serve
 
-_COMMANDS = {"generate": generate, "serve": serve, "bench": bench, "distill": distill, "doctor": doctor}
+_COMMANDS = {"generate": generate, "serve": serve, "bench": bench, "distill": distill, "plan": plan, "doctor": doctor}
 
 
 class _Parser(argparse.ArgumentParser):

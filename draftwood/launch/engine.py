@@ -3,6 +3,7 @@
 import atexit
 import contextlib
 import logging
+from concurrent.futures import wait
 from typing import Any, Self
 
 from draftwood.cluster.head import open_head
@@ -14,6 +15,8 @@ from draftwood.launch.dispatcher import Dispatcher
 from draftwood.launch.handle import Handle
 
 logger = logging.getLogger("draftwood")
+
+_PROGRESS_SECONDS = 10.0
 
 
 class Engine(Client):
@@ -32,7 +35,11 @@ class Engine(Client):
                 f"with {blueprint.drafter.name} drafts" if blueprint.drafter and not self._drafter else "without drafts"
             )
             logger.info(f"Loading {self.config.model} {where}, {drafts}.")
-            for warning in self._head.call("start").result():
+            started = self._head.call("start")
+            while wait([started], _PROGRESS_SECONDS).not_done:
+                if share := self._head.call("loaded").result():
+                    logger.info(f"Loaded {share:.0%} of the weights.")
+            for warning in started.result():
                 logger.warning(warning)
             self._own_dispatcher = Dispatcher(self._head)
             self._resources = resources.pop_all()

@@ -27,6 +27,7 @@ _NEUTRAL_VALUES = {
     **dict.fromkeys(["speculative-accept-threshold-single", "speculative-accept-threshold-acc"], ("1", "1.0")),
     "load-format": ("safetensors", "fastsafetensors"),
     "chunked-prefill-size": ("-1",),
+    "kv-cache-dtype": ("bf16", "bfloat16"),
     "tokenizer-mode": ("auto",),
 }
 _SHORT_FORMS = {  # SGLang takes any start of a flag, and its users' lines have these.

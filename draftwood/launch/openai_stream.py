@@ -19,9 +19,11 @@ class Chunks:
         self._offsets: Counter[int] = Counter()
 
     def of(self, prompt: int, delta: Delta) -> Iterator[dict[str, Any]]:
-        """A choice's finish reason comes in a chunk of its own, as from OpenAI."""
+        """A choice's role and finish reason come in chunks of their own, which OpenAI's client relies on."""
         index = prompt * self._choices_per_prompt + delta.index
         self._results += [delta.result] if delta.result else []
+        if self._call.chat and self._begins(index, None):
+            yield self._chunk(index, {"delta": {"role": "assistant", "content": ""}})
         content: dict[str, Any] = {"delta": self._message(index, delta)} if self._call.chat else {"text": delta.text}
         if delta.reasoning and not self._call.chat:
             content["reasoning_content"] = delta.reasoning
@@ -48,8 +50,7 @@ class Chunks:
     def _message(self, index: int, delta: Delta) -> dict[str, Any]:
         calls = [self._tool_call(index, call) for call in delta.tool_calls]
         parts = {"reasoning_content": delta.reasoning, "content": delta.text, "tool_calls": calls}
-        opening = {"role": "assistant", "content": ""} if self._begins(index, None) else {}
-        return opening | {name: part for name, part in parts.items() if part}
+        return {name: part for name, part in parts.items() if part}
 
     def _tool_call(self, index: int, call: ToolCall) -> dict[str, Any]:
         """Clients join every string that they are sent, so the id and the name go out once."""

@@ -1,32 +1,52 @@
-"""What the rest of the engine knows about a model."""
+"""A model's description, and the stack of pre-norm layers that every family is."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Protocol
 
+import torch
 from torch import Tensor
 
 from draftwood.kernels.layout import Batch
 from draftwood.kernels.reference import Norm
 from draftwood.models.caches import LayerCache
 from draftwood.models.layers import Loader, VocabularyTable
+from draftwood.models.rope import Rope
 from draftwood.models.weights import Weights
 
 
-class Model(Protocol):
-    head: VocabularyTable
-    caches: Sequence[LayerCache]
+class Mixer(Protocol):
+    """The half of a layer that looks at other tokens. Like the other half, it gives the new residual stream."""
 
-    def forward(self, batch: Batch, taps: Sequence[int] = ()) -> tuple[Tensor, Tensor | None]:
-        """This rank's logits for `batch.outputs`, and hidden states [tokens, taps, width] if any are asked for.
+    @property
+    def cache(self) -> LayerCache: ...
 
-        Tap j is the residual stream entering layer j; one past the last layer, it is the stream before the final norm.
-        """
+    def __call__(self, residual: Tensor, batch: Batch, angles: Tensor) -> Tensor: ...
+
+
+class PagedMixer(Mixer, Protocol):
+    def remember(self, residual: Tensor, batch: Batch, angles: Tensor) -> None:
+        """Only write the tokens' cache entries."""
+
+
+Mlp = Callable[[Tensor], Tensor]
+
+
+@dataclass(frozen=True, kw_only=True)
+class MtpNames:
+    """Where a checkpoint keeps its first MTP head."""
+
+    tensors: str  # A regex that finds the stored names of all its heads' tensors.
+    token_norm: str
+    hidden_norm: str
+    projection: str
+    layer: str
+    final_norm: str
 
 
 @dataclass(frozen=True, kw_only=True)
 class Architecture:
-    """A model's dimensions, read from its config. Each family extends it with its own."""
+    """A model's dimensions, read from its config. Each family extends it with its own, and builds its layers."""
 
     vocab_size: int
     hidden_size: int
@@ -34,17 +54,65 @@ class Architecture:
     max_positions: int
     max_tp_size: int
     tied: bool  # The embedding is also the head.
+    eps: float
+    rope: Rope
+    zero_centred: bool = False  # Its norms store their weights less 1.
+    is_recurrent: bool = False
+    mtp: MtpNames | None = None
 
-    def build(self, loader: Loader) -> Model:
+    def build(self, loader: Loader) -> "Model":
+        return Model(self, loader)
+
+    def mixer(self, loader: Loader, layer: str, index: int) -> Mixer:
+        return self.attention(loader, layer)
+
+    def attention(self, loader: Loader, layer: str) -> PagedMixer:
         raise NotImplementedError
 
-    # What drafters borrow, as stored.
+    def mlp(self, loader: Loader, layer: str, index: int) -> Mlp:
+        """An MTP head's has the index `num_layers`."""
+        raise NotImplementedError
+
+    def norm(self, loader: Loader, name: str, width: int | None = None) -> Norm:
+        return loader.norm(name, width or self.hidden_size, self.eps, zero_centred=self.zero_centred)
+
+    # What drafters borrow.
 
     def read_embedding(self, weights: Weights) -> Tensor:
-        raise NotImplementedError
+        return weights.unpacked("model.embed_tokens", (self.vocab_size, self.hidden_size))
 
     def read_head(self, weights: Weights) -> Tensor:
-        raise NotImplementedError
+        return weights.unpacked("model.embed_tokens" if self.tied else "lm_head", (self.vocab_size, self.hidden_size))
 
     def read_final_norm(self, weights: Weights) -> Norm:
-        raise NotImplementedError
+        return Norm(weights.read("model.norm.weight", [self.hidden_size]).float() + self.zero_centred, self.eps)
+
+
+class Model:
+    def __init__(self, arch: Architecture, loader: Loader) -> None:
+        hidden = arch.hidden_size
+        self._embedding = VocabularyTable(loader, "model.embed_tokens", arch.vocab_size, hidden)
+        self._layers = []
+        for index in range(arch.num_layers):
+            layer = f"model.layers.{index}"
+            self._layers.append((arch.mixer(loader, layer, index), arch.mlp(loader, layer, index)))
+            loader.report((index + 1) / arch.num_layers)
+        self._norm, self._rotary = arch.norm(loader, "model.norm"), arch.rope.on(loader.kernels.device)
+        self.head = self._embedding if arch.tied else VocabularyTable(loader, "lm_head", arch.vocab_size, hidden)
+        self.caches = [mixer.cache for mixer, _ in self._layers]
+
+    def forward(self, batch: Batch, taps: Sequence[int] = ()) -> tuple[Tensor, Tensor | None]:
+        """This rank's logits for `batch.outputs`, and hidden states [tokens, taps, width] if any are asked for.
+
+        Tap j is the residual stream entering layer j; one past the last layer, it is the stream before the final norm.
+        """
+        angles = self._rotary(batch.positions)
+        x = self._embedding.embed(batch.tokens)
+        tapped = {}
+        for index, (mixer, mlp) in enumerate(self._layers):
+            if index in taps:
+                tapped[index] = x
+            x = mlp(mixer(x, batch, angles))
+        tapped[len(self._layers)] = x
+        logits = self.head.logits(x.index_select(0, batch.outputs), self._norm)
+        return logits, torch.stack([tapped[tap] for tap in taps], dim=1) if taps else None

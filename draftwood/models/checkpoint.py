@@ -29,6 +29,8 @@ class Checkpoint:
     @staticmethod
     def locate(name: str, revision: str | None = None) -> "Checkpoint":
         folder = Path(name).expanduser()
+        if folder.is_file() and folder.suffix == ".json":
+            return _LoneConfig(str(folder.resolve()), frozenset({"config.json"}))
         if folder.is_dir():
             return Checkpoint(str(folder.resolve()), _files_in(folder))
         cached = None
@@ -100,6 +102,14 @@ class Checkpoint:
             f"{self.name} has neither {_SINGLE} nor {_INDEX}. Save it in the safetensors format, "
             "or use --load-format dummy for random weights."
         )
+
+
+@dataclass(frozen=True)
+class _LoneConfig(Checkpoint):
+    """Enough for `plan`, and for dummy weights."""
+
+    def path(self, file: str) -> Path:
+        return Path(self.name) if file in self.files else super().path(file)
 
 
 def _files_in(folder: Path) -> frozenset[str]:

@@ -1,8 +1,7 @@
 """From a checkpoint's config to a model on one rank."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
 
 import torch
 
@@ -11,18 +10,33 @@ from draftwood.kernels.group import Group
 from draftwood.kernels.reference import Kernels
 from draftwood.models.base import Architecture, Model
 from draftwood.models.checkpoint import Checkpoint
+from draftwood.models.deepseek_v3 import read_deepseek_v3
 from draftwood.models.layers import Loader
-from draftwood.models.llama import read_llama
-from draftwood.models.qwen import read_qwen2, read_qwen3
-from draftwood.models.weights import DummyWeights, SafetensorsWeights, StoredWeights, Weights
+from draftwood.models.llama import Config, read_llama
+from draftwood.models.quantization import Quantization, read_quantization
+from draftwood.models.qwen import read_qwen2, read_qwen3, read_qwen3_moe
+from draftwood.models.qwen3_5 import read_qwen3_5, read_qwen3_5_moe
+from draftwood.models.stored import SafetensorsWeights, StoredWeights
+from draftwood.models.weights import DummyWeights, HollowWeights, Naming, Weights
 
-_READERS: dict[str, Callable[[Mapping[str, Any]], Architecture]] = {
-    "LlamaForCausalLM": read_llama,
-    "Qwen2ForCausalLM": read_qwen2,
-    "Qwen3ForCausalLM": read_qwen3,
+_FAMILIES: dict[str, tuple[Callable[[Config], Architecture], Naming]] = {
+    "LlamaForCausalLM": (read_llama, Naming.TEXT),
+    "Qwen2ForCausalLM": (read_qwen2, Naming.TEXT),
+    "Qwen3ForCausalLM": (read_qwen3, Naming.TEXT),
+    "Qwen3MoeForCausalLM": (read_qwen3_moe, Naming.TEXT),
+    "Qwen3_5ForCausalLM": (read_qwen3_5, Naming.TEXT),
+    "Qwen3_5ForConditionalGeneration": (read_qwen3_5, Naming.QWEN),
+    "Qwen3_5MoeForCausalLM": (read_qwen3_5_moe, Naming.TEXT),
+    "Qwen3_5MoeForConditionalGeneration": (read_qwen3_5_moe, Naming.QWEN),
+    "DeepseekV3ForCausalLM": (read_deepseek_v3, Naming.TEXT),
+    "KimiK25ForConditionalGeneration": (read_deepseek_v3, Naming.KIMI),
 }
-# Some checkpoints store a tied head a second time, or RoPE's frequencies.
-_DERIVED_TENSORS = ("lm_head.weight", "rotary_emb.inv_freq")
+_MODELOPT_FILE = "hf_quant_config.json"
+
+# What changes nothing when it is left out: RoPE's frequencies, a packed matrix's shape, the scales of activations,
+# which stay unquantized here, and those of an FP8 cache that is not in use.
+SPARE_TENSORS = r"(rotary_emb\.inv_freq|\.weight_shape|\.input(_global)?_scale|\.[kvq]_scale)$"
+_OTHER_PARTS = r"^(model\.)?(visual|vision_tower|mm_projector|multi_modal_projector)\.|^mtp\.|lm_head\.weight$"
 
 
 @dataclass(frozen=True)
@@ -32,33 +46,49 @@ class ModelSpec:
     checkpoint: Checkpoint
     architecture: Architecture
     dtype: torch.dtype
-    dummy: bool
+    load_format: str  # As the setting, or "hollow" for shapes alone.
+    quantization: Quantization
+    naming: Naming
 
     @staticmethod
     def read(checkpoint: Checkpoint, dtype: str, load_format: str) -> "ModelSpec":
-        config = checkpoint.read_json("config.json")
-        name = (config.get("architectures") or ["(none)"])[0]
-        if name not in _READERS:
-            raise ConfigError(f"{checkpoint.name} has the architecture {name}; choose one of {', '.join(_READERS)}.")
-        if config.get("quantization_config"):
-            raise ConfigError(f"{checkpoint.name} is quantized, which is not supported; use its 16-bit release.")
+        outer = checkpoint.read_json("config.json")
         with checkpoint.reading_config():
-            architecture = _READERS[name](config)
+            name = (outer.get("architectures") or ["(none)"])[0]
+            if name not in _FAMILIES:
+                raise ConfigError(f"it has the architecture {name}; choose one of {', '.join(_FAMILIES)}.")
+            read, naming = _FAMILIES[name]
+            config = outer | (outer.get("text_config") or {})
+            config["tie_word_embeddings"] = bool(outer.get("tie_word_embeddings", config.get("tie_word_embeddings")))
+            declared = outer.get("quantization_config") or config.get("quantization_config")
+            if not declared and _MODELOPT_FILE in checkpoint.files:
+                declared = checkpoint.read_json(_MODELOPT_FILE).get("quantization")
+            architecture, quantization = read(config), read_quantization(declared)
         if dtype == "auto":
             dtype = "float16" if config.get("dtype", config.get("torch_dtype")) == "float16" else "bfloat16"
-        return ModelSpec(checkpoint, architecture, getattr(torch, dtype), load_format == "dummy")
+        return ModelSpec(checkpoint, architecture, getattr(torch, dtype), load_format, quantization, naming)
 
     def fetch(self) -> None:
         """Download the weights, and check that every file is there and whole."""
         self.open_weights()
 
     def open_weights(self) -> Weights:
-        return DummyWeights() if self.dummy else SafetensorsWeights(self.checkpoint.weight_files())
+        if self.load_format == "auto":
+            return SafetensorsWeights(self.checkpoint.weight_files(), self.quantization)
+        return (DummyWeights if self.load_format == "dummy" else HollowWeights)(self.quantization, self.naming)
 
-    def load(self, kernels: Kernels, group: Group) -> tuple[Model, int]:
+    def load(
+        self,
+        kernels: Kernels,
+        group: Group,
+        fp8_cache: bool = False,
+        report: Callable[[float], object] = lambda _: None,
+    ) -> tuple[Model, int]:
         """This rank's shard, and the bytes of its matrices."""
-        loader = Loader(self.open_weights(), kernels, group)
+        loader, mtp = Loader(self.open_weights(), kernels, group, fp8_cache, report), self.architecture.mtp
         model = self.architecture.build(loader)
         if isinstance(loader.weights, StoredWeights):
-            loader.weights.require_all_read(but=_DERIVED_TENSORS)
+            loader.weights.require_all_read(
+                but="|".join([SPARE_TENSORS, _OTHER_PARTS, *([mtp.tensors] if mtp else [])])
+            )
         return model, loader.loaded_bytes

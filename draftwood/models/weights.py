@@ -1,107 +1,125 @@
-"""Reads slices of a checkpoint's tensors, or makes them up."""
+"""The interface through which layers read their weights, and weights that are made up from a config.
 
-import math
-import zipfile
+Layers name tensors as a text-only checkpoint does: `model.layers.0...` and `lm_head`.
+"""
+
 import zlib
-from collections.abc import Iterable, Sequence
-from pathlib import Path
-from typing import Any, Protocol
+from collections.abc import Sequence
+from enum import Enum
 
 import torch
-from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
 from draftwood.errors import ConfigError
+from draftwood.kernels.stacks import Coding, Stack
+from draftwood.models.quantization import Quantization
 
-_ALL = slice(None)
-_REOPEN_VALUES = 32 << 20
+ALL = slice(None)
+Shape = tuple[int, int]
+
+_SCALE_DTYPES = {Coding.FP8: torch.float32, Coding.NVFP4: torch.float8_e4m3fn, Coding.INT4: torch.bfloat16}
+_CODE_SPREADS = {Coding.FP8: 1.0, Coding.NVFP4: 2.9, Coding.INT4: 4.6}  # Of random codes.
 
 
-class Weights(Protocol):
-    def read(self, name: str, shape: Sequence[int], rows: slice = _ALL, columns: slice = _ALL) -> Tensor:
-        """A slice of the tensor that has this whole shape. It may be a view of the file, so copy what you keep."""
+class Naming(Enum):
+    """Where a checkpoint keeps its language model."""
+
+    TEXT = "model."
+    QWEN = "model.language_model."
+    KIMI = "language_model.model."
+
+    def stored(self, name: str) -> str:
+        if name.startswith("model."):
+            return self.value + name.removeprefix("model.")
+        return f"language_model.{name}" if self is Naming.KIMI and name.startswith("lm_head") else name
 
 
-class StoredWeights:
-    """Tensors in files, each of which has to be read with the right shape."""
+class Weights:
+    """What it gives may be a view of a file, so copy what you keep."""
 
-    def __init__(self, names: Iterable[str]) -> None:
-        self.names = frozenset(names)
-        self._unread = set(self.names)
+    def has(self, name: str) -> bool:
+        """Whether an optional tensor is there."""
+        return False
 
-    def read(self, name: str, shape: Sequence[int], rows: slice = _ALL, columns: slice = _ALL) -> Tensor:
-        if name not in self.names:
-            raise ConfigError(f"The checkpoint lacks the tensor {name}; it is incomplete or has the wrong config.json.")
-        stored, stored_shape = self._find(name)
-        if list(stored_shape) != list(shape):
-            raise ConfigError(
-                f"The tensor {name} has shape {list(stored_shape)}, but config.json implies {list(shape)}; "
-                "use the config that came with these weights."
-            )
-        self._unread.discard(name)
-        return stored[rows] if len(shape) == 1 else stored[rows, columns]
-
-    def require_all_read(self, but: tuple[str, ...]) -> None:
-        """A tensor that the model has no place for means that it would compute something else."""
-        if extra := sorted(name for name in self._unread if not name.endswith(but)):
-            raise ConfigError(
-                f"The checkpoint has {len(extra)} tensors that its architecture does not use, such as {extra[0]}; "
-                "use the config that came with these weights."
-            )
-
-    def _find(self, name: str) -> tuple[Any, Sequence[int]]:
-        """Something to slice, and its shape."""
+    def tensor(self, name: str, shape: Sequence[int]) -> Tensor:
         raise NotImplementedError
 
+    def matrix(self, module: str, shape: Shape) -> Stack:
+        """A linear layer's weights, in whichever format it has."""
+        raise NotImplementedError
 
-class SafetensorsWeights(StoredWeights):
-    def __init__(self, paths: Sequence[Path]) -> None:
-        self._paths = {name: path for path in paths for name in _open(path).offset_keys()}
-        super().__init__(self._paths)
-        self._file: Any = None
-        self._open_path: Path | None = None
-        self._values_read = 0
+    def read(self, name: str, shape: Sequence[int], rows: slice = ALL) -> Tensor:
+        return self.tensor(name, shape)[rows]
 
-    def _find(self, name: str) -> tuple[Any, Sequence[int]]:
-        # What was read stays resident for as long as its file is mapped.
-        if self._paths[name] != self._open_path or self._values_read > _REOPEN_VALUES:
-            self._file, self._open_path, self._values_read = _open(self._paths[name]), self._paths[name], 0
-        stored = self._file.get_slice(name)
-        self._values_read += math.prod(stored.get_shape())
-        return stored, stored.get_shape()
+    def unpacked(self, module: str, shape: Shape, rows: slice = ALL) -> Tensor:
+        """For a matrix that is not used as a linear layer."""
+        stack = self.matrix(module, shape).cut(rows, ALL)
+        return (stack.codes if stack.coding is Coding.PLAIN else stack.unpack())[0]
 
-
-class PickledWeights(StoredWeights):
-    def __init__(self, path: Path) -> None:
-        self._tensors = unpickle(path)
-        if not (isinstance(self._tensors, dict) and all(isinstance(t, Tensor) for t in self._tensors.values())):
-            raise ConfigError(f"{path} does not hold named tensors; save the model's state_dict.")
-        super().__init__(self._tensors)
-
-    def _find(self, name: str) -> tuple[Any, Sequence[int]]:
-        return self._tensors[name], self._tensors[name].shape
+    def experts(self, name: str, part: str, count: int, shape: Shape, rows: slice, columns: slice) -> Stack:
+        """A slice of the projection `part` of each of a layer's experts. It reads one expert at a time."""
+        stack: Stack | None = None
+        for index in range(count):
+            expert = self.matrix(f"{name}.{index}.{part}", shape).cut(rows, columns)
+            stack = stack or _room_for(expert, count)
+            if _format_of(expert) != _format_of(stack):
+                raise ConfigError(f"{name}.{index}.{part} is in another format than the experts before it.")
+            for whole, tensor in zip(stack.tensors, expert.tensors, strict=True):
+                whole[index : index + 1] = tensor
+        assert stack
+        return stack
 
 
-def unpickle(path: Path) -> Any:
-    """What `torch.save` wrote. It can build tensors and plain containers, and runs no code."""
-    try:
-        return torch.load(path, "cpu", weights_only=True, mmap=zipfile.is_zipfile(path))
-    except Exception as error:  # A damaged pickle fails in many ways.
-        raise ConfigError(f"Cannot read {path} as plain tensors ({type(error).__name__}); get it again.") from None
-
-
-class DummyWeights:
+class DummyWeights(Weights):
     """Random weights seeded by their names, so that every way of sharding them gives the same model."""
 
-    def read(self, name: str, shape: Sequence[int], rows: slice = _ALL, columns: slice = _ALL) -> Tensor:
-        values = torch.randn(tuple(shape), generator=torch.Generator().manual_seed(zlib.crc32(name.encode())))
-        if len(shape) == 1:
-            return (values * 0.1 + name.endswith("norm.weight"))[rows]
-        return values[rows, columns] * shape[1] ** -0.5
+    def __init__(self, quantization: Quantization = Quantization(), naming: Naming = Naming.TEXT) -> None:  # noqa: B008
+        self._quantization, self._naming = quantization, naming
+
+    def tensor(self, name: str, shape: Sequence[int]) -> Tensor:
+        values = torch.randn(tuple(shape), generator=_seeded(name))
+        return values * 0.1 + name.endswith("norm.weight") if len(shape) == 1 else values * shape[-1] ** -0.5
+
+    def unpacked(self, module: str, shape: Shape, rows: slice = ALL) -> Tensor:
+        return self.read(f"{module}.weight", shape, rows)  # Checkpoints leave these as they are, whatever they say.
+
+    def matrix(self, module: str, shape: Shape) -> Stack:
+        scheme = self._quantization.scheme_of(self._naming.stored(module))
+        if (coding := scheme.coding) is Coding.PLAIN:
+            return Stack.plain(self.tensor(f"{module}.weight", shape))
+        codes = self._codes(module, (1, shape[0], -(-shape[1] // coding.per_item)), coding)
+        blocks = [-(-size // block) for size, block in zip(shape, scheme.block, strict=True)]
+        size, has_multiplier = shape[1] ** -0.5 / _CODE_SPREADS[coding], coding is Coding.NVFP4
+        scales = codes.new_full((1, *blocks), 1 if has_multiplier else size, dtype=_SCALE_DTYPES[coding])
+        multipliers = codes.new_full((1,), size, dtype=torch.float32) if has_multiplier else None
+        return Stack(coding, shape[1], codes, scales, multipliers, scheme.block)
+
+    def _codes(self, module: str, shape: tuple[int, ...], coding: Coding) -> Tensor:
+        if coding is Coding.FP8:
+            return torch.randn(shape, generator=_seeded(module)).to(torch.float8_e4m3fn).view(torch.uint8)
+        return torch.randint(256, shape, generator=_seeded(module), dtype=torch.uint8)
 
 
-def _open(path: Path) -> Any:
-    try:
-        return safe_open(path, framework="pt")
-    except (OSError, SafetensorError) as error:
-        raise ConfigError(f"Cannot read {path} ({error}); download or copy it again.") from None
+class HollowWeights(DummyWeights):
+    """Shapes without values, for finding out what a model would take."""
+
+    def tensor(self, name: str, shape: Sequence[int]) -> Tensor:
+        return torch.empty(tuple(shape), dtype=torch.bfloat16, device="meta")
+
+    def experts(self, name: str, part: str, count: int, shape: Shape, rows: slice, columns: slice) -> Stack:
+        return _room_for(super().experts(name, part, 1, shape, rows, columns), count)
+
+    def _codes(self, module: str, shape: tuple[int, ...], coding: Coding) -> Tensor:
+        return torch.empty(shape, dtype=torch.uint8, device="meta")
+
+
+def _room_for(expert: Stack, count: int) -> Stack:
+    return expert.map(lambda tensor: tensor.new_empty(count, *tensor.shape[1:]))
+
+
+def _format_of(stack: Stack) -> tuple[object, ...]:
+    return stack.coding, stack.block, [tensor.dtype for tensor in stack.tensors]
+
+
+def _seeded(name: str) -> torch.Generator:
+    return torch.Generator().manual_seed(zlib.crc32(name.encode()))

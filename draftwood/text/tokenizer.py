@@ -7,6 +7,7 @@ from draftwood.errors import ConfigError, RequestError
 from draftwood.models.checkpoint import Checkpoint
 from draftwood.requests import Chat
 from draftwood.text.conversation import plain_messages, spell_out_tools
+from draftwood.text.tiktoken import TiktokenCodec
 from draftwood.text.tools.formats import FORMATS, choose_format
 
 _VOCABULARY_FILES = {"tokenizer.json", "tokenizer.model", "vocab.json", "tiktoken.model"}
@@ -16,6 +17,14 @@ _RESERVED = {"conversation", "chat_template", "tokenize", "return_dict", "return
 
 def has_tokenizer(checkpoint: Checkpoint) -> bool:
     return bool(checkpoint.files & _VOCABULARY_FILES)
+
+
+def require_trust(checkpoint: Checkpoint, trust_remote_code: bool) -> None:
+    """Without its code, transformers would read Kimi's vocabulary with other splitting rules, and give other tokens."""
+    if checkpoint.files & _VOCABULARY_FILES == {"tiktoken.model"} and not trust_remote_code:
+        raise ConfigError(
+            f"The tokenizer of {checkpoint.name} is code that came with it; read that, then pass --trust-remote-code."
+        )
 
 
 class Tokenizer:
@@ -58,9 +67,11 @@ class PretrainedTokenizer(Tokenizer):
         self._decode = functools.partial(self._inner.decode, clean_up_tokenization_spaces=False)
         if type(self._inner)._decode is TokenizersBackend._decode:  # Its wrappers cost more than the decoding.
             self._decode = functools.partial(self._inner.backend_tokenizer.decode, skip_special_tokens=False)
+        self._tiktoken = TiktokenCodec(self._inner) if TiktokenCodec.fits(self._inner) else None
         self._inner.chat_template = chat_template or self._inner.chat_template
         self.end_tokens = () if self._inner.eos_token_id is None else (self._inner.eos_token_id,)
         marked = {token for token, added in self._inner.added_tokens_decoder.items() if added.special}
+        marked |= self._tiktoken.reserved if self._tiktoken else set()
         self._template = str(self._inner.chat_template or "")  # It may be several, by name.
         self.tool_format, self._knows_tools = choose_format(tool_parser, self._template)
         # The parser and the grammars have to see the markers of a call as text.
@@ -74,29 +85,35 @@ class PretrainedTokenizer(Tokenizer):
         except UnicodeEncodeError as error:
             raise RequestError(f"The prompt is not valid Unicode ({error.reason}); check its encoding.") from None
         # A template writes its own special tokens.
-        return self._inner.encode(text, add_special_tokens=isinstance(prompt, str), verbose=False)
+        return self._encode(text, with_special=isinstance(prompt, str))
 
     def decode(self, tokens: Sequence[int]) -> str:
-        return self._decode(tokens)
+        return self._tiktoken.decode(tokens) if self._tiktoken else self._decode(tokens)
 
     def encode_fragment(self, text: str) -> list[int]:
-        return self._inner.encode(text, add_special_tokens=False, verbose=False)
+        return self._encode(text, with_special=False)
 
     def token_id(self, token: str) -> int | None:
         found = self._inner.convert_tokens_to_ids(token)
         return found if found is not None and self._inner.convert_ids_to_tokens(found) == token else None
 
     def token_bytes(self, vocab_size: int) -> list[bytes]:
+        tokens = self._tiktoken.token_bytes(vocab_size) if self._tiktoken else self._spellings(vocab_size)
+        tokens += [b""] * (vocab_size - len(tokens))
+        return [b"" if index in self.special_tokens else tokens[index] for index in range(vocab_size)]
+
+    def _encode(self, text: str, *, with_special: bool) -> list[int]:
+        if self._tiktoken:
+            return self._tiktoken.encode(text)
+        return self._inner.encode(text, add_special_tokens=with_special, verbose=False)
+
+    def _spellings(self, vocab_size: int) -> list[bytes]:
         from xgrammar import TokenizerInfo  # It knows how each kind of tokenizer spells bytes.
 
         try:
-            tokens = TokenizerInfo.from_huggingface(
-                self._inner, vocab_size=vocab_size, stop_token_ids=[0]
-            ).decoded_vocab
+            return TokenizerInfo.from_huggingface(self._inner, vocab_size=vocab_size, stop_token_ids=[0]).decoded_vocab
         except (ValueError, RuntimeError) as error:
             raise RequestError(f"Constraints do not work with this model's tokenizer: {error}") from None
-        tokens += [b""] * (vocab_size - len(tokens))
-        return [b"" if index in self.special_tokens else tokens[index] for index in range(vocab_size)]
 
     def _render(self, chat: Chat) -> str:
         if not self._inner.chat_template:

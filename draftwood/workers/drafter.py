@@ -28,9 +28,7 @@ class DrafterLoop:
             device, threads = torch.device(blueprint.device), config.cpu_threads or usable_cores()
             self.kernels, warning = choose_kernels(device, spec.dtype, threads, config.kernel_backend)
         self._drafter = spec.load(self.kernels)
-        controller.send(
-            describe(self.kernels, warning, self._drafter.weight_bytes, self._drafter.cache_bytes_per_token)
-        )
+        controller.send(describe(self.kernels, warning, self._drafter.weight_bytes, self._drafter.cache_costs))
 
         self._drafter.allocate(controller.receive().num_pages)
         self._vocab_size = blueprint.target.architecture.vocab_size

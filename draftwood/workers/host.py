@@ -14,7 +14,7 @@ import torch
 
 from draftwood.errors import ConfigError
 from draftwood.kernels.reference import Kernels
-from draftwood.messages import Failure, Loaded
+from draftwood.messages import CacheCosts, Failure, Loaded
 from draftwood.workers.channel import Channel
 
 _CGROUP = Path("/sys/fs/cgroup")
@@ -47,10 +47,10 @@ def _memory(device: torch.device) -> tuple[str, int, int]:
     return socket.gethostname(), free, total
 
 
-def describe(kernels: Kernels, warning: str | None, weight_bytes: int, cache_bytes_per_token: int) -> Loaded:
+def describe(kernels: Kernels, warning: str | None, weight_bytes: int, costs: CacheCosts) -> Loaded:
     warnings = (warning,) if warning else ()
     process = (os.getpid(), socket.gethostname(), str(kernels.device), kernels.name)
-    return Loaded(*process, warnings, weight_bytes, cache_bytes_per_token, *_memory(kernels.device))
+    return Loaded(*process, warnings, weight_bytes, costs, *_memory(kernels.device))
 
 
 @contextlib.contextmanager

@@ -14,7 +14,8 @@ class Mirror:
         for request_id in plan.released:
             del self._requests[request_id]
         for new in plan.admissions:
-            view = RequestView(new.request_id, new.num_prompt_tokens, new.sampling, [], array("i"))
+            state = new.states[1] if new.states else None
+            view = RequestView(new.request_id, new.num_prompt_tokens, new.sampling, [], array("i"), state)
             self._requests[new.request_id] = view
         requests = [self._requests[row.request_id] for row in plan.rows]
         for row, request in zip(plan.rows, requests, strict=True):

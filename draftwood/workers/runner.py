@@ -7,15 +7,17 @@ from dataclasses import dataclass
 import numpy as np
 from torch import Tensor
 
-from draftwood.config import PAGE_SIZE, pages_for
+from draftwood.config import PAGE_SIZE
 from draftwood.kernels.group import Group
 from draftwood.kernels.layout import Batch, RowInput, build_batch, slot_of, upload
 from draftwood.kernels.reference import Kernels, TokenMasks
-from draftwood.messages import Masks, RequestView, Row, Run
+from draftwood.messages import Admission, Allocate, Masks, RequestView, Row, Run
 from draftwood.models.base import Model
-from draftwood.models.caches import AcceptedPaths
+from draftwood.models.caches import AcceptedPaths, StateMoves
 from draftwood.tree import Source, TokenTree, walk
 from draftwood.workers.sampler import Sampler, SamplingBatch, Scores
+
+_Move = tuple[int, int, Sequence[int]]  # A recurrent state, where it goes, and the scratch slots that it passes.
 
 
 @dataclass(frozen=True, slots=True)
@@ -38,18 +40,24 @@ class Verdict:
     pass_seconds: float
     paths: list[tuple[PlacedTree, list[int]]]
     hidden: Tensor | None
+    moves: list[_Move]
 
 
 class StepRunner:
     """`forward`, `sample` and `commit` read no tensor value on the host, so that CUDA graphs can capture them."""
 
-    def __init__(self, model: Model, kernels: Kernels, group: Group, num_pages: int, max_nodes: int) -> None:
+    def __init__(self, model: Model, kernels: Kernels, group: Group, size: Allocate, max_nodes: int) -> None:
         self._model, self._device = model, kernels.device
         self.sampler = Sampler(kernels, group, model.head)
-        self._first_scratch_slot = num_pages * PAGE_SIZE
+        self._first_scratch_slot = size.num_pages * PAGE_SIZE
         self._max_nodes = max_nodes
         for cache in model.caches:
-            cache.allocate(num_pages + pages_for(max_nodes))
+            cache.allocate(size.num_pages, max_nodes, size.num_states)
+
+    def admit(self, admissions: Sequence[Admission]) -> None:
+        if moves := self._upload_moves([(*new.states, ()) for new in admissions if new.states]):
+            for cache in self._model.caches:
+                cache.restore(moves)
 
     def verify(
         self,
@@ -81,7 +89,7 @@ class StepRunner:
                     len(tree) - 1,
                     tuple(scored[root + node] for node in path if root in scored),
                 )
-        return Verdict(tuple(runs), pass_seconds, paths, hidden)
+        return Verdict(tuple(runs), pass_seconds, paths, hidden, _state_moves(rows, requests, paths))
 
     def settle(self, verdict: Verdict) -> Tensor | None:
         """Commit the paths. Returns hidden states [tokens, taps, width]: each row's tokens, then its accepted nodes."""
@@ -90,8 +98,9 @@ class StepRunner:
             for position, node in enumerate(path[1:], len(place.request.tokens)):
                 sources.append(place.scratch + node)
                 destinations.append(slot_of(place.request.pages, position))
-        if sources:
-            self.commit(AcceptedPaths(*(upload(slots, np.int32, self._device) for slots in (sources, destinations))))
+        if sources or verdict.moves:
+            tensors = [upload(slots, np.int32, self._device) for slots in (sources, destinations)]
+            self.commit(AcceptedPaths(tensors[0], tensors[1], self._upload_moves(verdict.moves)))
         if verdict.hidden is None:
             return None
         kept = np.ones(len(verdict.hidden), bool)
@@ -122,13 +131,40 @@ class StepRunner:
         for index, (row, request, tree) in enumerate(zip(rows, requests, trees, strict=True)):
             tokens = request.tokens[row.start : row.end]
             count += len(tokens)
+            snapshots = tuple((at - row.start, state) for at, state in row.snapshots if at < row.end)
             if tree is None:
-                inputs.append(RowInput(request.pages, row.start, tokens))
+                inputs.append(RowInput(request.pages, row.start, tokens, (), (), request.state, snapshots))
                 continue
             paths = [[scratch + node for node in path] for path in tree.paths()[1:]]
-            inputs.append(RowInput(request.pages, row.start, tokens, tree.tokens[1:], paths))
+            inputs.append(RowInput(request.pages, row.start, tokens, tree.tokens[1:], paths, request.state, snapshots))
             placed.append(PlacedTree(index, request, tree, count - 1, len(outputs), scratch))
             outputs += range(count - 1, count + len(paths))
             count, scratch = count + len(paths), scratch + len(paths)
         assert len(outputs) - len(placed) <= self._max_nodes
         return build_batch(inputs, outputs, self._device), placed
+
+    def _upload_moves(self, moves: Sequence[_Move]) -> StateMoves | None:
+        if not moves:
+            return None
+        sources, destinations, paths = zip(*moves, strict=True)
+        depth = max(map(len, paths))
+        padded = [[*path, *[-1] * (depth - len(path))] for path in paths]
+        return StateMoves(*(upload(part, np.int32, self._device) for part in (sources, destinations, padded)))
+
+
+def _state_moves(
+    rows: Sequence[Row], requests: Sequence[RequestView], paths: Sequence[tuple[PlacedTree, list[int]]]
+) -> list[_Move]:
+    """After a pass each state stands at its row's end. A snapshot from there on is a part of the accepted path."""
+    if requests[0].state is None:
+        return []
+    accepted = {place.row: [place.scratch + node for node in path[1:]] for place, path in paths}
+    moves: list[_Move] = []
+    for index, (row, request) in enumerate(zip(rows, requests, strict=True)):
+        assert request.state is not None
+        path = accepted.get(index, [])
+        moves += [
+            (request.state, to, path[: at - row.end]) for at, to in row.snapshots if 0 <= at - row.end <= len(path)
+        ]
+        moves += [(request.state, request.state, path)] if path else []
+    return moves

@@ -8,7 +8,8 @@ import torch
 
 from draftwood.kernels.choose import choose_kernels
 from draftwood.kernels.cpu.shared_memory import share_memory
-from draftwood.messages import Ready, RequestView, StepOutcome, StepPlan, Trees
+from draftwood.messages import Loading, Ready, RequestView, StepOutcome, StepPlan, Trees
+from draftwood.models.caches import total_costs
 from draftwood.tree import TokenTree
 from draftwood.workers.blueprint import Blueprint
 from draftwood.workers.channel import Channel
@@ -30,10 +31,12 @@ class Verifier:
         self.kernels, warning = choose_kernels(device, blueprint.target.dtype, threads, config.kernel_backend)
         if device.type == "cpu" and group.size > 1:
             group = share_memory(group, self.kernels, config.watchdog_timeout)
-        model, weight_bytes = blueprint.target.load(self.kernels, group)
-        controller.send(describe(self.kernels, warning, weight_bytes, sum(c.bytes_per_token for c in model.caches)))
+        model, weight_bytes = blueprint.target.load(
+            self.kernels, group, config.fp8_cache, lambda share: controller.send(Loading(share))
+        )
+        controller.send(describe(self.kernels, warning, weight_bytes, total_costs(model.caches)))
 
-        self._runner = StepRunner(model, self.kernels, group, controller.receive().num_pages, blueprint.max_nodes)
+        self._runner = StepRunner(model, self.kernels, group, controller.receive(), blueprint.max_nodes)
         self._leads = group.rank == 0
         self._taps = blueprint.drafter.taps if blueprint.drafter and self._leads else ()
         self._mirror = Mirror()
@@ -46,6 +49,7 @@ class Verifier:
 
     def _step(self, plan: StepPlan) -> None:
         requests = self._mirror.apply(plan)
+        self._runner.admit(plan.admissions)
         trees, draft_seconds = self._adopt_trees(plan, requests)
         taps, await_masks = (
             self._taps if plan.send_hidden else (),

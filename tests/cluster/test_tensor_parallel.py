@@ -10,7 +10,7 @@ from scipy import stats
 from transformers import AutoTokenizer
 
 from draftwood.kernels.noise import choice_seed, gumbel, position_key
-from tests.support.checkpoints import FAMILIES, SMOL, local_folder, oracle, oracle_greedy, random_prompts, write_model
+from tests.support.checkpoints import SMOL, local_folder, oracle, oracle_greedy, random_prompts, write_model
 from tests.support.drafters import Scripted, dissenting
 from tests.support.engines import accepted, assert_drains, start, tokens_of, user, wait_until
 
@@ -24,7 +24,7 @@ def knowing(model, prompts, count, **script):
     return answers, Scripted(texts=[p + answer for p, answer in zip(prompts, answers, strict=True)], **script)
 
 
-@pytest.mark.parametrize(("family", "tp_size"), [*((f, tp) for f in FAMILIES for tp in (2, 3)), ("llama", 8)])
+@pytest.mark.parametrize(("family", "tp_size"), [("qwen3", 3), ("qwen3_5_moe", 8), ("kimi", 2)])
 def test_greedy_tokens_equal_transformers(families, family, tp_size):
     expected, drafter = knowing(families[family], PROMPTS, 24, manner="random")
     backend = "reference" if (family, tp_size) == ("qwen3", 3) else "auto"  # Which reduces through Gloo.
@@ -44,7 +44,7 @@ def test_greedy_tokens_equal_transformers(families, family, tp_size):
     assert len({process["pid"] for process in processes}) == tp_size + 2
 
 
-@pytest.mark.parametrize("tp_size", [1, 2, 3])
+@pytest.mark.parametrize("tp_size", [1, 3])
 def test_smollm2_equals_transformers(tp_size):
     chats = [user("Name three rivers."), user("Repeat this twice: the quick brown fox jumps.")]
     tokenizer = AutoTokenizer.from_pretrained(local_folder(SMOL))

@@ -26,8 +26,8 @@ def shard(folder):
     ("changes", "message"),
     [
         ({"architectures": ["GPT2LMHeadModel"]}, "GPT2LMHeadModel; choose one of LlamaForCausalLM"),
-        ({"quantization_config": {"quant_method": "awq"}}, "quantized.*16-bit"),
-        ({"rope_parameters": {"rope_type": "yarn", "factor": 4}}, "'yarn' is not supported"),
+        ({"quantization_config": {"quant_method": "awq"}}, "quantized with awq.*NVFP4"),
+        ({"rope_parameters": {"rope_type": "dynamic", "factor": 4}}, "'dynamic' is not supported"),
         ({"hidden_act": "gelu"}, "'gelu' is not supported"),
         ({"architectures": ["Qwen2ForCausalLM"], "use_sliding_window": True}, "Sliding-window"),
         ({"num_key_value_heads": 3}, "cannot share 3 KV heads"),

@@ -164,7 +164,12 @@ def test_reasoning_is_counted_after_the_last_run_is_cut(server):
 
 
 def test_no_part_of_a_stop_string_is_streamed_and_a_near_miss_is_released(server):
-    fields = {"messages": user("Copy"), "seed": 3, "max_tokens": 60, "extra_body": {"regex": "[a-z ]{60}"}}
+    fields = {
+        "messages": user("Copy"),
+        "seed": 3,
+        "max_tokens": 60,
+        "logit_bias": dict.fromkeys(map(str, range(64, 90)), 100),
+    }
     text = both_ways(server, **fields).choices[0].message.content
     stopped = both_ways(server, **fields, stop=[text[20:34]])
     assert stopped.choices[0].message.content == text[:20] and stopped.speculation["accept_length"] > 2

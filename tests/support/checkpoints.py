@@ -1,5 +1,6 @@
 """Tiny checkpoints written by transformers, and its answers on them."""
 
+import copy
 import functools
 import itertools
 
@@ -24,13 +25,41 @@ _LLAMA3_ROPE = {
     "high_freq_factor": 4.0,
     "original_max_position_embeddings": 64,
 }
+YARN = {"rope_type": "yarn", "rope_theta": 500.0, "factor": 4.0, "original_max_position_embeddings": 64}
+_EXPERTS = {"num_experts_per_tok": 3, "moe_intermediate_size": 22}
+_DELTA_NET = {
+    "head_dim": 32,
+    "layer_types": ["linear_attention", "full_attention", "linear_attention"],
+    "linear_num_key_heads": 4,
+    "linear_num_value_heads": 8,
+    "linear_key_head_dim": 8,
+    "linear_value_head_dim": 12,
+    "rope_parameters": {"rope_type": "default", "rope_theta": 500.0, "mrope_section": [2, 1, 1]},
+}
+_LATENT = _EXPERTS | {
+    "n_routed_experts": 12,
+    "first_k_dense_replace": 1,
+    "num_key_value_heads": 8,
+    "kv_lora_rank": 20,
+    "qk_nope_head_dim": 10,
+    "qk_rope_head_dim": 8,
+    "v_head_dim": 14,
+    "num_nextn_predict_layers": 0,
+    "rope_parameters": YARN | {"mscale": 0.7, "mscale_all_dim": 1.0},
+}
 # The sizes are awkward on purpose: no width fills whole panels, and none divides evenly among three ranks.
 _FAMILIES = {
     "llama": ("Llama", {"head_dim": 16, "rope_parameters": _LLAMA3_ROPE, "attention_bias": True, "mlp_bias": True}),
     "qwen2": ("Qwen2", {"num_attention_heads": 10, "num_key_value_heads": 5, "tie_word_embeddings": True}),
     "qwen3": ("Qwen3", {"head_dim": 24, "num_key_value_heads": 4}),
+    "qwen3_moe": ("Qwen3Moe", {"head_dim": 12, "mlp_only_layers": [1], "num_experts": 6, **_EXPERTS}),
+    "qwen3_5": ("Qwen3_5", _DELTA_NET | {"tie_word_embeddings": True}),
+    "qwen3_5_moe": ("Qwen3_5Moe", _DELTA_NET | _EXPERTS | {"num_experts": 6, "shared_expert_intermediate_size": 20}),
+    "kimi": ("DeepseekV3", _LATENT | {"q_lora_rank": 24, "n_group": 1, "topk_group": 1, "rms_norm_eps": 1e-5}),
+    "deepseek_v3": ("DeepseekV3", _LATENT | {"q_lora_rank": None, "n_group": 4, "topk_group": 2}),
 }
 FAMILIES = list(_FAMILIES)
+DENSE, NEWER = FAMILIES[:3], FAMILIES[3:]
 
 
 def write_model(folder, family="llama", *, seed=0, blur=0.0, tokenizer=False, **overrides):
@@ -47,19 +76,26 @@ def write_model(folder, family="llama", *, seed=0, blur=0.0, tokenizer=False, **
         "bos_token_id": None,
         "eos_token_id": None,
     }
-    if family == "llama":
+    if family == "llama" or family in NEWER:
         sizes["hidden_size"] = 56
-    config = getattr(transformers, f"{name}Config")(**sizes | settings | overrides)
-    model = getattr(transformers, f"{name}ForCausalLM")(config)
-    values, errors = torch.Generator().manual_seed(seed), torch.Generator().manual_seed(seed + 1)
-    for key, parameter in model.named_parameters():  # transformers' own ones and zeros would hide mistakes.
-        noise = torch.randn(parameter.shape, generator=values) + blur * torch.randn(parameter.shape, generator=errors)
-        scale = 0.2 if parameter.ndim == 1 else (3 if "head" in key else 1.2) * parameter.shape[1] ** -0.5
-        parameter.data = noise * scale + key.endswith("norm.weight")
+    model_class = getattr(transformers, f"{name}ForCausalLM")
+    model = randomize(model_class(model_class.config_class(**copy.deepcopy(sizes | settings | overrides))), seed, blur)
     model.save_pretrained(folder, max_shard_size="200KB")
     if tokenizer:
         byte_tokenizer().save_pretrained(folder)
     return str(folder)
+
+
+def randomize(model, seed=0, blur=0.0):
+    """transformers' own ones and zeros would hide mistakes, and its decay would erase a state at once."""
+    values, errors = torch.Generator().manual_seed(seed), torch.Generator().manual_seed(seed + 1)
+    biases = [(key, buffer) for key, buffer in model.named_buffers() if key.endswith("correction_bias")]
+    for key, parameter in [*model.named_parameters(), *biases]:
+        noise = torch.randn(parameter.shape, generator=values) + blur * torch.randn(parameter.shape, generator=errors)
+        scale = 0.2 if parameter.ndim == 1 else (3 if "head" in key else 1.2) * parameter.shape[-1] ** -0.5
+        centre = parameter.data.mean() if key.endswith("norm.weight") else -3 * key.endswith("A_log")
+        parameter.data = noise * scale + centre
+    return model
 
 
 def byte_tokenizer():
@@ -114,11 +150,16 @@ def local_folder(model):
 
 @functools.lru_cache(maxsize=4)
 def oracle(model):
-    return transformers.AutoModelForCausalLM.from_pretrained(local_folder(model), dtype=torch.float32).eval()
+    return transformers.AutoModelForCausalLM.from_pretrained(local_folder(model), dtype=torch.float32, experts_implementation="eager").eval()
 
 
-@torch.no_grad()
 def oracle_greedy(model, prompt, count, **settings):
+    return list(_greedy(str(model), tuple(prompt), count, **settings))
+
+
+@functools.cache
+@torch.no_grad()
+def _greedy(model, prompt, count, **settings):
     tokens = torch.tensor([prompt])
     found = oracle(model).generate(
         tokens, attention_mask=torch.ones_like(tokens), max_new_tokens=count, do_sample=False, **settings

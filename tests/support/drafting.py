@@ -15,7 +15,7 @@ from draftwood.messages import Budget, RequestView, Sampling
 
 def load_drafter(target, path, **settings):
     offline = Offline(EngineConfig(model=target, device="cpu", dtype="float32", **settings))
-    spec = offline.drafter(speculative_draft_model_path=str(path))
+    spec = offline.drafter(speculative_draft_model_path=path)
     spec = type(spec)(**vars(spec) | {"max_rows": 3})
     drafter = spec.load(offline.kernels()[0])
     drafter.allocate(24)

@@ -1,13 +1,20 @@
 import itertools
 import logging
 import signal
+import socket
+import threading
 import time
 from dataclasses import replace
 from unittest import mock
 
+import torch
+
 import draftwood
-from draftwood.cluster import head
+from draftwood.cluster import head, local
+from draftwood.kernels.group import Group
 from draftwood.launch.cli import main
+from draftwood.workers.channel import Channel
+from draftwood.workers.wiring import Wiring
 
 
 def start(model, *, drafter=None, edit=lambda blueprint: blueprint, **settings):
@@ -24,6 +31,38 @@ def start(model, *, drafter=None, edit=lambda blueprint: blueprint, **settings):
 
     with mock.patch.object(head, "resolve", edited):
         return draftwood.Engine(model=model, **defaults | {"speculative_fixed_budget": True} | settings)
+
+
+class _ThreadGroup(Group):
+    def __init__(self, rank, offers, barrier):
+        self.rank, self.size, self._offers, self._barrier = rank, len(offers), offers, barrier
+
+    def all_gather(self, tensor):
+        self._offers[self.rank] = tensor
+        self._barrier.wait(60)
+        gathered = torch.stack(self._offers)
+        self._barrier.wait(60)
+        return gathered
+
+    def all_reduce(self, tensor):
+        return self.all_gather(tensor).sum(dim=0)
+
+
+def start_on_threads(model, tp_size, **settings):
+    """Several ranks in this process, which saves the ten seconds that their own take to start."""
+
+    def wirings(blueprint):
+        wired, offers, barrier = wire(blueprint), [None] * tp_size, threading.Barrier(tp_size)
+        pairs = [[*map(Channel, socket.socketpair())] for _ in range(1, tp_size)]
+        wired[0] = replace(wired[0], group=_ThreadGroup(0, offers, barrier), ranks=[near for near, _ in pairs])
+        return wired | {n: Wiring(_ThreadGroup(n, offers, barrier), [far]) for n, (_, far) in enumerate(pairs, 1)}
+
+    def sharded(blueprint):
+        return replace(blueprint, config=replace(blueprint.config, executor="ray", tp_size=tp_size))
+
+    wire = local._wirings
+    with mock.patch.object(local, "_wirings", wirings):
+        return start(model, edit=sharded, **settings)
 
 
 def run_command(*arguments):

@@ -22,7 +22,9 @@ def find_bundled(target: ModelSpec, algorithm: str) -> Checkpoint | None:
     """The target is known by its name, on the Hub or in a folder's path, and by its dimensions."""
     arch = target.architecture
     fits = (arch.vocab_size, arch.hidden_size, arch.num_layers) == _DIMENSIONS
-    if target.dummy or not (fits and _TARGET in target.checkpoint.name.lower() and algorithm in _FOLDERS):
+    if target.load_format == "dummy" or not (
+        fits and _TARGET in target.checkpoint.name.lower() and algorithm in _FOLDERS
+    ):
         return None
     found = _Bundled(f"{_TARGET}-{_FOLDERS[algorithm]}", frozenset({"config.json", "model.safetensors"}))
     return found if found.path("model.safetensors").exists() else None

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from draftwood.drafters.training.data import Pack
 from draftwood.drafters.training.recipe import EPS, ROPE_THETA, Recipe
 from draftwood.models.registry import ModelSpec
-from draftwood.models.rope import rope_frequencies
+from draftwood.models.rope import read_rope
 
 KeyValues = tuple[Tensor, Tensor]  # Each [..., KV heads, head_dim]
 
@@ -29,7 +29,7 @@ class Attention(nn.Module):
         self.q_proj, self.o_proj = linear(inputs, recipe.heads * dim, 0.5), linear(recipe.heads * dim, hidden, 0.3)
         self.k_proj, self.v_proj = (linear(inputs, recipe.kv_heads * dim, 0.5) for _ in "kv")
         self.q_norm, self.k_norm = (nn.RMSNorm(dim, EPS) if qk_norm else nn.Identity() for _ in "qk")
-        frequencies = torch.tensor(rope_frequencies({"rope_theta": ROPE_THETA}, dim))
+        frequencies = torch.tensor(read_rope({"rope_theta": ROPE_THETA}, dim).frequencies)
         self.register_buffer("frequencies", frequencies, persistent=False)
 
     def key_values(self, x: Tensor, positions: Tensor) -> KeyValues:

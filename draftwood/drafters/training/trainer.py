@@ -18,7 +18,7 @@ from draftwood.drafters.training.recipe import Recipe
 from draftwood.drafters.training.warm_start import SAMPLE_TOKENS, warm_start
 from draftwood.errors import ConfigError, EngineError
 from draftwood.models.registry import ModelSpec
-from draftwood.models.weights import unpickle
+from draftwood.models.stored import unpickle
 
 SAVING_SECONDS = 120.0
 

@@ -14,6 +14,7 @@
 struct cache {
     char *keys, *values;
     int heads, dim, format;
+    float key_scale, value_scale; /* What its entries were divided by. */
 };
 
 struct batch {
@@ -29,11 +30,10 @@ struct attention {
     float *qkv, *out;
     const float *rotary, *q_norm, *k_norm;
     float eps;
-    int query_heads;
+    int query_heads, rotated; /* rotated: how many of a head's first dimensions RoPE turns */
     struct tile *tiles;
 };
 
-INLINE size_t item_bytes(int format) { return format == FLOAT32 ? 4 : 2; }
 INLINE int padded_dim(const struct cache *c) { return CEIL_DIV(c->dim, PAGE) * PAGE; }
 
 INLINE char *key_page(const struct cache *c, size_t page, int head) {
@@ -46,34 +46,43 @@ INLINE float *head_of(const struct attention *a, size_t token, int head) {
     return a->qkv + (token * (a->query_heads + 2 * a->cache->heads) + head) * a->cache->dim;
 }
 
+/* The nearest E4M3, and the even one on a tie. */
+INLINE uint8_t to_float8(float x) {
+    union { float x; uint32_t bits; } size = {fminf(fabsf(x), 448.0f)};
+    int normal = ((size.bits + 0x7ffff + (size.bits >> 20 & 1)) >> 20) - (120 << 3);
+    return (x < 0) << 7 | (size.x < 0x1p-6f ? lrintf(size.x * 512) : normal);
+}
+
 INLINE void put(char *base, int index, float x, int format) {
     if (format == FLOAT32) ((float *)base)[index] = x;
+    else if (format == FLOAT8) base[index] = to_float8(x);
     else ((uint16_t *)base)[index] = _cvtss_sh(x > 65504.0f ? 65504.0f : x < -65504.0f ? -65504.0f : x, 0);
 }
 
 static void rotate_and_store(const void *job, int begin, int end) {
     const struct attention *a = job;
     const struct cache *c = a->cache;
-    int half = c->dim / 2;
+    int half = a->rotated / 2;
     for (int token = begin; token < end; token++) {
-        const float *cos = a->rotary + (size_t)token * c->dim, *sin = cos + half;
+        const float *cos = a->rotary + (size_t)token * a->rotated, *sin = cos + half;
         for (int head = 0; head < a->query_heads + c->heads; head++) {
             int is_query = head < a->query_heads;
-            float *x = head_of(a, token, head), scale = is_query ? 1.0f / sqrtf(c->dim) : 1.0f;
+            float *x = head_of(a, token, head), scale = is_query ? c->key_scale / sqrtf(c->dim) : 1.0f;
             if (a->q_norm) rms_norm(x, x, is_query ? a->q_norm : a->k_norm, c->dim, a->eps);
             for (int i = 0; i < half; i++) {
                 float low = x[i], high = x[half + i];
                 x[i] = (low * cos[i] - high * sin[i]) * scale;
                 x[half + i] = (high * cos[i] + low * sin[i]) * scale;
             }
+            for (int i = a->rotated; i < c->dim; i++) x[i] *= scale;
         }
         int slot = a->batch->slots[token];
         for (int head = 0; head < c->heads; head++) {
             const float *k = head_of(a, token, a->query_heads + head), *v = k + c->heads * c->dim;
             char *keys = key_page(c, slot / PAGE, head), *values = value_at(c, slot, head);
             for (int i = 0; i < c->dim; i++) {
-                put(keys, i * PAGE + slot % PAGE, k[i], c->format);
-                put(values, i, v[i], c->format);
+                put(keys, i * PAGE + slot % PAGE, c->format == FLOAT8 ? k[i] / c->key_scale : k[i], c->format);
+                put(values, i, c->format == FLOAT8 ? v[i] / c->value_scale : v[i], c->format);
             }
         }
     }
@@ -93,7 +102,7 @@ INLINE void accumulate(float *sums, size_t sums_stride, int resume, const float 
         vec item[VECS];
         UNROLL for (int v = 0; v < VECS; v++) {
             const char *at = items + offset + v * LANES * item_bytes(format);
-            item[v] = format == FLOAT32 ? load(at) : load_half(at);
+            item[v] = load_as(at, format);
         }
         UNROLL for (int q = 0; q < queries; q++)
             UNROLL for (int v = 0; v < VECS; v++)
@@ -171,31 +180,32 @@ INLINE void attend_tile(const struct attention *a, struct tile tile, const int q
             }
         }
         float *out = a->out + (token * a->query_heads + tile.head * group + n % group) * dim;
-        for (int i = 0; i < dim; i++) out[i] = mixed[q * wide + i] / totals[q];
+        for (int i = 0; i < dim; i++) out[i] = mixed[q * wide + i] / totals[q] * c->value_scale;
     }
 }
 
 static void attend_tiles(const void *job, int begin, int end) {
     const struct attention *a = job;
     for (int i = begin; i < end; i++) switch (a->tiles[i].count) {
-#define CASE(queries)                                                                \
-    case queries:                                                                    \
-        if (a->cache->format == FLOAT32) attend_tile(a, a->tiles[i], queries, FLOAT32); \
-        else attend_tile(a, a->tiles[i], queries, FLOAT16);                          \
+#define CASE(queries)                                                                        \
+    case queries:                                                                            \
+        if (a->cache->format == FLOAT32) attend_tile(a, a->tiles[i], queries, FLOAT32);      \
+        else if (a->cache->format == FLOAT16) attend_tile(a, a->tiles[i], queries, FLOAT16); \
+        else attend_tile(a, a->tiles[i], queries, FLOAT8);                                   \
         break;
         CASE(1) CASE(2) CASE(3) CASE(4) CASE(5) CASE(6)
     }
 }
 
 void attend(const struct cache *c, const struct batch *b, float *out, float *qkv, int query_heads,
-            const float *rotary, const float *q_norm, const float *k_norm, float eps) {
+            const float *rotary, int rotated, const float *q_norm, const float *k_norm, float eps) {
     int group = query_heads / c->heads, count = 0;
     struct tile *tiles = scratch(SCRATCH_JOB, (b->tokens * group / QUERIES + b->rows) * c->heads * sizeof *tiles);
     for (int head = 0; head < c->heads; head++)
         for (int row = 0; row < b->rows; row++)
             for (int n = b->row_starts[row] * group, end = b->row_starts[row + 1] * group; n < end; n += QUERIES)
                 tiles[count++] = (struct tile){row, head, n, MIN(QUERIES, end - n)};
-    struct attention a = {c, b, qkv, out, rotary, q_norm, k_norm, eps, query_heads, tiles};
+    struct attention a = {c, b, qkv, out, rotary, q_norm, k_norm, eps, query_heads, rotated, tiles};
     parallel_for(b->tokens, rotate_and_store, &a);
     parallel_for(count, attend_tiles, &a);
 }
@@ -210,8 +220,10 @@ void move(const struct cache *c, const int32_t *sources, const int32_t *destinat
             char *destination = key_page(c, to / PAGE, head) + to % PAGE * size;
             if (c->format == FLOAT32)
                 for (int i = 0; i < c->dim; i++) ((float *)destination)[i * PAGE] = ((float *)source)[i * PAGE];
-            else
+            else if (c->format == FLOAT16)
                 for (int i = 0; i < c->dim; i++) ((short *)destination)[i * PAGE] = ((short *)source)[i * PAGE];
+            else
+                for (int i = 0; i < c->dim; i++) destination[i * PAGE] = source[i * PAGE];
         }
     }
 }

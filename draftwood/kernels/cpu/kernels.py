@@ -13,9 +13,10 @@ from torch import Tensor
 from draftwood.config import PAGE_SIZE
 from draftwood.kernels.cpu import library
 from draftwood.kernels.layout import Batch
-from draftwood.kernels.reference import Draw, Filters, Kernels, KeyValues, Matrix, Norm, TokenMasks
+from draftwood.kernels.reference import Draw, Filters, Kernels, KeyValues, Matrix, Norm, QuantizedMatrix, TokenMasks
+from draftwood.kernels.stacks import Stack
 
-_FORMATS = {torch.float32: 0, torch.float16: 1, torch.bfloat16: 2}
+_FORMATS = {torch.float32: 0, torch.float16: 1, torch.bfloat16: 2, torch.float8_e4m3fn: 3, torch.uint8: 3}
 _ARENA_BYTES = 256 << 20
 
 
@@ -27,6 +28,11 @@ class _PackedMatrix(Matrix):
 @dataclass(frozen=True, slots=True)
 class _PackedCache(KeyValues):
     struct: library.CacheStruct
+
+
+@dataclass(frozen=True, slots=True)
+class _KeptStack(Stack):
+    struct: library.StackStruct | None = None
 
 
 def _address(tensor: Tensor, dtype: torch.dtype = torch.float32) -> int:
@@ -72,7 +78,11 @@ class CpuKernels(Kernels):
         self.library.embed(struct, out.data_ptr(), _address(tokens, torch.int32), tokens.shape[0], first_token)
         return out
 
-    def linear(self, x: Tensor, matrix: Matrix, norm: Norm | None = None, residual: Tensor | None = None) -> Tensor:
+    def linear(
+        self, x: Tensor, matrix: Matrix | QuantizedMatrix, norm: Norm | None = None, residual: Tensor | None = None
+    ) -> Tensor:
+        if isinstance(matrix, QuantizedMatrix):
+            return super().linear(x, matrix, norm, residual)
         rows, width = x.shape
         assert width == matrix.in_features
         out = torch.empty(rows, matrix.out_features, dtype=torch.float32)
@@ -87,14 +97,36 @@ class CpuKernels(Kernels):
         )
         return out
 
-    def cache_bytes_per_token(self, heads: int, head_dim: int) -> int:
-        return heads * (head_dim + _padded(head_dim)) * self.cache_dtype.itemsize
+    def keep(self, stack: Stack) -> Stack:
+        kept = super().keep(stack)
+        tensors = kept.codes, kept.scales, kept.multipliers
+        formats = [0 if tensor is None else _FORMATS[tensor.dtype] for tensor in tensors[:2]]
+        addresses = [None if tensor is None else tensor.data_ptr() for tensor in tensors]
+        struct = library.StackStruct(
+            *addresses, *kept.codes.shape[:2], kept.columns, kept.coding, *formats, *kept.block
+        )
+        return _KeptStack(kept.coding, kept.columns, *tensors, kept.block, struct)
 
-    def new_cache(self, num_pages: int, heads: int, head_dim: int) -> KeyValues:
-        keys = self._zeros((num_pages, heads, head_dim, PAGE_SIZE))
-        values = self._zeros((num_pages, heads, PAGE_SIZE, _padded(head_dim)))
-        struct = library.CacheStruct(keys.data_ptr(), values.data_ptr(), heads, head_dim, _FORMATS[self.cache_dtype])
-        return _PackedCache(keys, values, heads, head_dim, struct)
+    def multiply(self, x: Tensor, stack: Stack, choices: Tensor | None = None) -> Tensor:
+        assert isinstance(stack, _KeptStack) and stack.struct and x.shape[1] == stack.columns
+        out = torch.empty(len(x if choices is None else choices), stack.rows, dtype=torch.float32)
+        chosen = None if choices is None else _address(choices, torch.int32)
+        self.library.multiply_stack(
+            addressof(stack.struct), out.data_ptr(), _address(x), chosen, len(out), len(out) // len(x)
+        )
+        return out
+
+    def cache_bytes_per_token(self, heads: int, head_dim: int, fp8: bool = False) -> int:
+        return heads * (head_dim + _padded(head_dim)) * (1 if fp8 else self.cache_dtype.itemsize)
+
+    def new_cache(
+        self, num_pages: int, heads: int, head_dim: int, fp8_scales: tuple[float, float] | None = None
+    ) -> KeyValues:
+        dtype, scales = torch.float8_e4m3fn if fp8_scales else self.cache_dtype, fp8_scales or (1, 1)
+        keys = self.zeros((num_pages, heads, head_dim, PAGE_SIZE), dtype)
+        values = self.zeros((num_pages, heads, PAGE_SIZE, _padded(head_dim)), dtype)
+        struct = library.CacheStruct(keys.data_ptr(), values.data_ptr(), heads, head_dim, _FORMATS[dtype], *scales)
+        return _PackedCache(keys, values, heads, head_dim, scales, struct)
 
     def store(self, kv: Tensor, cache: KeyValues, batch: Batch, rotary: Tensor, k_norm: Norm | None) -> None:
         self.attend(kv, cache, batch, rotary, (k_norm, k_norm) if k_norm else None)  # Without any query heads.
@@ -112,6 +144,7 @@ class CpuKernels(Kernels):
             _address(qkv),
             query_heads,
             _address(rotary),
+            rotary.shape[1],
             qk_norms[0].weight.data_ptr() if qk_norms else None,
             qk_norms[1].weight.data_ptr() if qk_norms else None,
             qk_norms[0].eps if qk_norms else 0.0,

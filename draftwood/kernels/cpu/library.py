@@ -33,7 +33,8 @@ _FUNCTIONS: dict[str, tuple[Any, list[Any]]] = {
     "pack": (None, [_P, _P]),
     "embed": (None, [_P, _P, _P, _I, _I]),
     "linear": (None, [_P, _P, _P, _I, _P, c_float, _P]),
-    "attend": (None, [_P, _P, _P, _P, _I, _P, _P, _P, c_float]),
+    "attend": (None, [_P, _P, _P, _P, _I, _P, _I, _P, _P, c_float]),
+    "multiply_stack": (None, [_P, _P, _P, _P, _I, _I]),
     "move": (None, [_P, _P, _P, _I]),
     "mask_logits": (None, [_P, _I, _I, _P, _I, _P, _I]),
     "top_scores": (None, [_P, _P, _P, _P, _I, _I, _P, _P, _P, _I, _I]),
@@ -53,7 +54,23 @@ class MatrixStruct(ctypes.Structure):
 
 
 class CacheStruct(ctypes.Structure):
-    _fields_ = (("keys", _P), ("values", _P), ("heads", _I), ("dim", _I), ("format", _I))
+    _fields_ = (
+        ("keys", _P),
+        ("values", _P),
+        ("heads", _I),
+        ("dim", _I),
+        ("format", _I),
+        ("key_scale", c_float),
+        ("value_scale", c_float),
+    )
+
+
+class StackStruct(ctypes.Structure):
+    _fields_ = (
+        *((name, _P) for name in ("codes", "scales", "multipliers")),
+        *((name, _I) for name in ("count", "rows", "columns", "coding", "format", "scale_format")),
+        *((name, _I) for name in ("block_rows", "block_columns")),
+    )
 
 
 class BatchStruct(ctypes.Structure):

@@ -15,7 +15,7 @@
 #define MAX(a, b) ((a) > (b) ? (a) : (b))
 #define CEIL_DIV(a, b) (((a) + (b) - 1) / (b))
 
-enum format { FLOAT32, FLOAT16, BFLOAT16 };
+enum format { FLOAT32, FLOAT16, BFLOAT16, FLOAT8 }; /* The last is E4M3. */
 
 typedef float vec __attribute__((vector_size(4 * LANES)));
 typedef int32_t ivec __attribute__((vector_size(4 * LANES)));
@@ -64,6 +64,34 @@ INLINE vec load(const void *p) { vec v; memcpy(&v, p, sizeof v); return v; }
 INLINE void store(void *p, vec v) { memcpy(p, &v, sizeof v); }
 INLINE vec choose(ivec mask, vec yes, vec no) { return (vec)((mask & (ivec)yes) | (~mask & (ivec)no)); }
 INLINE vec maximum(vec a, vec b) { return choose(a > b, a, b); }
+
+INLINE size_t item_bytes(int format) { return format == FLOAT32 ? 4 : format == FLOAT8 ? 1 : 2; }
+
+/* An E4M3 code in a float16's place is 1/256 of its value, even a subnormal one. */
+#define AS_HALF(code) (((code) & 0x80) << 8 | ((code) & 0x7f) << 7)
+
+INLINE vec load_as(const void *p, int format) {
+    if (format == FLOAT32) return load(p);
+    if (format == FLOAT16) return load_half(p);
+    uint16_t halves __attribute__((vector_size(2 * LANES)));
+    if (format == BFLOAT16) {
+        memcpy(&halves, p, sizeof halves);
+        return (vec)(__builtin_convertvector(halves, uvec) << 16);
+    }
+    __m128i codes = {0};
+    memcpy(&codes, p, LANES);
+    __m256i wide = _mm256_cvtepu8_epi16(codes);
+    memcpy(&halves, &wide, sizeof halves);
+    halves = AS_HALF(halves);
+    return load_half(&halves) * 256.0f;
+}
+
+INLINE float item_at(const void *p, size_t index, int format) {
+    if (format == FLOAT32) return ((const float *)p)[index];
+    if (format == FLOAT8) return _cvtsh_ss(AS_HALF(((const uint8_t *)p)[index])) * 256.0f;
+    uint16_t bits = ((const uint16_t *)p)[index];
+    return format == FLOAT16 ? _cvtsh_ss(bits) : (union { uint32_t bits; float x; }){(uint32_t)bits << 16}.x;
+}
 
 /* The first `count` lanes from or to memory, for the end of an array. */
 INLINE vec load_some(const float *p, int count, float padding) {

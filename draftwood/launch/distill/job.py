@@ -73,7 +73,7 @@ def _recipe(algorithm: str, choices: Mapping[str, Any], offline: Offline) -> Rec
     chosen = {name: value for name, value in given.items() if value is not None}
     recipe = replace(Recipe.default(algorithm, target, offline.device.type == "cuda"), **chosen)
     require_taps(recipe.taps, target)
-    if offline.target.dummy:
+    if offline.target.load_format == "dummy":
         raise ConfigError("A drafter learns nothing from random weights; drop --load-format dummy.")
     if algorithm == "EAGLE3" and (recipe.layers, len(recipe.taps)) != (1, 3):
         raise ConfigError("EAGLE-3 has one layer and reads three; check --layers and --speculative-target-layer-ids.")
