@@ -21,7 +21,7 @@ demo: $(VENV)/installed
 		--tp-size $$($(BIN)/python -c 'import torch; print(1 if torch.cuda.device_count() == 1 else 2)')
 
 test: $(VENV)/installed-dev
-	$(BIN)/python -m pytest -q
+	$(BIN)/python -m pytest -q --numprocesses 2 --dist loadfile
 
 lint: $(VENV)/installed-dev
 	$(BIN)/ruff check .

@@ -1,5 +1,6 @@
 # Qwen3.5-397B in NVFP4 on eight Blackwell GPUs, drafting trees with its own MTP head. It has not been run on them.
 #
+#   draftwood plan --config ray_config.yaml     what goes on which GPU
 #   draftwood serve --config ray_config.yaml    on one machine
 #   serve deploy ray_config.yaml                on a running Ray cluster
 

@@ -14,7 +14,8 @@ PAGE_SIZE = 16  # Tokens in a cache page: the smallest that flash-attention acce
 
 _TRUTHS = dict.fromkeys(["true", "yes", "on", "1"], True) | dict.fromkeys(["false", "no", "off", "0"], False)
 _SYNONYMS = {"half": "float16", "fp16": "float16", "bf16": "bfloat16", "float": "float32", "fp32": "float32"}
-_SYNONYMS |= {"fp8": "fp8_e4m3"}
+_SYNONYMS |= {"fp8": "fp8_e4m3", "deepseek_r1": "deepseek-r1", "qwen3-thinking": "deepseek-r1"}
+_SYNONYMS |= {"qwen3_xml": "qwen3_coder", "qwen25": "qwen"}
 
 
 def _setting(default: Any, text: str, *, aliases: tuple[str, ...] = (), choices: tuple[str, ...] = ()) -> Any:
@@ -97,7 +98,7 @@ class EngineConfig:
     tool_call_parser: str = _setting(
         "auto",
         "How the model writes tool calls. `auto` is the chat template's way, else `hermes`, as `qwen` is too.",
-        choices=("auto", "hermes", "qwen", "qwen25", "qwen3_coder", "kimi_k2"),
+        choices=("auto", "hermes", "qwen", "qwen3_coder", "kimi_k2"),
     )
 
     context_length: int | None = _setting(None, "Most tokens in a prompt plus its answer. Default: the model's.")

@@ -28,6 +28,10 @@ class Tools:
     required: bool
     parallel: bool
 
+    @property
+    def are_enforced(self) -> bool:
+        return self.required or any(function.strict for function in self.functions)
+
 
 def read_tools(fields: Mapping[str, Any]) -> Tools | None:
     """`None` if the answer can call none."""

@@ -43,7 +43,8 @@ class Answer:
         self.grammar: GrammarState | None = None  # It outlives preemption, as the tokens do.
         self.constraint, self._thinking, self._tools = params.constraint, thinking, tools
         self._limit = len(prompt) + max_tokens
-        self._tokenizer, self._detokenizer = tokenizer, Detokenizer(tokenizer, prompt)
+        self._tokenizer = tokenizer
+        self._detokenizer = Detokenizer(tokenizer, prompt, starts_afresh=self.constraint is not None)
         self._stops = StopStrings(params.stop)
         self._written: list[str] = []  # With its tool calls, which `_pieces` leaves out.
         self._pieces: list[str] = []

@@ -86,7 +86,8 @@ class Controller:
     async def submit(self, client: str, requests: Sequence[Request]) -> None:
         """Queue all of these, or none."""
         self._require_alive()
-        arrival = time.monotonic()
+        arrival, choices = time.monotonic(), sum(request.params.n for request in requests)
+        self._require_room(choices)  # Before the work of opening them, and again after.
         opened = await asyncio.to_thread(lambda: [self._intake.open(r, self._context_length) for r in requests])
         config, scheduler = self._blueprint.config, self._scheduler
         constraints = (answers[0].constraint for answers, _ in opened)
@@ -94,7 +95,7 @@ class Controller:
             raise RequestError(
                 "This engine takes no constraints: it was started with --grammar-backend none.", found.origin
             )
-        self._require_room(sum(len(answers) for answers, _ in opened))
+        self._require_room(choices)
         for request, (answers, seed) in zip(requests, opened, strict=True):
             entries = [scheduler.add(answer) for answer in answers]
             for entry in entries:
@@ -154,10 +155,13 @@ class Controller:
         if config.max_queued_requests is None:
             return
         places = config.max_running_requests + config.max_queued_requests
+        if choices > places:
+            raise RequestError(
+                f"The prompts times n are {choices} choices, and the engine takes {places} at once.", "n"
+            )
         if len(scheduler.running) + len(scheduler.waiting) + len(scheduler.compiling) + choices > places:
-            remedy = "try later" if choices <= places else f"ask for at most {places} choices at once"
             raise QueueFullError(
-                f"Over {config.max_queued_requests} requests would wait; {remedy}, or raise --max-queued-requests."
+                f"Over {config.max_queued_requests} requests would wait; try later, or raise --max-queued-requests."
             )
 
     def _refuse(self, entry: Entry, problem: str) -> None:
@@ -236,8 +240,8 @@ class Controller:
         scheduler = self._scheduler
         while not (scheduler.running or scheduler.waiting):
             self._has_work.clear()
-            await self._has_work.wait()
-            self._metrics.resume()
+            with self._metrics.idling():
+                await self._has_work.wait()
         began = time.perf_counter()
         plan = scheduler.plan()
         self._metrics.planned(plan, scheduler.running)

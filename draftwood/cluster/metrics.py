@@ -1,8 +1,9 @@
 """What the controller counts and times: Prometheus metrics, and a status line for the log."""
 
+import contextlib
 import time
 from collections import Counter as Tally
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -59,11 +60,14 @@ class Metrics:
         self._times: dict[int, _Times] = {}
         self._unlabelled: Tally[tuple[Counter, str, int]] = Tally()  # Labelling at each step would cost 0.1 ms.
         self._counted: Tally[str] = Tally()  # Of the totals in the stats, what the counters have.
-        self.resume()
+        self._since, self._recent = time.monotonic(), Tally[str]()  # The period of the next status line.
 
-    def resume(self) -> None:
-        """Begin the period of the next status line."""
-        self._since, self._recent = time.monotonic(), Tally[str]()
+    @contextlib.contextmanager
+    def idling(self) -> Iterator[None]:
+        """Status lines count busy time only."""
+        began = time.monotonic()
+        yield
+        self._since += time.monotonic() - began
 
     def arrived(self, entry: Entry, arrival: float) -> None:
         self._times[entry.id] = _Times(arrival)
@@ -109,7 +113,7 @@ class Metrics:
 
     def status(self, stats: Mapping[str, Any]) -> str:
         recent, seconds = self._recent, time.monotonic() - self._since
-        self.resume()
+        self._since, self._recent = time.monotonic(), Tally()
         line = f"{stats['running']} running, {stats['queued']} queued, {recent['tokens'] / seconds:.1f} tokens/s"
         line += f", cache {_usage(stats):.0%}"
         line += f", accept length {recent['decoded'] / recent['rows']:.2f}" if recent["rows"] else ""

@@ -8,7 +8,7 @@ import sqlite3
 import sys
 import time
 from collections.abc import Iterator, Mapping
-from contextlib import ExitStack, closing
+from contextlib import ExitStack, closing, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -177,11 +177,8 @@ class _Job:
 
 async def _complete(engine: Client, call: Call) -> list[Result]:
     """An engine that others use too may have no room for now."""
-    requests, config = call.requests(), engine.config
+    requests = call.requests()
     while True:
-        try:
+        with suppress(QueueFullError):
             return await engine._dispatcher.acomplete(requests)
-        except QueueFullError as error:
-            if len(requests) * requests[0].params.n > config.max_running_requests + (config.max_queued_requests or 0):
-                raise RequestError(str(error), "n") from None
-            await asyncio.sleep(_RETRY_SECONDS)
+        await asyncio.sleep(_RETRY_SECONDS)

@@ -34,12 +34,12 @@ def read_config(path: Path) -> ConfigFile:
     text = read_text(path, "--config")
     try:
         document, root = yaml.safe_load(text), yaml.compose(text, yaml.SafeLoader)
-        return _Reader(path).read(root, document)
     except yaml.MarkedYAMLError as error:
         line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
         raise ConfigError(f"{path}{line}: It is not valid YAML ({error.problem}).") from None
-    except (yaml.YAMLError, RecursionError) as error:
+    except (yaml.YAMLError, RecursionError, ValueError) as error:
         raise ConfigError(f"{path} is not valid YAML ({str(error).splitlines()[0]}).") from None
+    return _Reader(path).read(root, document)
 
 
 class _Reader:
@@ -52,7 +52,7 @@ class _Reader:
         if root is None:
             raise ConfigError(f"{self._path} is empty; see ray_config.yaml for an example.")
         top = self._mapping(root)
-        if not top.keys() & _TOP_KEYS and not any(isinstance(value, yaml.MappingNode) for _, value in top.values()):
+        if not top.keys() & _TOP_KEYS:
             http = {key: document[key] for key in _HTTP_KEYS if top.pop(key, None)}
             return ConfigFile(self._settings(top), {"http_options": http})
         self._require_known(top, _TOP_KEYS)
@@ -62,6 +62,9 @@ class _Reader:
         applications = [self._mapping(node) for node in listed.value] if isinstance(listed, yaml.SequenceNode) else []
         for application in applications:
             self._require_known(application, _APPLICATION_KEYS)
+            if isinstance(deployments := application.get("deployments", (None, None))[1], yaml.SequenceNode):
+                for deployment in deployments.value:
+                    self._mapping(deployment)
         paths = [str(each["import_path"][1].value) if "import_path" in each else "" for each in applications]
         ours = [index for index, found in enumerate(paths) if found.replace(":", ".") == IMPORT_PATH.replace(":", ".")]
         if len(ours) != 1:

@@ -10,16 +10,16 @@ from draftwood.errors import ConfigError
 
 # They tune the other runtime, or restate what we detect. Patterns as in a shell.
 _WITHOUT_EFFECT = """
-    *attention-backend *gemm-backend *runner-backend *a2a-backend sampling-backend *mamba-* linear-attn-* *flashinfer*
-    triton-* *cuda-graph* *torch-compile* *all-reduce *allreduce* *overlap* *shared-experts-fusion enable-symm-mem
-    enable-nccl-nvls enable-p2p-check nccl-port dist-timeout quantization speculative-draft-model-quantization
-    modelopt-quant speculative-attention-mode speculative-adaptive* speculative-ngram-*-breadth ep ep-size
-    expert-parallel-size enable-expert-parallel moe-dense-tp-size page-size block-size schedule-policy
-    schedule-conservativeness max-prefill-tokens enable-mixed-chunk num-continuous-decode-steps stream-interval
-    radix-eviction-policy tokenizer-worker-num model-loader-extra-config weight-loader-* numa-node sleep-on-idle
-    skip-server-warmup enable-metrics enable-cache-report collect-tokens-histogram decode-log-interval log-level-http
-    show-time-cost random-seed enable-deterministic-inference use-ray language-model-only enable-auto-tool-choice
-    enable-prefix-caching enable-chunked-prefill enforce-eager disable-log-* distributed-executor-backend
+    *-backend *mamba-* linear-attn-* *flashinfer* triton-* *cuda-graph* *torch-compile* *all-reduce *allreduce*
+    *overlap* *shared-experts-fusion enable-symm-mem enable-nccl-nvls enable-p2p-check nccl-port dist-timeout
+    dist-init-addr quantization speculative-draft-model-quantization modelopt-quant speculative-attention-mode
+    speculative-adaptive* speculative-ngram-*-breadth ep ep-size expert-parallel-size enable-expert-parallel
+    moe-dense-tp-size page-size block-size schedule* *async-scheduling max-prefill-tokens enable-mixed-chunk
+    num-continuous-decode-steps stream-interval radix-eviction-policy tokenizer-worker-num *tokenizer-batch-*code
+    model-loader-extra-config weight-loader-* numa-node sleep-on-idle skip-server-warmup enable-metrics
+    enable-cache-report collect-tokens-histogram decode-log-interval log-level-http show-time-cost random-seed
+    enable-deterministic-inference use-ray language-model-only enable-auto-tool-choice enable-prefix-caching
+    enable-chunked-prefill enforce-eager disable-log-*
 """.split()  # noqa: SIM905
 _NEUTRAL_VALUES = {
     **dict.fromkeys(["dp", "dp-size", "data-parallel-size", "pp-size", "pipeline-parallel-size", "nnodes"], ("1",)),
@@ -48,7 +48,9 @@ _COUNTERPARTS = {
     "tokenizer": "tokenizer-path",
     **dict.fromkeys(["dp", "dp-size", "data-parallel-size"], "num-replicas"),
 }
-_SWITCH = re.compile(r"(enable|disable|enforce|skip|show|use|sleep|collect)-.*|.*-(only|adaptive|disable-\w+)")
+_SWITCH = re.compile(
+    r"(enable|disable|enforce|skip|show|use|sleep|collect)-.*|.*-(only|adaptive|scheduling|first|disable-\w+)"
+)
 _FLAG = re.compile(r"--[A-Za-z][\w-]*(=.*)?", re.DOTALL)
 
 

@@ -1,6 +1,7 @@
 """Reads files of JSON records the way that people save them, a record at a time."""
 
 import codecs
+import contextlib
 import json
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -30,7 +31,7 @@ def read_records(path: Path) -> Iterator[Record]:
     """JSON lines, or else one JSON array or a series of objects, however those are laid out."""
     try:
         with path.open(encoding=_encoding(path), errors="surrogateescape") as file:
-            is_laid_out = _is_laid_out(file)
+            is_laid_out = _is_laid_out(file, path)
             file.seek(0)
             for number, line in enumerate(_Items(file) if is_laid_out else file, 1):
                 if text := line.strip().lstrip(_BYTE_ORDER_MARK):  # Joined files have marks in the middle.
@@ -63,6 +64,11 @@ class _Items:
 
     def __init__(self, file: TextIO) -> None:
         self._file, self._text, self._at = file, "", 0
+        self._lines_dropped = 0
+
+    def line_of(self, position: int | None) -> int:
+        """In the text at hand; by default, of where reading stands."""
+        return 1 + self._lines_dropped + self._text.count("\n", 0, self._at if position is None else position)
 
     def __iter__(self) -> Iterator[str]:
         if not self._accept("["):
@@ -72,7 +78,7 @@ class _Items:
             yield self._value()
             while not self._accept("]"):
                 if not self._accept(","):
-                    raise ValueError("the array is not closed")
+                    raise ValueError("a comma or the array's end is missing")
                 if self._peek() != "]":
                     yield self._value()
         if self._peek():
@@ -105,22 +111,28 @@ class _Items:
 
     def _read(self) -> bool:
         if more := self._file.read(max(_CHUNK, len(self._text) - self._at)):
+            self._lines_dropped += self._text.count("\n", 0, self._at)
             self._text, self._at = self._text[self._at :] + more, 0
         return bool(more)
 
 
-def _is_laid_out(file: TextIO) -> bool:
+def _is_laid_out(file: TextIO, path: Path) -> bool:
     lines = (line.strip().lstrip(_BYTE_ORDER_MARK) for line in iter(lambda: file.readline(_CHUNK), ""))
     opening = next(filter(None, lines), "")
     if not (opening.startswith("[") or opening == "{"):
         return False
     file.seek(0)
+    items = _Items(file)
     try:
-        return all(_Items(file))
+        return all(items)
     except UnicodeError:
         raise
-    except (ValueError, RecursionError):
-        return False
+    except (ValueError, RecursionError) as error:
+        with contextlib.suppress(ValueError, RecursionError):
+            json.loads(opening)
+            return False  # JSON lines, of which the first is a list.
+        cause, at = (error.msg, error.pos) if isinstance(error, json.JSONDecodeError) else (str(error), None)
+        raise ConfigError(f"{path}, line {items.line_of(at)}: It is not valid JSON ({cause}); mend that.") from None
 
 
 def _encoding(path: Path) -> str:

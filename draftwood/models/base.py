@@ -98,7 +98,9 @@ class Model:
             self._layers.append((arch.mixer(loader, layer, index), arch.mlp(loader, layer, index)))
             loader.report((index + 1) / arch.num_layers)
         self._norm, self._rotary = arch.norm(loader, "model.norm"), arch.rope.on(loader.kernels.device)
-        self.head = self._embedding if arch.tied else VocabularyTable(loader, "lm_head", arch.vocab_size, hidden)
+        self.head = (
+            self._embedding if arch.tied else VocabularyTable(loader, "lm_head", arch.vocab_size, hidden, embeds=False)
+        )
         self.caches = [mixer.cache for mixer, _ in self._layers]
 
     def forward(self, batch: Batch, taps: Sequence[int] = ()) -> tuple[Tensor, Tensor | None]:

@@ -121,13 +121,19 @@ class GatedMlp:
 class VocabularyTable:
     """An embedding or a head, or both if tied, of which a rank holds some tokens."""
 
-    def __init__(self, loader: Loader, name: str, vocab_size: int, hidden: int) -> None:
+    def __init__(self, loader: Loader, name: str, vocab_size: int, hidden: int, *, embeds: bool = True) -> None:
         self._kernels, self._group = loader.kernels, loader.group
         self.tokens = loader.share(vocab_size)
         self._widths = [length(share_blocks(vocab_size, rank, loader.group.size)) for rank in range(loader.group.size)]
-        self._matrix = loader.pack(loader.weights.unpacked(name, (vocab_size, hidden), self.tokens))
+        weights, shape = loader.weights, (vocab_size, hidden)
+        self._matrix = (
+            loader.pack(weights.unpacked(name, shape, self.tokens))
+            if embeds
+            else loader.linear([weights.matrix(name, shape).cut(self.tokens, ALL)], None)
+        )
 
     def embed(self, tokens: Tensor) -> Tensor:
+        assert isinstance(self._matrix, Matrix)
         return self._group.all_reduce(self._kernels.embed(tokens, self._matrix, self.tokens.start))
 
     def logits(self, x: Tensor, norm: Norm) -> Tensor:

@@ -1,6 +1,7 @@
 """Checks a request's messages, and puts them into the form that chat templates take."""
 
 import contextlib
+import itertools
 import json
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -17,7 +18,21 @@ def plain_messages(messages: Any, template: str) -> list[Message]:
     """Each content becomes one string, and each call's arguments an object."""
     if not isinstance(messages, list | tuple) or not messages:
         raise RequestError("messages must be a list with at least one message.")
-    return [_plain(f"messages[{index}]", message, template) for index, message in enumerate(messages)]
+    plain = [_plain(f"messages[{index}]", message, template) for index, message in enumerate(messages)]
+    while plain[1:] and plain[0]["role"] == plain[1]["role"] == "system":  # Some templates take only one.
+        plain[0]["content"] += "\n\n" + plain.pop(1)["content"]
+    return plain
+
+
+def rename_calls(messages: list[Message], form: ToolFormat) -> None:
+    """Give a history the format's own ids, since a client may have made up others."""
+    renamed, numbers = {}, itertools.count()
+    for message in messages:
+        for call in message.get("tool_calls", ()):
+            renamed[str(call.get("id"))] = own = form.call_id(call["function"]["name"], next(numbers), "")
+            call["id"] = own
+        if (answered := str(message.get("tool_call_id"))) in renamed and message["role"] == "tool":
+            message["tool_call_id"] = renamed[answered]
 
 
 def spell_out_tools(messages: list[Message], tools: Sequence[Mapping[str, Any]], form: ToolFormat) -> list[Message]:
@@ -30,8 +45,7 @@ def spell_out_tools(messages: list[Message], tools: Sequence[Mapping[str, Any]],
                 content = f"{turns.pop()['content']}\n{content}"
             message = {"role": "user", "content": content}
         elif message.get("tool_calls"):
-            functions = [call["function"] for call in message["tool_calls"]]
-            calls = [(f["name"], f["arguments"] if isinstance(f["arguments"], dict) else {}) for f in functions]
+            calls = [(call["function"]["name"], call["function"]["arguments"]) for call in message["tool_calls"]]
             message = {"role": message["role"], "content": f"{message['content']}\n{form.write(calls)}".lstrip()}
         turns.append(message)
     if not tools:
@@ -82,6 +96,8 @@ def _call(place: str, call: Any) -> Message:
         case _:
             raise RequestError(f'{place} must look like {{"function": {{"name": "...", "arguments": "{{}}"}}}}.')
     if isinstance(arguments, str):
-        with contextlib.suppress(ValueError, RecursionError):  # A model may have written them so.
+        with contextlib.suppress(ValueError, RecursionError):
             arguments = json.loads(arguments)
+    if not isinstance(arguments, Mapping):  # A call that was cut off must not spoil the rest of its conversation.
+        arguments = {}
     return {"type": "function", **call, "function": {"name": name, "arguments": arguments}}

@@ -14,9 +14,12 @@ class Detokenizer:
     So a short window is decoded each time, and only the growth of its finished text is new.
     """
 
-    def __init__(self, tokenizer: Tokenizer, prompt: Sequence[int]) -> None:
+    def __init__(self, tokenizer: Tokenizer, prompt: Sequence[int], *, starts_afresh: bool = False) -> None:
+        """An answer may finish a character that its prompt began, unless it `starts_afresh`."""
         self._tokenizer = tokenizer
         self._start_window(prompt)
+        if starts_afresh:
+            self._given = len(tokenizer.decode(self._window))
         self._incomplete = ""
 
     def push(self, token: int) -> str:

@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 from draftwood.errors import ConfigError, RequestError
 from draftwood.models.checkpoint import Checkpoint
 from draftwood.requests import Chat
-from draftwood.text.conversation import plain_messages, spell_out_tools
+from draftwood.text.conversation import plain_messages, rename_calls, spell_out_tools
 from draftwood.text.tiktoken import TiktokenCodec
 from draftwood.text.tools.formats import FORMATS, choose_format
 
@@ -123,8 +123,10 @@ class PretrainedTokenizer(Tokenizer):
             raise RequestError(problem, "chat_template_kwargs")
         messages, tools = plain_messages(chat.messages, self._template), chat.tools.definitions if chat.tools else ()
         keywords = {"add_generation_prompt": True, **chat.template_kwargs}
+        if (form := FORMATS[self.tool_format]).ids_name_function:
+            rename_calls(messages, form)
         if not self._knows_tools:
-            messages = spell_out_tools(messages, tools, FORMATS[self.tool_format])
+            messages = spell_out_tools(messages, tools, form)
         elif tools:
             keywords["tools"] = list(tools)
         try:

@@ -51,7 +51,7 @@ def test_the_seeded_text_is_the_same_with_and_without_drafts(releases, drafters,
             assert detours and accepted(drafted) > sum(result.speculation.forced for result in drafted)
             engine.set_speculation(enabled=False)
             assert tokens_of(drafted) == tokens_of(engine.generate(PROMPTS, **FIELDS, **case))
-        assert all(re.fullmatch(PATTERN, result.text) for result in drafted)
+        assert [result.text for result in drafted if not re.fullmatch(PATTERN, result.text)] == []
 
 
 def test_a_recurrent_model_resumes_each_turn_and_after_preemption(releases):

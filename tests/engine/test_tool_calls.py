@@ -13,7 +13,7 @@ SCHEMA = {"type": "object", "properties": {"day": {"enum": [1, 2]}}, "required":
 TEMPLATE = (
     "{% if tools %}{{ tools | map(attribute='function.name') | join }} SIGN{% endif %}"
     "{% for m in messages %}{{ m.role }}:{{ m.reasoning_content }}{{ m.content }}"
-    "{% for c in m.tool_calls %}{{ c.id }}{{ c.function.arguments['day'] }}{% endfor %}{% endfor %}<think>"
+    "{% for c in m.tool_calls %}{{ c.id }}{{ c.function.arguments.values() | join }}{% endfor %}{% endfor %}<think>"
 )
 # Each piece is a token. The first call's day is not one that the schema allows.
 SCRIPTS = {
@@ -73,16 +73,19 @@ def test_strict_holds_a_call_that_the_model_chose_to_make(engine):
 
 
 def test_a_history_reaches_the_template_as_transformers_would_pass_it(engine):
-    call = {"id": "functions.plan:0", "type": "function", "function": {"name": "plan", "arguments": '{"day": 2}'}}
+    call = {"id": "made-up", "type": "function", "function": {"name": "plan", "arguments": '{"day": 2}'}}
     turns = [
         *user("Go"),
         {"role": "assistant", "reasoning": "Hm?", "tool_calls": [call]},
         {"role": "tool", "content": "ok"},
     ]
     result = engine.chat(turns, tools=tools(), temperature=0)
-    prompt = f"plan {engine.sign}user:Goassistant:Hm?functions.plan:02tool:ok<think>"
+    identifier = "functions.plan:0" if engine.sign.startswith("<|") else "made-up"
+    prompt = f"plan {engine.sign}user:Goassistant:Hm?{identifier}2tool:ok<think>"
     assert result.prompt_tokens == len(AutoTokenizer.from_pretrained(engine.config.model).encode(prompt))
     assert (result.tool_calls[0].id == "functions.plan:1") == engine.sign.startswith("<|")
+    call["function"]["arguments"] = '{"day": '  # As if it had been cut off.
+    assert engine.chat(turns, tools=tools(), temperature=0).prompt_tokens == result.prompt_tokens - 1
 
 
 def test_tools_that_must_be_called_take_no_other_constraint(engine):

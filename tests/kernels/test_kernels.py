@@ -8,6 +8,7 @@ import torch
 import torch.nn.functional as F
 from transformers import MinPLogitsWarper, TemperatureLogitsWarper, TopKLogitsWarper, TopPLogitsWarper
 
+from draftwood.kernels.check import disagreements
 from draftwood.kernels.cpu import library
 from draftwood.kernels.cpu.kernels import CpuKernels
 from draftwood.kernels.draws import build_draw, build_filters
@@ -121,7 +122,7 @@ class Scene:
 @pytest.mark.parametrize("seed", range(12))
 @pytest.mark.parametrize(("dtype", "tolerance"), [(torch.float32, 2e-5), (torch.bfloat16, 1e-2)], ids=str)
 def test_tree_attention_equals_dense_attention_on_each_path(backend, seed, dtype, tolerance, monkeypatch):
-    monkeypatch.setattr("draftwood.kernels.reference._MAX_SCORES", 2000)
+    monkeypatch.setattr("draftwood.kernels.attention._MAX_SCORES", 2000)
     scene = Scene(seed)
     expected = torch.stack([scene.dense(view) for view in scene.views])
     torch.testing.assert_close(scene.run(make(backend, dtype)), expected, atol=tolerance, rtol=tolerance)
@@ -199,3 +200,9 @@ def test_masks_equal_unpacked_bits(backend, first, width):
     expected = logits.masked_fill(legal == 0, -torch.inf)
     make(backend).mask(logits, TokenMasks(table, choices), first)
     assert torch.equal(logits, expected)
+
+
+@pytest.mark.parametrize("backend", TUNED)
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float16, torch.bfloat16])
+def test_every_build_passes_the_start_up_check(backend, dtype):
+    assert disagreements(CpuKernels(backend, dtype, 2)) == []

@@ -148,6 +148,11 @@ def test_another_inputs_output_is_never_overwritten_unasked(job):
     assert len(job.rows()) == 1
 
 
+def test_a_slip_in_an_array_is_one_message_with_its_line(job):
+    assert job("[\n" + json.dumps(LINES[0]) + ",\n" + json.dumps(LINES[1]) + "\n" + json.dumps(LINES[2]) + "]") == 2
+    assert "line 4: It is not valid JSON (a comma" in job.errors
+
+
 def test_unusable_files_are_refused(job, draftwood, tmp_path):
     assert job("\n") == 2 and "no requests" in job.errors
     job.source.write_text(CLEAN)

@@ -64,6 +64,7 @@ def test_files_as_people_save_them(read, content):
         ("args:", "arg:", "line 10: .* Did you mean 'args'"),
         ("applications", "aplications", "line 7: .* Did you mean 'applications'"),
         ("  port:", "  prot:", "line 5: .* Did you mean 'port'"),
+        ("num_replicas: 1", "num_replicas: 1\n        num_replicas: 4", "line 18: num_replicas is set twice"),
         ("build_app", "other", "line 8: applications must list exactly one"),
         ("      device", "\tdevice", "line 12: It is not valid YAML"),
         (CLEAN, "# Nothing.", "is empty"),

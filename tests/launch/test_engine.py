@@ -5,7 +5,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from draftwood import ConfigError, EngineError, QueueFullError, RequestError
+from draftwood import ConfigError, EngineError, RequestError
 from tests.support.checkpoints import write_model
 from tests.support.engines import assert_drains, start, user
 
@@ -114,9 +114,9 @@ def test_bad_switches_are_refused(engine):
             engine.set_speculation(**change)
 
 
-def test_a_full_queue_refuses(tiny):
+def test_more_than_the_queue_could_ever_hold_is_refused(tiny):
     with start(tiny, max_running_requests=2, max_queued_requests=1) as engine:
-        with pytest.raises(QueueFullError, match="--max-queued-requests"):
+        with pytest.raises(RequestError, match="takes 3 at once"):
             engine.generate([[1]] * 4, max_tokens=2)
         assert len(engine.generate([[1]] * 3, max_tokens=2)) == 3
 

@@ -150,7 +150,9 @@ def local_folder(model):
 
 @functools.lru_cache(maxsize=4)
 def oracle(model):
-    return transformers.AutoModelForCausalLM.from_pretrained(local_folder(model), dtype=torch.float32, experts_implementation="eager").eval()
+    return transformers.AutoModelForCausalLM.from_pretrained(
+        local_folder(model), dtype=torch.float32, experts_implementation="eager"
+    ).eval()
 
 
 def oracle_greedy(model, prompt, count, **settings):

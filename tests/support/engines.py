@@ -103,6 +103,6 @@ def wait_until(condition, seconds=60):
 
 def assert_drains(engine):
     """Nothing runs or waits, and every page is back."""
-    wait_until(lambda: (stats := engine.stats())["running"] == stats["queued"] == 0)
-    stats = engine.stats()
+    stats = {}
+    wait_until(lambda: stats.update(engine.stats()) or stats["running"] == stats["queued"] == 0)
     assert stats["free_pages"] == stats["total_pages"]

@@ -34,7 +34,7 @@ def write_checkpoint(folder, config, tensors, shards=3):
         save_file(
             {name: tensors[name].clone().contiguous() for name in files if files[name] == file}, Path(folder) / file
         )
-    (Path(folder) / "model.safetensors.index.json").write_text(json.dumps({"weight_map": files}))
+    (Path(folder) / "model.safetensors.index.json").write_text(json.dumps({"metadata": {}, "weight_map": files}))
     (Path(folder) / "config.json").write_text(json.dumps(config))
     return str(folder)
 

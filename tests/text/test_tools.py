@@ -31,7 +31,7 @@ EDIT = {
 ARGUMENTS = [
     {"text": '<a>\n\t"é" \\ {[ </tool_call> </parameter> <|tool_call_end|>\n', "code": "007", "line": -3},
     {"text": "null", "code": "", "note": None, "tags": ["}", "</tool_call>"], "dry": True},
-    {"text": " 12", "note": "nullable"},
+    {"text": "</div>", "code": " 12", "note": "nullable"},
 ]
 HEAD = '<tool_call>\n{"name": "edit", "arguments": '
 
@@ -112,7 +112,7 @@ def test_what_is_no_call_stays_content(form):
     for text in " a < b \n", f"Write {opener} first.\n", opener[:-2], f'x {opener} {{"name": 7}}', f"{opener}\n{{oops":
         assert parse(form, text) == (text, [], False)
     quoted = json.dumps({"example": FORMATS[form].write([("ls.all", {})])})
-    assert parse(form, quoted, is_either=True) == (quoted, [], False)
+    assert parse(form, "\n\n" + quoted, is_either=True) == (quoted, [], False)
 
 
 @pytest.mark.parametrize("form", FORMATS)
@@ -130,7 +130,8 @@ def test_the_grammar_takes_good_calls_and_no_others(name, form):
     named = compiled(name, form, tools_of(tool_choice={"type": "function", "function": {"name": "ls.all"}}))
     assert [matches(named, write(calls)) for calls in ([("ls.all", {})], [("ls.all", {})] * 2, good[:1])] == [1, 0, 0]
     either = compiled(name, form, tools_of(), read_constraint({"json_schema": {"enum": ["done"]}}))
-    assert [matches(either, text) for text in ('"done"', write([("edit", {"free": 1})]), "done")] == [1, 1, 0]
+    texts = '"done"', '\n\n"done"', "\n\n" + write([("edit", {"$free": 1})]), "done"
+    assert [matches(either, text) for text in texts] == [1, 1, 1, 0]
 
 
 @pytest.mark.parametrize("form", FORMATS)
@@ -150,6 +151,29 @@ def test_whatever_the_grammar_allows_parses_into_valid_arguments(name, form):
             assert jsonschema.Draft202012Validator(schema).is_valid(json.loads(arguments)), (schema, text)
             checked += 1
     assert checked > 15
+
+
+@pytest.mark.parametrize(
+    ("form", "text"),
+    [
+        ("hermes", '<tool_call>{"name": "edit", "args": {"text": "a"}}</tool_call>'),
+        ("hermes", '<tool_call>{"name": "edit" "arguments": {"text": "a"}}</tool_call>'),
+        ("qwen3_coder", "<tool_call>\n<function=edit>\ntext: a\n</function>\n</tool_call>"),
+    ],
+)
+def test_arguments_that_cannot_be_read_never_become_an_empty_call(form, text):
+    assert parse(form, text) == (text, [], False)
+
+
+def test_qwens_slips_are_forgiven_and_only_the_schema_makes_a_number():
+    schema = {"properties": {"a": {"type": ["string", "array"]}}, "additionalProperties": {"type": "string"}}
+    for ending in "</parameter>", "":
+        text = f"<tool_call>\n<function=edit>\n<parameter=a>\n3.10</parameter>\n<parameter=b>\n7{ending}\n</function>\n"
+        assert parse("qwen3_coder", text + "</tool_call>", tools_of(schema)) == (
+            "",
+            [("edit", '{"a": "3.10", "b": "7"}')],
+            True,
+        )
 
 
 def test_a_schema_that_cannot_be_enforced_is_refused_by_name_unless_it_is_let_go():

@@ -38,32 +38,38 @@ INLINE float one_nibble(const char *codes, int column, int coding) {
     return eight_nibbles(byte, coding)[0];
 }
 
-INLINE void unpack_block(float *out, const char *codes, int begin, int end, float scale, const int coding, int format) {
+INLINE void unpack_floats(float *out, const char *items, int begin, int end, float scale, int format) {
     int i = begin;
-    if (coding < NVFP4) {
-        for (; i + LANES <= end; i += LANES) store(out + i, load_as(codes + i * item_bytes(format), format) * scale);
-        for (; i < end; i++) out[i] = item_at(codes, i, format) * scale;
-    } else {
-        for (; i % 2 == 0 && i + 8 <= end; i += 8)
-            _mm256_storeu_ps(out + i, eight_nibbles(codes + i / 2, coding) * scale);
-        for (; i < end; i++) out[i] = one_nibble(codes, i, coding) * scale;
-    }
+    for (; i + LANES <= end; i += LANES) store(out + i, load_as(items + i * item_bytes(format), format) * scale);
+    for (; i < end; i++) out[i] = item_at(items, i, format) * scale;
 }
 
-static void unpack_row(float *out, const struct stack *s, size_t matrix, size_t row) {
-    size_t row_bytes = s->coding < NVFP4 ? s->columns * item_bytes(s->format) : CEIL_DIV(s->columns, 2);
+INLINE void unpack_nibbles(float *out, const char *codes, const float *scales, int columns, int block, int coding) {
+    int i = 0;
+    for (const float *scale = scales; block % 8 == 0 && i + block <= columns; scale++)
+        for (int end = i + block; i < end; i += 8)
+            _mm256_storeu_ps(out + i, eight_nibbles(codes + i / 2, coding) * *scale);
+    for (; i < columns; i++) out[i] = one_nibble(codes, i, coding) * scales[i / block];
+}
+
+/* `scales` is room for one float a column. */
+static void unpack_row(float *out, float *scales, const struct stack *s, size_t matrix, size_t row) {
+    int columns = s->columns, block = MIN(s->block_columns, columns), blocks = CEIL_DIV(columns, block);
+    size_t row_bytes = s->coding < NVFP4 ? columns * item_bytes(s->format) : CEIL_DIV(columns, 2);
     const char *codes = s->codes + (matrix * s->rows + row) * row_bytes;
-    if (!s->scales) return unpack_block(out, codes, 0, s->columns, 1, PLAIN, s->format);
+    if (!s->scales) return unpack_floats(out, codes, 0, columns, 1, s->format);
     size_t block_row = matrix * CEIL_DIV(s->rows, s->block_rows) + row / s->block_rows;
-    size_t at = block_row * CEIL_DIV(s->columns, s->block_columns);
-    float multiplier = s->multipliers ? s->multipliers[matrix] : 1;
-    for (int begin = 0; begin < s->columns; begin += s->block_columns) {
-        int end = MIN(begin + s->block_columns, s->columns);
-        float scale = item_at(s->scales, at++, s->scale_format) * multiplier;
-        if (s->coding == FP8) unpack_block(out, codes, begin, end, scale, FP8, FLOAT8);
-        else if (s->coding == NVFP4) unpack_block(out, codes, begin, end, scale, NVFP4, 0);
-        else unpack_block(out, codes, begin, end, scale, INT4, 0);
-    }
+    const char *stored = s->scales + block_row * blocks * item_bytes(s->scale_format);
+    unpack_floats(scales, stored, 0, blocks, s->multipliers ? s->multipliers[matrix] : 1, s->scale_format);
+    if (s->coding == NVFP4 && block == 16) unpack_nibbles(out, codes, scales, columns, 16, NVFP4);
+    else if (s->coding == INT4 && block == 32) unpack_nibbles(out, codes, scales, columns, 32, INT4);
+    else if (s->coding != FP8) unpack_nibbles(out, codes, scales, columns, block, s->coding);
+    else for (int i = 0; i < blocks; i++)
+        unpack_floats(out, codes, i * block, MIN((i + 1) * block, columns), scales[i], FLOAT8);
+}
+
+INLINE void add(vec *sums, vec input, const float *weights, int stride) {
+    UNROLL for (int r = 0; r < ROWS; r++) sums[r] = mul_add(input, load(weights + r * stride), sums[r]);
 }
 
 /* The rows of `weights`, which are padded with zeros, times one or two inputs. */
@@ -72,10 +78,11 @@ INLINE void dot(const struct products *p, const float *weights, int stride, int 
     const float *x[2];
     vec sums[2][ROWS] = {0};
     UNROLL for (int t = 0; t < n; t++) x[t] = p->x + (size_t)(outputs[t] / p->repeats) * columns;
-    for (int i = 0; i < columns; i += LANES) UNROLL for (int t = 0; t < n; t++) {
-        vec input = load_some(x[t] + i, columns - i, 0);
-        UNROLL for (int r = 0; r < ROWS; r++) sums[t][r] = mul_add(input, load(weights + r * stride + i), sums[t][r]);
-    }
+    int i = 0;
+    for (; i + LANES <= columns; i += LANES)
+        UNROLL for (int t = 0; t < n; t++) add(sums[t], load(x[t] + i), weights + i, stride);
+    if (i < columns)
+        UNROLL for (int t = 0; t < n; t++) add(sums[t], load_some(x[t] + i, columns - i, 0), weights + i, stride);
     UNROLL for (int t = 0; t < n; t++) UNROLL for (int r = 0; r < ROWS; r++)
         if (row + r < rows) p->out[(size_t)outputs[t] * rows + row + r] = sum_lanes(sums[t][r]);
 }
@@ -84,10 +91,11 @@ static void multiply_strips(const void *job, int begin, int end) {
     const struct products *p = job;
     const struct stack *s = p->stack;
     int stride = CEIL_DIV(s->columns, LANES) * LANES;
-    float *weights = memset(scratch(SCRATCH_TASK, ROWS * stride * sizeof(float)), 0, ROWS * stride * sizeof(float));
+    float *weights = scratch(SCRATCH_TASK, (ROWS + 1) * stride * sizeof(float)), *scales = weights + ROWS * stride;
+    memset(weights, 0, ROWS * stride * sizeof(float));
     for (int task = begin; task < end; task++) {
         int matrix = p->chosen[task / p->strips], row = task % p->strips * ROWS, at = p->starts[matrix];
-        for (int r = 0; r < ROWS && row + r < s->rows; r++) unpack_row(weights + r * stride, s, matrix, row + r);
+        for (int r = 0; r < ROWS && row + r < s->rows; r++) unpack_row(weights + r * stride, scales, s, matrix, row + r);
         for (; at + 2 <= p->starts[matrix + 1]; at += 2) dot(p, weights, stride, row, p->order + at, 2);
         if (at < p->starts[matrix + 1]) dot(p, weights, stride, row, p->order + at, 1);
     }

@@ -1,6 +1,6 @@
 """Prints a forecast, and what would mend one that does not fit."""
 
-import contextlib
+import itertools
 from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any
@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from draftwood.cluster.capacity import GPU_STATIC_FRACTION
-from draftwood.config import EngineConfig, flag
+from draftwood.config import PAGE_SIZE, EngineConfig, flag
 from draftwood.errors import ConfigError
 from draftwood.launch.plan.forecast import GIB, PROCESS_BYTES, Forecast, Machine, forecast
 
@@ -81,33 +81,47 @@ def _capacity(found: Forecast, machine: Machine) -> str:
     return text
 
 
-def _alternatives(config: EngineConfig, machine: Machine, found: Forecast) -> Iterator[tuple[str, Forecast]]:
+def _alternatives(config: EngineConfig, machine: Machine, found: Forecast) -> list[tuple[str, Forecast]]:
     """Those that hold a full context, or failing that those that would at least start."""
-    cheap: list[dict[str, Any]] = [{}] if config.fp8_cache else [{"kv_cache_dtype": "fp8_e4m3"}]
-    if (config.mem_fraction_static or 0) < _HIGHEST_FRACTION:
-        cheap.append({"mem_fraction_static": _HIGHEST_FRACTION})
-    cheap.append({name: value for changes in cheap for name, value in changes.items()})
-    trials = [(changes, machine) for changes in cheap if changes]
-    if config.max_total_tokens:
-        trials.append(({"max_total_tokens": found.blueprint.context_length}, machine))
-    if found.blueprint.drafter:
-        trials += [(_NO_DRAFTER, machine), (_NO_DRAFTER | cheap[-1], machine)]
-        if machine.gpus == config.tp_size:
-            trials += [(changes, replace(machine, gpus=machine.gpus + 1)) for changes in ({}, cheap[-1])]
-    tried: dict[str, Forecast] = {}
-    for changes, other in trials:
-        tried[_spell(changes, other, machine)] = forecast(replace(config, **changes), other)
-    size = config.tp_size
-    while machine.gpus and not (found.tokens or any(each.holds_a_context for each in tried.values())):
-        size, more = 2 * size, replace(machine, gpus=max(2 * size, machine.gpus))
-        with contextlib.suppress(ConfigError):
-            tried[_spell({"tp_size": size}, more, machine)] = forecast(replace(config, tp_size=size), more)
-            continue
-        break
-    best = {change: each for change, each in tried.items() if each.holds_a_context}
-    yield from (best or {change: each for change, each in tried.items() if each.tokens > found.tokens}).items()
+    tried: list[tuple[dict[str, Any], Forecast]] = []
+    for changes in _trials(config, machine, found):
+        if any(other.holds_a_context and earlier.items() <= changes.items() for earlier, other in tried):
+            continue  # Less will do.
+        settings = {name: value for name, value in changes.items() if name != "gpus"}
+        tried.append(
+            (changes, forecast(replace(config, **settings), replace(machine, gpus=changes.get("gpus", machine.gpus))))
+        )
+    size = 2 * config.tp_size
+    while machine.gpus and size <= found.blueprint.target.architecture.max_tp_size:
+        if found.tokens or any(other.holds_a_context for _, other in tried):
+            break
+        more = replace(machine, gpus=max(size, machine.gpus))
+        tried.append(({"tp_size": size, "gpus": more.gpus}, forecast(replace(config, tp_size=size), more)))
+        size *= 2
+    best = [(changes, other) for changes, other in tried if other.holds_a_context]
+    return [(_spell(changes), other) for changes, other in best or tried if other.tokens > found.tokens]
 
 
-def _spell(changes: dict[str, Any], machine: Machine, given: Machine) -> str:
-    words = [f"{flag(name)} {value}" for name, value in changes.items() if value is not None]
-    return " ".join([*words, *([f"on {machine.gpus} GPUs"] if machine != given else [])])
+def _trials(config: EngineConfig, machine: Machine, found: Forecast) -> Iterator[dict[str, Any]]:
+    """Each mix of the changes that apply, the smallest first."""
+    context = found.blueprint.context_length
+    drafts = found.blueprint.drafter is not None and found.blueprint.drafter.dtype is not None
+    levers: list[tuple[bool, dict[str, Any]]] = [
+        ((config.max_total_tokens or context) < context, {"max_total_tokens": context + PAGE_SIZE}),
+        (not config.fp8_cache, {"kv_cache_dtype": "fp8_e4m3"}),
+        ((config.mem_fraction_static or 0) < _HIGHEST_FRACTION, {"mem_fraction_static": _HIGHEST_FRACTION}),
+        (drafts, _NO_DRAFTER),
+        (drafts and machine.gpus == config.tp_size, {"gpus": machine.gpus + 1}),
+    ]
+    usable = [changes for applies, changes in levers if applies]
+    for count in range(1, len(usable) + 1):
+        for mix in itertools.combinations(usable, count):
+            yield {name: value for changes in mix for name, value in changes.items()}
+
+
+def _spell(changes: dict[str, Any]) -> str:
+    return " ".join(
+        f"on {value} GPUs" if name == "gpus" else f"{flag(name)} {value}"
+        for name, value in changes.items()
+        if value is not None
+    )

@@ -36,8 +36,9 @@ def run(arguments: argparse.Namespace) -> int:
     if config.executor == "local":
         from draftwood.launch.serve.in_process import serve_in_process
 
-        if (arguments.num_replicas or 1) > 1:
-            raise ConfigError("--executor local runs one replica; use --executor ray.")
+        prefixes = {each.get("route_prefix") or "/" for each in serving.get("applications", ())}
+        if (arguments.num_replicas or 1) > 1 or http.keys() - {"host", "port"} or prefixes - {"/"}:
+            raise ConfigError("--executor local runs one replica on plain HTTP at /; for more, use --executor ray.")
         return serve_in_process(config, listen(host, port))
 
     from draftwood.launch.serve.on_ray import serve_on_ray

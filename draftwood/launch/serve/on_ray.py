@@ -10,6 +10,7 @@ from typing import Any
 import pydantic
 import ray
 from ray import serve
+from ray.serve.context import _get_global_client
 from ray.serve.exceptions import RayServeException
 from ray.serve.schema import ServeDeploySchema
 
@@ -46,6 +47,14 @@ def serve_on_ray(config: EngineConfig, serving: dict[str, Any], replicas: int | 
             raise ConfigError(f"A Serve application named {name!r} is running already; choose another --name.")
         if is_first := not serve.status().proxies:
             listen(http["host"], http["port"]).close()
+        elif (running := _get_global_client().http_config) and (running.host, running.port) != (
+            http["host"],
+            http["port"],
+        ):
+            raise ConfigError(
+                "Serve already runs on this cluster, and all its applications share one address; "
+                f"pass --host {running.host} --port {running.port}, or run `serve shutdown` first."
+            )
         count = options["num_replicas"] if isinstance(options.get("num_replicas"), int) else 1
         free = int(ray.available_resources().get("GPU", 0))
         bundles = place(blueprint, free // max(count, 1)).bundles

@@ -15,6 +15,8 @@ LINE_BREAKS = repeat(literal("\n"), 0, 2)  # As templates put after thinking, an
 class Calls(Protocol):
     """Where a format reports what it reads."""
 
+    is_enforced: bool  # Under a grammar there are no slips to forgive.
+
     def parameters(self, name: str) -> Mapping[str, Any]:
         """A function's schema. It is empty for a name that the model made up."""
 
@@ -29,6 +31,7 @@ class Calls(Protocol):
 class ToolFormat:
     markers: tuple[str, ...]  # Those that a tokenizer may have tokens for. The first opens the calls.
     ends_thinking = False  # Whether its models go from thought to a call without closing the thought.
+    ids_name_function = False
 
     def read(self, text: Scanner, calls: Calls) -> Reading[None]:
         """Parse what follows an opener."""

@@ -5,10 +5,11 @@ from typing import Any
 
 from draftwood.constraints import Constraint, bounded
 from draftwood.errors import RequestError
-from draftwood.text.grammar.expressions import Expression, Rule, either
+from draftwood.text.grammar.expressions import Expression, Rule, either, series
 from draftwood.text.grammar.schema.lowering import lower
 from draftwood.text.grammar.schema.reader import read_schema
 from draftwood.text.grammar.schema.shapes import Union
+from draftwood.text.tools.base import LINE_BREAKS
 from draftwood.text.tools.formats import FORMATS
 from draftwood.tools import Tools
 
@@ -20,7 +21,7 @@ def constrain_calls(form: str, tools: Tools, answer: Constraint | None) -> Const
             'Tools go with a JSON schema only, and only if tool_choice is "auto"; drop the tools or the constraint.',
             "tool_choice",
         )
-    if not (answer or tools.required or any(function.strict for function in tools.functions)):
+    if not (answer or tools.are_enforced):
         return None
     functions = [[f.name, f.parameters, bool(tools.required or f.strict), f.strict is False] for f in tools.functions]
     spec = {"format": form, "functions": functions, "parallel": tools.parallel, "answer": answer and answer.text}
@@ -49,6 +50,6 @@ def frame_calls(text: str) -> tuple[Expression, list[Union]]:
         return form.call(name, schema, None, embed)
 
     frame = form.calls(either([call(*function) for function in spec["functions"]]), None if spec["parallel"] else 1)
-    if spec["answer"]:
-        frame = either([frame, embed(lower(read_schema(json.loads(spec["answer"]))))])
+    if spec["answer"]:  # Without the line breaks, those that follow thinking would commit the model to a call.
+        frame = either([frame, series([LINE_BREAKS, embed(lower(read_schema(json.loads(spec["answer"]))))])])
     return frame, shapes

@@ -32,8 +32,10 @@ class Hermes(ToolFormat):
                 members[str(key)] = yield from _value(text)
             if not (yield from text.accept(",")):
                 break
-        yield from text.accept("}")
+        is_closed = yield from text.accept("}")
         if not is_streamed:  # The arguments came before the name, as a string, or not at all.
+            if not is_closed or members.keys() - {"name", "id", "type", *_ARGUMENTS}:
+                raise MalformedError
             arguments: Any = next((members[key] for key in _ARGUMENTS if members.get(key)), {})
             calls.begin(members.get("name", ""))
             calls.extend(arguments if isinstance(arguments, str) else json.dumps(arguments, ensure_ascii=False))

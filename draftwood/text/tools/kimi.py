@@ -16,7 +16,7 @@ _LONGEST_ID = 160
 
 class Kimi(ToolFormat):
     markers = (_OPEN, _CLOSE, _BEGIN, _ARGUMENTS, _END)
-    ends_thinking = True
+    ends_thinking = ids_name_function = True
 
     def read(self, text: Scanner, calls: Calls) -> Reading[None]:
         while not (yield from text.accept(_CLOSE)):

@@ -3,14 +3,18 @@
 from collections.abc import Mapping
 from typing import Any
 
-_KINDS = {str: "string", type(None): "null"}
-_ALL = frozenset({"string", "null", "other"})
+_KINDS = {str: "string", type(None): "null", bool: "boolean", list: "array", dict: "object"}
+_ALL = frozenset({*_KINDS.values(), "number"})
 _MOST_STEPS = 256  # References can form cycles, and this runs between steps of the engine.
 
 
 def parameter_kinds(schema: Mapping[str, Any], key: str) -> set[str]:
-    """Of "string", "null" and "other", for one property of an object."""
+    """Those of one property of an object. An integer is a number."""
     return _Walk(schema).kinds(schema, key)
+
+
+def kind_of(value: Any) -> str:
+    return _KINDS.get(type(value), "number")
 
 
 class _Walk:
@@ -25,8 +29,9 @@ class _Walk:
             return found
         if key is None:
             found = _stated(schema)
-        elif isinstance(schema.get("properties"), Mapping):
-            found = self.kinds(schema["properties"].get(key), None)
+        elif isinstance(listed := schema.get("properties", {}), Mapping):
+            rest = None if "patternProperties" in schema else schema.get("additionalProperties")
+            found = self.kinds(listed.get(key, rest), None)
         for part in [*_listed(schema.get("allOf")), *_listed(self._target(schema.get("$ref")))]:
             found &= self.kinds(part, key)
         for keyword in "anyOf", "oneOf":
@@ -46,9 +51,9 @@ class _Walk:
 def _stated(schema: Mapping[str, Any]) -> set[str]:
     found = set(_ALL)
     if types := _listed(schema.get("type")):
-        found &= {kind if kind in ("string", "null") else "other" for kind in types}
+        found &= {kind if str(kind) in _ALL else "number" for kind in types}
     if values := [schema["const"]] if "const" in schema else _listed(schema.get("enum")):
-        found &= {_KINDS.get(type(value), "other") for value in values}
+        found &= set(map(kind_of, values))
     return found
 
 

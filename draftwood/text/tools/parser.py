@@ -19,6 +19,7 @@ class ToolParser:
         self._form, self._tools, self._make_id = form, tools, make_id
         self.opener = form.markers[0]
         self.may_chat = not (tools.required or is_either)  # Whether free text can come before the calls.
+        self.is_enforced = is_either or tools.are_enforced
         self._text = Scanner()
         self._content: list[str] = []
         self._blank = ""  # Whitespace that is dropped if a call follows.
@@ -86,7 +87,8 @@ class ToolParser:
         if is_either:
             while not (text.unread.strip() or text.has_ended):
                 yield
-            if not text.unread.lstrip().startswith(opener[0]):
+            text.unread = text.unread.lstrip()
+            if not text.unread.startswith(opener[0]):
                 yield from self._pass_through()
         with contextlib.suppress(MalformedError):  # The end of the text.
             while not self.is_done:

@@ -22,13 +22,18 @@ from draftwood.text.grammar.expressions import (
 )
 from draftwood.text.grammar.schema.shapes import Literals, Object, Shape, Text, Union
 from draftwood.text.tools.base import LINE_BREAKS, Calls, Embed, ToolFormat
-from draftwood.text.tools.kinds import parameter_kinds
-from draftwood.text.tools.scanner import Reading, Scanner
+from draftwood.text.tools.kinds import kind_of, parameter_kinds
+from draftwood.text.tools.scanner import MalformedError, Reading, Scanner
 
 _OPEN, _CLOSE = "<tool_call>", "</tool_call>"
 _FUNCTION, _FUNCTION_END = "<function=", "</function>"
 _PARAMETER, _PARAMETER_END = "<parameter=", "</parameter>"
 _VALUE_END = "\n" + _PARAMETER_END
+_SLIPS = (  # The end tag in mid-line, or left out.
+    f"{_PARAMETER_END}\n{_PARAMETER}",
+    f"{_PARAMETER_END}\n{_FUNCTION_END}",
+    f"\n{_FUNCTION_END}\n{_CLOSE}",
+)
 _LONGEST_NAME = 256
 _BARE = {"string", "null"}
 _PYTHON_WORDS = {"True": "true", "False": "false", "None": "null"}  # As its template writes a history's.
@@ -41,21 +46,16 @@ class Qwen3Coder(ToolFormat):
 
     def read(self, text: Scanner, calls: Calls) -> Reading[None]:
         yield from text.expect(_FUNCTION)
-        calls.begin(name := (yield from text.word(">", _LONGEST_NAME)))
+        name = yield from text.word(">", _LONGEST_NAME)
+        has_more = yield from _has_parameter(text)
+        calls.begin(name)
         calls.extend("{")
-        separator = ""
-        while (yield from text.accept(_PARAMETER)):
+        while has_more:
             key = yield from text.word(">", _LONGEST_NAME)
-            calls.extend(f"{separator}{json.dumps(key, ensure_ascii=False)}: ")
-            # A value that is not set off by line breaks may end in mid-line. One that is can hold the end tag there.
-            is_set_off = yield from text.accept("\n", at_once=True)
-            ends = (_VALUE_END,) if is_set_off else (_VALUE_END, _PARAMETER_END)
-            value = _Value(parameter_kinds(calls.parameters(name), key), calls)
-            if not (yield from text.accept(_PARAMETER_END, at_once=True)):
-                yield from text.until(ends, value.extend)
-            value.end()
-            separator = ", "
-        yield from text.accept(_FUNCTION_END)
+            calls.extend(f"{json.dumps(key, ensure_ascii=False)}: ")
+            yield from _read_value(text, _Value(parameter_kinds(calls.parameters(name), key), calls), calls.is_enforced)
+            has_more = yield from _has_parameter(text)
+            calls.extend(", " * has_more)
         calls.extend("}")
         calls.end()
         yield from text.accept(_CLOSE)
@@ -101,11 +101,30 @@ class _Value:
         if not self._kinds <= _BARE:
             with contextlib.suppress(ValueError, RecursionError):
                 parsed = json.loads(_PYTHON_WORDS.get(value.strip(), value), strict=False)
-                self._calls.extend(json.dumps(parsed, ensure_ascii=False, allow_nan=False))
-                return
+                if kind_of(parsed) in self._kinds or "string" not in self._kinds:
+                    self._calls.extend(json.dumps(parsed, ensure_ascii=False, allow_nan=False))
+                    return
         if "null" in self._kinds and value in ("null", "None"):
             value = None
         self._calls.extend('"' if self._streams else json.dumps(value, ensure_ascii=False))
+
+
+def _has_parameter(text: Scanner) -> Reading[bool]:
+    """Whether one opens next, and not the function's end."""
+    for word in _PARAMETER, _FUNCTION_END, _CLOSE:
+        if (yield from text.accept(word)):
+            return word == _PARAMETER
+    raise MalformedError
+
+
+def _read_value(text: Scanner, value: _Value, is_enforced: bool) -> Reading[None]:
+    """A value that is set off by line breaks can hold the end tag in mid-line."""
+    is_set_off = yield from text.accept("\n", at_once=True)
+    if not (yield from text.accept(_PARAMETER_END, at_once=True)):
+        ends = (_VALUE_END, *_SLIPS * (not is_enforced), *[_PARAMETER_END] * (not is_set_off))
+        end = yield from text.until(ends, value.extend)
+        text.give_back(end.removeprefix(_VALUE_END).removeprefix(_PARAMETER_END))
+    value.end()
 
 
 def _parameters(schema: Mapping[str, Any], shape: Shape, embed: Embed) -> Expression:
@@ -130,8 +149,10 @@ def _parameters(schema: Mapping[str, Any], shape: Shape, embed: Embed) -> Expres
 
 
 def _any_parameters() -> Expression:
-    key = repeat(Chars.of([(0x30, 0x39), (0x41, 0x5A), (0x61, 0x7A)]) | Chars.among("_-."), 1, 64)
-    return repeat(series([literal(_PARAMETER), key, literal(">\n"), _free_text(), literal(_VALUE_END + "\n")]), 0, None)
+    key = repeat(~Chars.among(">\n"), 1, None)
+    return repeat(
+        series([literal(_PARAMETER), key, literal(">\n"), _free_text(0), literal(_VALUE_END + "\n")]), 0, None
+    )
 
 
 def _bare(shape: Shape) -> Expression:
@@ -143,17 +164,21 @@ def _bare(shape: Shape) -> Expression:
     if len(shape.patterns) + (shape.low > 0 or shape.high is not None) > 1:
         raise RequestError("A pattern or format cannot be enforced beside another limit in this model's calls.")
     if not shape.patterns and shape.high is None:
-        start = either([_IN_LINE & _NOT_TAG, series([literal("<"), _IN_LINE & ~Chars.among("/")])])
-        least = [start, repeat(_IN_LINE, shape.low - 1, shape.low - 1)] if shape.low else []
-        return series([*least, _free_text()])
+        return _free_text(shape.low)
     whole = shape.patterns[0] if shape.patterns else repeat(~NOTHING, shape.low, shape.high)
     return restrict(whole, _NOT_TAG)
 
 
-def _free_text() -> Expression:
-    rest = repeat(_IN_LINE, 0, None)
-    line: Expression = NOTHING
-    for character in reversed(_PARAMETER_END):
-        expected = Chars.among(character)
-        line = either([EMPTY, series([_IN_LINE & ~expected, rest]), series([expected, line])])
-    return series([line, repeat(series([literal("\n"), line]), 0, None)])
+def _free_text(least: int) -> Expression:
+    rest, newline = repeat(_IN_LINE, 0, None), literal("\n")
+    line: Expression = NOTHING  # One that does not begin with the end tag. `filled` is not empty either.
+    for expected in map(Chars.among, reversed(_PARAMETER_END)):
+        filled = either([series([_IN_LINE & ~expected, rest]), series([expected, line])])
+        line = either([EMPTY, filled])
+    lines = repeat(series([newline, line]), 0, None)
+    if least <= 1:
+        return series([either([filled, series([newline, line])]) if least else line, lines])
+    # To count characters is simple only while no line can begin with the end tag.
+    opening = either([_IN_LINE & _NOT_TAG, series([literal("<"), _IN_LINE & ~Chars.among("/")])])
+    character = either([_IN_LINE, series([repeat(newline, 1, None), opening])])
+    return series([opening, repeat(character, least - 1, least - 1), rest, lines])

@@ -23,6 +23,10 @@ class Scanner:
         self.consumed.append(taken)
         return taken
 
+    def give_back(self, text: str) -> None:
+        """The end of what was last taken."""
+        self.unread, self.consumed[-1] = text + self.unread, self.consumed[-1].removesuffix(text)
+
     def peek(self) -> Reading[str]:
         """Skip whitespace, and return the next character without taking it."""
         while True:

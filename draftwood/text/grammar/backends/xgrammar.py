@@ -62,16 +62,17 @@ class XGrammar(Backend):
         if at_best and _is_slow(rewrite(frame, lambda leaf: EMPTY if isinstance(leaf, Rule) else leaf)):
             raise GapError("xgrammar is slow on counted repeats")
         array = Union("#", [Array(list(shapes), None, len(shapes), None, {})])
+        # Free text needs the bytes that the JSON filter bars, so strings that rely on that filter are declined.
+        has_tabs = any(isinstance(part, Chars) and "\t" in part for part in descendants(frame))
 
         def build() -> xgrammar.Grammar:
-            rules = str(_from_schema(array, at_best))
+            rules = str(_from_schema(array, at_best or has_tabs))
             root = _ROOT.search(rules)
             if not root or len(items := _ITEM.findall(root[0])) != len(shapes):
                 raise GapError("xgrammar did not keep the values of a call apart")
             body = _to_ebnf(frame, {str(index): item for index, item in enumerate(items)})
             return xgrammar.Grammar.from_ebnf(rules.replace(root[0], f"root ::= {body}"))
 
-        has_tabs = any(isinstance(part, Chars) and "\t" in part for part in descendants(frame))
         return (_OTHER if has_tabs else _JSON) + self._compile(build)
 
     def compile_rules(self, rules: Rules, at_best: bool) -> bytes:

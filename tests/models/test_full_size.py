@@ -1,0 +1,104 @@
+"""Qwen3.5-397B and Kimi K2.6 at TP=8, without their values."""
+
+import json
+import re
+from unittest import mock
+
+import pytest
+import torch
+import transformers
+
+from draftwood import EngineConfig
+from draftwood.kernels.group import Group
+from draftwood.kernels.reference import Kernels
+from draftwood.launch.plan.forecast import Machine, forecast
+from draftwood.models.checkpoint import Checkpoint
+from draftwood.models.registry import ModelSpec
+from draftwood.models.stored import StoredWeights
+from tests.support.engines import run_command, start
+from tests.support.full_size import KIMI, KIMI_DRAFTER, KIMI_TEXT, QWEN, QWEN_TEXT, as_int4, as_nvfp4, listing
+from tests.support.servers import ROOT
+
+LISTINGS = {
+    "qwen": (
+        transformers.Qwen3_5MoeForCausalLM,
+        QWEN_TEXT,
+        lambda n: re.sub("^model", "model.language_model", n),
+        as_nvfp4,
+    ),
+    "kimi": (transformers.DeepseekV3ForCausalLM, KIMI_TEXT, "language_model.{}".format, as_int4),
+}
+
+
+class Listed(StoredWeights):
+    def __init__(self, tensors):
+        super().__init__(tensors)
+        self._find = tensors.__getitem__
+
+
+@pytest.fixture(scope="module")
+def configs(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("configs")
+    for name, config in {"qwen": QWEN, "kimi": KIMI, "drafter": KIMI_DRAFTER}.items():
+        (folder / f"{name}.json").write_text(json.dumps(config))
+    return {path.stem: str(path) for path in folder.iterdir()}
+
+
+@pytest.fixture
+def plan(capsys):
+    def run(*flags):
+        status, (text, errors) = run_command("plan", "--gpu-memory", 95, "--gpus", 8, *flags), capsys.readouterr()
+        return status, text + errors, [re.split(r"\s\s+", line) for line in text.splitlines() if line.startswith("GPU")]
+
+    return run
+
+
+@pytest.mark.parametrize(("name", "gib"), [("qwen", 27.8), ("kimi", 70.9)])
+def test_every_parameter_has_a_source_of_the_right_shape_and_none_is_left_over(configs, name, gib):
+    spec = ModelSpec.read(Checkpoint.locate(configs[name]), "auto", "hollow")
+    group, kernels = Group(), Kernels(torch.device("meta"), torch.bfloat16)
+    group.rank, group.size = 7, 8
+    _, foreseen = spec.load(kernels, group)
+    with mock.patch.object(ModelSpec, "open_weights", lambda _: Listed(listing(*LISTINGS[name]))):
+        _, loaded = spec.load(kernels, group)
+    assert loaded == foreseen == pytest.approx(gib * 2**30, rel=0.01)
+
+
+def test_ray_config_passes_the_plan(plan, configs):
+    status, text, rows = plan("--config", ROOT / "ray_config.yaml", "--model", configs["qwen"])
+    assert status == 0 and "with MTP drafts" in text and "One full context of 262,144 fits" in text
+    assert [row[1] for row in rows] == [*(f"rank {rank}" for rank in range(7)), "rank 7, drafter"]
+    assert all(float(row[2]) == pytest.approx(27.8, rel=0.01) for row in rows)
+    assert sum(map(float, rows[7][2:])) + 2 == pytest.approx(0.85 * 95, abs=0.05)
+    drafted, alone = (
+        int(count.replace(",", "")) for count in re.search(r"(\S+) tokens with.* (\S+) without", text).groups()
+    )
+    assert 262144 < drafted < alone
+
+
+def test_the_kimi_example_passes_the_plan_and_what_does_not_fit_gets_remedies(plan, configs):
+    models = ["--model", configs["kimi"], "--speculative-draft-model-path", configs["drafter"]]
+    status, text, _ = plan("--config", ROOT / "examples/kimi_ddtree.yaml", *models)
+    assert status == 0 and "with DDTREE drafts" in text and "What would fit" not in text
+
+    status, text, _ = plan(*models, "--tp", 8, "--context-length", 100000)
+    assert status == 2 and "no room for a cache" in text
+    remedies = re.findall(r"^  (--.*): [\d,]+ tokens", text, re.MULTILINE)
+    assert "--speculative-algorithm NONE" in remedies
+    for remedy in remedies:
+        flags, _, gpus = remedy.removesuffix(" GPUs").partition("on ")
+        assert "fits." in plan(*models, "--tp", 8, "--context-length", 100000, *flags.split(), "--gpus", gpus or 8)[1]
+
+    status, text, _ = plan("--model", configs["kimi"], "--tp", 4)
+    assert status == 2 and "--tp-size 16 on 16 GPUs" in text
+
+
+def test_the_plan_is_what_an_engine_then_reports(releases):
+    settings = {"speculative_algorithm": "MTP", "kernel_backend": "reference", "max_total_tokens": 1000}
+    found = forecast(EngineConfig(model=releases["qwen3_5_moe"], dtype="float32", **settings), Machine(0, 0))
+    with start(releases["qwen3_5_moe"], **settings) as engine:
+        stats = engine.stats()
+    assert found.cache.num_pages == stats["total_pages"]
+    assert [(w.weight_bytes, w.costs.token) for w in found.workers] == [
+        (process["weight_bytes"], process["cache_bytes_per_token"]) for process in stats["processes"][1:]
+    ]
