@@ -13,7 +13,7 @@ def moving_average(values, window):
 endef
 export DEMO_PROMPT
 
-.PHONY: demo test lint
+.PHONY: demo test test-gpu lint
 
 # Two ranks, unless there is exactly one GPU.
 demo: $(VENV)/installed
@@ -22,6 +22,10 @@ demo: $(VENV)/installed
 
 test: $(VENV)/installed-dev
 	$(BIN)/python -m pytest -q --numprocesses 2 --dist loadfile
+
+# The tests that `make test` runs under Triton's interpreter, and those that need real GPUs.
+test-gpu: $(VENV)/installed-dev
+	$(BIN)/python -m pytest -q tests/cuda --only-on-gpus
 
 lint: $(VENV)/installed-dev
 	$(BIN)/ruff check .

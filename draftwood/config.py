@@ -59,7 +59,13 @@ class EngineConfig:
         "Type of the weights. `auto` is the checkpoint's 16-bit type; `float32` is for exact comparisons.",
         choices=("auto", "bfloat16", "float16", "float32"),
     )
-    kernel_backend: str = _setting("auto", "`reference` forces plain torch.", choices=("auto", "reference"))
+    kernel_backend: str = _setting(
+        "auto",
+        "`reference` is plain torch, and `triton` takes no other library's kernels.",
+        choices=("auto", "reference", "triton"),
+    )
+    disable_cuda_graph: bool = _setting(False, "Launch each kernel by itself.")
+    cuda_graph_max_bs: int | None = _setting(None, "Most requests in a step that runs as a graph. Default: all.")
     cpu_threads: int | None = _setting(None, "Cores that the ranks divide and the drafter borrows. Default: all.")
     executor: str = _setting("ray", "`local` is one process, one rank and no Ray.", choices=("ray", "local"))
     ray_address: str | None = _setting(None, "Cluster to join. Default: RAY_ADDRESS, else a private one.")

@@ -76,7 +76,7 @@ class Allocate:
 
 @_record
 class Ready:
-    pass
+    notes: tuple[str, ...] = ()  # What a worker has measured of its kernels and its group.
 
 
 @_record

@@ -5,7 +5,9 @@ import string
 from pathlib import Path
 
 import pytest
+import torch
 
+from tests.support import oracles
 from tests.support.checkpoints import FAMILIES, NEWER, write_model, write_thinker
 from tests.support.engines import run_command, step_clock
 from tests.support.releases import write_release
@@ -13,6 +15,15 @@ from tests.support.releases import write_release
 # Ray's workers import the scripted drafters by name.
 os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [str(Path(__file__).parents[1]), os.environ.get("PYTHONPATH")]))
 os.environ.pop("RAY_ADDRESS", None)
+
+
+def pytest_addoption(parser):
+    parser.addoption("--only-on-gpus", action="store_true", help="Skip everything unless torch finds a GPU.")
+
+
+def pytest_runtest_setup(item):
+    if item.config.getoption("--only-on-gpus") and not torch.cuda.is_available():
+        pytest.skip("torch finds no GPU; `make test` runs these under Triton's interpreter")
 
 
 @pytest.fixture(scope="session")
@@ -46,6 +57,19 @@ def tiny_chat(tmp_path_factory):
 @pytest.fixture(scope="session")
 def thinker(tmp_path_factory):
     return write_thinker(tmp_path_factory.mktemp("thinker"))
+
+
+@pytest.fixture(scope="session")
+def random_drafters(tmp_path_factory):
+    eagle, dflash = (
+        oracles.Eagle3Oracle(oracles.EAGLE3 | {"draft_vocab_size": 258}),
+        oracles.dflash_model(oracles.DFLASH),
+    )
+    oracles.randomize(dflash)
+    return {
+        "EAGLE3": oracles.save(tmp_path_factory.mktemp("eagle"), eagle.config, eagle.tensors()),
+        "DDTREE": oracles.save(tmp_path_factory.mktemp("dflash"), oracles.DFLASH, dflash.state_dict()),
+    }
 
 
 @pytest.fixture(scope="session")

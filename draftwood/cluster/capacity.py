@@ -26,8 +26,11 @@ def size_cache(blueprint: Blueprint, workers: Iterable[Loaded]) -> Allocate:
     tokens = config.max_total_tokens or config.max_running_requests * (blueprint.context_length + PAGE_SIZE)
     states = 0
     if shares := [int(usable * _STATES_SHARE / costs.state) for _, costs, usable in memories if costs.state]:
-        snapshots = 0 if config.disable_radix_cache else tokens // PAGE_SIZE
-        states = max(min(*shares, 1 + config.max_running_requests + snapshots), _LEAST_STATES)
+        running, context = 1 + config.max_running_requests, min(tokens, blueprint.context_length + PAGE_SIZE)
+        # Snapshots are a luxury beside one full context.
+        spare = min(int((usable - context * c.token) / c.state) for _, c, usable in memories if c.state)
+        snapshots = 0 if config.disable_radix_cache else min(tokens // PAGE_SIZE, max(spare - running, 0))
+        states = max(min(*shares, running + snapshots), _LEAST_STATES)
     for neighbours, costs, usable in memories:
         tokens = min(tokens, int((usable - states * costs.state) / max(costs.token, 1)))
         if tokens < PAGE_SIZE:

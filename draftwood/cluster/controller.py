@@ -133,6 +133,7 @@ class Controller:
             role = "drafter" if rank is None else "verifier"
             processes.append(
                 {"role": role, "rank": rank, "cache_bytes_per_token": worker.costs.token}
+                | {"notes": list(self._notes[rank])}
                 | {name: getattr(worker, name) for name in facts}
             )
         return {
@@ -217,7 +218,7 @@ class Controller:
         self._workers = await self._crew.collect()
         size = size_cache(blueprint, self._workers.values())
         self._crew.broadcast(size)
-        await self._crew.collect()
+        self._notes = {rank: ready.notes for rank, ready in (await self._crew.collect()).items()}
 
         pool = PagePool(size.num_pages, share_prefixes=not config.disable_radix_cache)
         states = StatePool(size.num_states, not config.disable_radix_cache) if size.num_states else None

@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import functools
+import os
 import socket
 from typing import Any
 
@@ -23,6 +24,7 @@ from draftwood.workers.wiring import MEETING_SECONDS, Host, Meeting, Topology, j
 class WorkerActor:
     def __init__(self, blueprint: Blueprint, rank: Rank, links_gpus: bool) -> None:
         self._blueprint, self._rank, self._links_gpus = blueprint, rank, links_gpus
+        os.environ.update(blueprint.nccl_settings)
         self._host = Host(ray.util.get_node_ip_address()) if rank == 0 else None
 
     def meeting(self) -> Meeting | None:

@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import uuid
+from collections.abc import Iterator
 from concurrent.futures import Future
 from typing import TYPE_CHECKING, Any
 
@@ -10,7 +11,7 @@ import ray
 from ray.exceptions import RayError, RayTaskError
 from ray.util.placement_group import placement_group, remove_placement_group
 
-from draftwood.cluster.placement import place, place_in
+from draftwood.cluster.placement import Placement, place, place_in
 from draftwood.cluster.ray_actors import START_SECONDS, did_not_start, last_line, seated
 from draftwood.errors import ConfigError, DraftwoodError, EngineError
 
@@ -66,11 +67,7 @@ class RayHead(ActorHead):
         name = blueprint.config.name or uuid.uuid4().hex
         with contextlib.ExitStack() as resources:
             if group is None:
-                placement = place(blueprint, int(ray.available_resources().get("GPU", 0)))
-                group = placement_group(placement.bundles, strategy="PACK")
-                resources.callback(remove_placement_group, group)
-                if not group.wait(_PLACEMENT_SECONDS):
-                    raise no_room(placement.bundles)
+                group, placement = resources.enter_context(reserved(blueprint))
             else:
                 placement = place_in(blueprint, group.bundle_specs)
             options = seated(group, placement.controller) | {"name": name, "namespace": NAMESPACE}
@@ -92,6 +89,18 @@ class RayHead(ActorHead):
             self.call("shutdown").result(_SHUTDOWN_SECONDS)
         self._actor = None
         self._resources.close()
+
+
+@contextlib.contextmanager
+def reserved(blueprint: "Blueprint") -> Iterator[tuple[Any, Placement]]:
+    placement = place(blueprint, int(ray.available_resources().get("GPU", 0)))
+    group = placement_group(placement.bundles, strategy="PACK")
+    try:
+        if not group.wait(_PLACEMENT_SECONDS):
+            raise no_room(placement.bundles)
+        yield group, placement
+    finally:
+        remove_placement_group(group)
 
 
 def no_room(bundles: list[dict[str, float]]) -> ConfigError:

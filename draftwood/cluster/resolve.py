@@ -1,5 +1,6 @@
 """Settles every default and finds every mistake that can be found before weights load."""
 
+import os
 from pathlib import Path
 
 import jinja2
@@ -56,6 +57,7 @@ def resolve(config: EngineConfig, gpus: int, drafter: DrafterSpec | None = None,
         tokenizer=tokenizer,
         context_length=context_length,
         prefill_size=prefill_size,
+        nccl_settings=tuple((name, value) for name, value in os.environ.items() if name.startswith("NCCL_")),
     )
     if not hollow:  # Downloads happen here, where the user sees their progress.
         tokenizer.small_files()

@@ -3,7 +3,7 @@
 A recurrent layer can resume only where it has a snapshot. Each belongs to the page that it follows, and is taken:
 
 - near the end of a prompt, which the next turn repeats even if its template drops the answer's thinking;
-- at an answer's latest page, which the next turn repeats otherwise, and from which a preempted request goes on;
+- at an answer's latest page, which the next turn repeats otherwise;
 - where a prompt leaves a cached text, such as after a system prompt.
 """
 

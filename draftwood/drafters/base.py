@@ -6,9 +6,13 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from draftwood.config import PAGE_SIZE
 from draftwood.kernels.reference import Kernels
 from draftwood.messages import Budget, CacheCosts, RequestView
 from draftwood.tree import Candidates
+
+GRAPH_TOKENS = 256  # In a drafter's pass. Each has logits for the whole vocabulary.
+LOOSE_SLOTS = 2 * PAGE_SIZE  # Room in a graph for the entries that a context names one by one.
 
 
 @dataclass(frozen=True, slots=True)
@@ -43,6 +47,9 @@ class Drafter:
 
     def allocate(self, num_pages: int) -> None:
         """Make room for the pages of the target's cache, which the drafter's follows."""
+
+    def capture(self, rows: int, pages: int) -> None:
+        """After `allocate`: record graphs of its passes for so many rows of so many pages, if the kernels take any."""
 
     def ingest(self, spans: Sequence[Span], hidden: Tensor | None) -> None:
         """Take in positions ahead of need. Steps for which drafting was off, and prefix hits, are never shown.

@@ -3,19 +3,21 @@
 import math
 import time
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
+import torch
 from torch import Tensor
 
 from draftwood.config import PAGE_SIZE
-from draftwood.drafters.base import Drafter, DraftRow, Span
+from draftwood.drafters.base import GRAPH_TOKENS, LOOSE_SLOTS, Drafter, DraftRow, Span
 from draftwood.drafters.coverage import Coverage
 from draftwood.drafters.ddtree import grow_ddtree
 from draftwood.drafters.formats import BlockMask, DFlashFormat
 from draftwood.drafters.parts import TappedSpec, Vocabulary, key_value_linear
 from draftwood.drafters.ranking import Ranker
 from draftwood.errors import ConfigError
-from draftwood.kernels.layout import Batch, Query, RowInput, build_batch, build_queries, slot_of
+from draftwood.kernels.graphs import Limits, Passes
+from draftwood.kernels.layout import HOST, Batch, Query, RowInput, build_batch, build_queries, slot_of
 from draftwood.kernels.reference import Kernels
 from draftwood.messages import Budget, RequestView
 from draftwood.models.caches import total_costs
@@ -63,7 +65,8 @@ class DFlash:
         form, batch = self._format, batches[self._format.masks[0]]
         x, angles = self.vocabulary.embed(batch.tokens), self._rotary(batch.positions)
         if self._mask_embedding is not None:
-            x.unflatten(0, (-1, form.block_size))[:, 1:] = self._mask_embedding
+            is_anchor = torch.arange(len(x), device=x.device)[:, None] % form.block_size == 0
+            x = torch.where(is_anchor, x, self._mask_embedding)
         if form.embedding_scale != 1:
             x *= form.embedding_scale
         for (attention, mlp), mask in zip(self._layers, form.masks, strict=True):
@@ -76,11 +79,15 @@ class DFlash:
 
 class DFlashDrafter(Drafter):
     def __init__(self, spec: DFlashSpec, model: DFlash, loader: Loader) -> None:
-        self._spec, self._model, self._device = spec, model, loader.kernels.device
+        self._spec, self._model = spec, model
         self._ranker = Ranker(
             loader.kernels, spec.format.layers.vocab_size, spec.shares_noise, model.vocabulary.token_ids
         )
-        self._coverage = Coverage()
+        self._coverage, self._masks = Coverage(), list(dict.fromkeys(spec.format.masks))
+        self._drafting = Passes(
+            loader.kernels, lambda *each: [model.forward(dict(zip(self._masks, each, strict=True)))]
+        )
+        self._storing = Passes(loader.kernels, self._store)
         self._first_scratch_slot = 0
         self.weight_bytes = loader.loaded_bytes
         self.cache_costs = total_costs(model.caches)
@@ -89,6 +96,14 @@ class DFlashDrafter(Drafter):
         for cache in self._model.caches:
             cache.allocate(num_pages, self._spec.max_rows * self._spec.format.block_size)
         self._first_scratch_slot = num_pages * PAGE_SIZE
+
+    def capture(self, rows: int, pages: int) -> None:
+        spec, size = self._spec, self._spec.format.block_size
+        depth = 2 * size + LOOSE_SLOTS
+        limits = Limits(rows=rows, row_tokens=size, depth=depth, pages=pages, tokens=GRAPH_TOKENS, is_flat=True)
+        self._drafting.capture(limits, batches=len(self._masks))
+        inputs = len(spec.taps), spec.format.target_hidden_size
+        self._storing.capture(replace(limits, row_tokens=spec.tree_size, depth=0, is_flat=False), inputs=inputs)
 
     def release(self, request_id: int) -> None:
         self._coverage.release(request_id)
@@ -99,7 +114,7 @@ class DFlashDrafter(Drafter):
             self._coverage.follow(span.request, span.start)
             self._coverage.record(span)
         rows = [RowInput(span.request.pages, span.start, span.tokens(span.start, span.end)) for span in spans]
-        self._model.store(build_batch(rows, [], self._device), hidden)
+        self._storing([build_batch(rows, [], HOST)], hidden)
 
     def propose(self, rows: Sequence[DraftRow], budget: Budget) -> list[Candidates]:
         for row in rows:
@@ -116,16 +131,13 @@ class DFlashDrafter(Drafter):
         outputs = [
             first + skipped + level for first, row in zip(firsts, rows, strict=True) for level in range(row.depth)
         ]
-        batches = {
-            mask: build_queries(
-                [self._block(row.request, first, mask) for first, row in zip(firsts, rows, strict=True)],
-                outputs,
-                self._device,
-            )
-            for mask in set(form.masks)
-        }
+        blocks = (
+            [self._block(row.request, first, mask) for first, row in zip(firsts, rows, strict=True)]
+            for mask in self._masks
+        )
+        batches = [build_queries(each, outputs, HOST) for each in blocks]
         began = time.perf_counter()
-        logits = self._model.forward(batches)
+        logits = self._drafting(batches)[0][: len(outputs)]
         self.pass_seconds += time.perf_counter() - began
 
         positions = [len(row.request.tokens) + level for row in rows for level in range(row.depth)]
@@ -142,6 +154,10 @@ class DFlashDrafter(Drafter):
             nodes = TokenTree((row.request.tokens[-1], *tree.token_ids), tree.parents, sources)
             found[row.request.id] = Candidates(nodes, (1.0, *map(math.exp, tree.log_probs)))
         return found
+
+    def _store(self, batch: Batch, hidden: Tensor) -> list[Tensor]:
+        self._model.store(batch, hidden)
+        return []
 
     def _block(self, request: RequestView, first: int, mask: BlockMask) -> tuple[Sequence[int], list[Query]]:
         """Always the whole block, since a shorter one would change every row's logits."""

@@ -15,11 +15,12 @@ import torch
 from torch import Tensor
 
 from draftwood.config import PAGE_SIZE
-from draftwood.drafters.base import Drafter, DrafterSpec, DraftRow, Span
+from draftwood.drafters.base import GRAPH_TOKENS, LOOSE_SLOTS, Drafter, DrafterSpec, DraftRow, Span
 from draftwood.drafters.coverage import Context, Coverage
 from draftwood.drafters.growth import Growth, add_children
 from draftwood.drafters.ranking import Ranker
-from draftwood.kernels.layout import Batch, Query, RowInput, build_batch, build_queries, slot_of, upload
+from draftwood.kernels.graphs import Limits, Passes
+from draftwood.kernels.layout import HOST, Batch, Query, RowInput, build_batch, build_queries, slot_of, upload
 from draftwood.messages import Budget, RequestView
 from draftwood.models.caches import LayerCache, total_costs
 from draftwood.models.layers import Loader
@@ -61,6 +62,7 @@ class FeatureDrafter(Drafter):
             Ranker(loader.kernels, model.vocab_size, spec.shares_noise, model.token_ids),
         )
         self._coverage = Coverage()
+        self._growing, self._storing = Passes(loader.kernels, self._expand), Passes(loader.kernels, self._store)
         self._newest: dict[int, tuple[int, Tensor]] = {}  # By request: a position, and the feature before it.
         self._first_scratch_slot = 0
         self.weight_bytes = loader.loaded_bytes
@@ -74,6 +76,14 @@ class FeatureDrafter(Drafter):
         shape = (num_pages, self._model.width)
         self._page_features = torch.empty(shape, dtype=kernels.activation_dtype, device=kernels.device)
         self._first_scratch_slot = num_pages * PAGE_SIZE
+
+    def capture(self, rows: int, pages: int) -> None:
+        spec, inputs = self._spec, [self._model.width]
+        depth = spec.depth + LOOSE_SLOTS
+        limits = Limits(rows=rows, row_tokens=spec.width, depth=depth, pages=pages, tokens=GRAPH_TOKENS, is_flat=True)
+        self._growing.capture(limits, inputs=inputs)
+        if len(self._model.caches) == 1:
+            self._storing.capture(replace(limits, row_tokens=spec.tree_size, depth=0, is_flat=False), inputs=inputs)
 
     def release(self, request_id: int) -> None:
         self._coverage.release(request_id)
@@ -108,10 +118,9 @@ class FeatureDrafter(Drafter):
         for tree in trees:
             tree.paths[0] = (next(slots),)
         for depth in itertools.count(1):
-            batch = build_queries([_frontier(tree, contexts[tree]) for tree in trees], [], device)
+            batch = build_queries([_frontier(tree, contexts[tree]) for tree in trees], [], HOST)
             began = time.perf_counter()
-            x = self._model.forward(batch, features)
-            logits = self._model.logits(x)
+            logits, features = (each[: len(batch.tokens)] for each in self._growing([batch], features))
             self.pass_seconds += time.perf_counter() - began
             add_children(trees, logits, self._ranker, depth, width)
 
@@ -119,7 +128,15 @@ class FeatureDrafter(Drafter):
             if not (trees := [tree for tree in trees if depth < tree.depth and tree.advance(budget, width, slots)]):
                 return
             parents = [passed[tree, tree.parents[node]] for tree in trees for node in tree.frontier]
-            features = self._model.next_features(x.index_select(0, upload(parents, np.int32, device)))
+            features = features.index_select(0, upload(parents, np.int32, device))
+
+    def _expand(self, batch: Batch, features: Tensor) -> list[Tensor]:
+        x = self._model.forward(batch, features)
+        return [self._model.logits(x), self._model.next_features(x)]
+
+    def _store(self, batch: Batch, features: Tensor) -> list[Tensor]:
+        self._model.store(batch, features)
+        return []
 
     def _feature_before(self, request: RequestView, position: int) -> Tensor | None:
         """`None` at the start of a text, and after a step that the drafter did not see."""
@@ -134,7 +151,7 @@ class FeatureDrafter(Drafter):
         device = self._kernels.device
         if len(self._model.caches) == 1:
             rows = [RowInput(span.request.pages, span.start, span.tokens(span.start, span.end)) for span in spans]
-            self._model.store(build_batch(rows, [], device), features)
+            self._storing([build_batch(rows, [], HOST)], features)
         else:
             contexts = [self._coverage.context(span.request, 0, span.end) for span in spans]
             self._model.forward(build_queries([*map(_causal, spans, contexts)], [], device), features)

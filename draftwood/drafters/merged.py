@@ -30,6 +30,9 @@ class MergedDrafter(Drafter):
     def allocate(self, num_pages: int) -> None:
         self._model.allocate(num_pages)
 
+    def capture(self, rows: int, pages: int) -> None:
+        self._model.capture(rows, pages)
+
     def ingest(self, spans: Sequence[Span], hidden: Tensor | None) -> None:
         self._model.ingest(spans, hidden)
         self.pass_seconds = self._model.pass_seconds

@@ -8,12 +8,13 @@ from dataclasses import dataclass
 from torch import Tensor
 
 from draftwood.config import PAGE_SIZE
-from draftwood.drafters.base import Drafter, DrafterSpec, DraftRow, Span
+from draftwood.drafters.base import GRAPH_TOKENS, Drafter, DrafterSpec, DraftRow, Span
 from draftwood.drafters.growth import Growth, add_children
 from draftwood.drafters.ledger import PageLedger
 from draftwood.drafters.ranking import Ranker
+from draftwood.kernels.graphs import Limits, Passes
 from draftwood.kernels.group import Group
-from draftwood.kernels.layout import RowInput, build_batch
+from draftwood.kernels.layout import HOST, Batch, RowInput, build_batch
 from draftwood.kernels.reference import Kernels
 from draftwood.messages import Budget, RequestView
 from draftwood.models.caches import total_costs
@@ -34,7 +35,7 @@ class StandaloneSpec(DrafterSpec):
 
 class StandaloneDrafter(Drafter):
     def __init__(self, spec: StandaloneSpec, kernels: Kernels) -> None:
-        self._spec, self._kernels = spec, kernels
+        self._spec, self._passes = spec, Passes(kernels, self._logits)
         self._model, self.weight_bytes = spec.model.load(kernels, Group())
         self._window = spec.model.architecture.max_positions
         self._ledger, self._ranker = PageLedger(), Ranker(kernels, spec.target_vocab_size, spec.shares_noise)
@@ -46,6 +47,12 @@ class StandaloneDrafter(Drafter):
         for cache in self._model.caches:
             cache.allocate(num_pages, scratch_slots)
         self._first_scratch_slot = num_pages * PAGE_SIZE
+
+    def capture(self, rows: int, pages: int) -> None:
+        row_tokens = max(self._spec.width, self._spec.depth + 1)
+        self._passes.capture(
+            Limits(rows=rows, row_tokens=row_tokens, depth=self._spec.depth, pages=pages, tokens=GRAPH_TOKENS)
+        )
 
     def release(self, request_id: int) -> None:
         self._ledger.release(request_id)
@@ -91,12 +98,15 @@ class StandaloneDrafter(Drafter):
         return inputs
 
     def _forward(self, rows: Sequence[RowInput], outputs: Sequence[int]) -> Tensor:
-        batch = build_batch(rows, outputs, self._kernels.device)
+        batch = build_batch(rows, outputs, HOST)
         began = time.perf_counter()
-        logits, _ = self._model.forward(batch)
+        (logits,) = self._passes([batch])
         self.pass_seconds += time.perf_counter() - began
+        return logits[: len(outputs)]
+
+    def _logits(self, batch: Batch) -> list[Tensor]:
         # Two models may pad one vocabulary to different sizes.
-        return logits[:, : self._spec.target_vocab_size].contiguous()
+        return [self._model.forward(batch)[0][:, : self._spec.target_vocab_size].contiguous()]
 
 
 def _frontier(tree: Growth) -> RowInput:

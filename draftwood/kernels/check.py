@@ -1,75 +1,183 @@
-"""Runs every operation of a back end on small seeded inputs, to compare it with the reference at start-up."""
+"""Runs each operation of a back end on small seeded inputs, to compare it with the reference at start-up."""
+
+import math
+from collections.abc import Callable
 
 import torch
 from torch import Tensor
 
-from draftwood.kernels.layout import Query, RowInput, build_batch, build_queries
-from draftwood.kernels.reference import Draw, Filters, Kernels, Norm, TokenMasks
+from draftwood.kernels.delta_net import DeltaRule, DeltaStates
+from draftwood.kernels.layout import Batch, Query, RowInput, build_batch, build_queries
+from draftwood.kernels.reference import Draw, Experts, Filters, Kernels, Norm, QuantizedMatrix, TokenMasks
+from draftwood.kernels.routing import Routing
 from draftwood.kernels.stacks import Coding, Stack
 
-_TOLERANCE = 5e-3  # Of the largest value. A float16 cache accounts for a tenth of that.
+_SCRATCH = 64
+_TREE = [0] * 3, [[64], [65], [64, 66]]
+
+
+def tolerance(dtype: torch.dtype) -> float:
+    """Of the largest value. With float32 arithmetic, a float16 cache accounts for a tenth of it."""
+    return 5e-3 if dtype is torch.float32 else 4e-2
+
+
+def error_of(found: Tensor, expected: Tensor) -> float:
+    error = ((found.float() - expected.float()).abs().max() / expected.float().abs().max()).item()
+    return error if math.isfinite(error) else math.inf
+
+
+def errors(kernels: Kernels) -> dict[str, float | str]:
+    """For each trial of operations that the back end replaces: its error, or what it raised."""
+    reference, found = Kernels(kernels.device, kernels.dtype), {}
+    reference.activation_dtype = reference.cache_dtype = kernels.activation_dtype
+    for name, (trial, operations) in TRIALS.items():
+        if any(getattr(type(kernels), each) is not getattr(Kernels, each) for each in operations):
+            found[name] = _compare(trial, kernels, reference)
+    return found
 
 
 def disagreements(kernels: Kernels) -> list[str]:
-    """The operations whose results differ from the reference's."""
-    expected, found = _exercise(Kernels(kernels.device, kernels.dtype)), _exercise(kernels)
+    limit = tolerance(kernels.activation_dtype)
+    return [name for name, error in errors(kernels).items() if isinstance(error, str) or error > limit]
+
+
+def _compare(trial: "Trial", kernels: Kernels, reference: Kernels) -> float | str:
+    expected = trial(Inputs(reference))
+    try:
+        return max(map(error_of, trial(Inputs(kernels)), expected))
+    except Exception as error:  # A kernel that does not compile here is as useless as a wrong one.
+        return f"{type(error).__name__}: {str(error).strip().rpartition(chr(10))[2][:200]}"
+
+
+class Inputs:
+    def __init__(self, kernels: Kernels) -> None:
+        self.kernels, self._generator = kernels, torch.Generator().manual_seed(0)
+
+    def exact(self, *shape: int) -> Tensor:
+        return torch.randn(shape, generator=self._generator).to(self.kernels.device)
+
+    def random(self, *shape: int) -> Tensor:
+        return self.exact(*shape).to(self.kernels.activation_dtype)
+
+    def bytes(self, *shape: int) -> Tensor:
+        return (self.exact(*shape) * 1e4).int().byte()
+
+    def tensor(self, *values: float, dtype: torch.dtype = torch.float32) -> Tensor:
+        return torch.tensor(values, dtype=dtype, device=self.kernels.device)
+
+    def ints(self, *values: int) -> Tensor:
+        return self.tensor(*values, dtype=torch.int32)
+
+    def norm(self, width: int) -> Norm:
+        return Norm(self.kernels.vector(self.exact(width)), 1e-5)
+
+    def batch(self, *rows: RowInput) -> Batch:
+        return build_batch(rows, [], self.kernels.device)
+
+    def stack(self, coding: Coding, count: int, rows: int, columns: int) -> Stack:
+        if coding is Coding.PLAIN:
+            return self.kernels.keep(Stack.plain(self.exact(count, rows, columns) / 8))
+        codes = self.bytes(count, rows, columns // coding.per_item) & (0xBF if coding is Coding.FP8 else 0xFF)
+        block = {Coding.FP8: (8, 128), Coding.NVFP4: (1, 16), Coding.INT4: (1, 32)}[coding]
+        scales = self.exact(count, -(-rows // block[0]), -(-columns // block[1])) / 8
+        if coding is Coding.NVFP4:
+            return self.kernels.keep(
+                Stack(coding, columns, codes, scales.to(torch.float8_e4m3fn), self.exact(count), block)
+            )
+        return self.kernels.keep(Stack(coding, columns, codes, scales, None, block))
+
+
+def _linear(given: Inputs) -> list[Tensor]:
+    kernels, random = given.kernels, given.random
+    plain, gated = kernels.pack(random(70, 72), random(70)), kernels.pack(random(100, 72), gated=True)
+    heights = [*range(1, 13), 40]  # In C, each tile height is code of its own.
+    parts = tuple(given.stack(coding, 1, 10, 88) for coding in (Coding.INT4, Coding.PLAIN))
     return [
-        name
-        for name, value in expected.items()
-        if not (found[name] - value).abs().max() <= _TOLERANCE * value.abs().max()
+        kernels.embed(given.ints(3, 45, 79, 80), plain, 10),
+        torch.cat([kernels.linear(random(n, 72), plain, None, random(n, 70)) for n in heights]),
+        kernels.linear(random(5, 72), gated, given.norm(72)),
+        kernels.linear(random(5, 88), QuantizedMatrix(parts, None, gated=True)),
     ]
 
 
-def _exercise(kernels: Kernels) -> dict[str, Tensor]:
-    generator = torch.Generator().manual_seed(0)
-
-    def random(*shape: int) -> Tensor:
-        return torch.randn(shape, generator=generator).to(kernels.device)
-
-    def tensor(*values: float, dtype: torch.dtype = torch.float32) -> Tensor:
-        return torch.tensor(values, dtype=dtype, device=kernels.device)
-
-    results = {}
-    norm = Norm(kernels.vector(random(72)), 1e-5)
-    plain, gated = kernels.pack(random(70, 72), random(70)), kernels.pack(random(100, 72), gated=True)
-    results["embed"] = kernels.embed(tensor(3, 45, 79, 80, dtype=torch.int32), plain, 10)
-    heights = [*range(1, 13), 29]  # Each tile height is code of its own.
-    results["linear"] = torch.cat([kernels.linear(random(n, 72), plain, None, random(n, 70)) for n in heights])
-    results["gated linear"] = kernels.linear(random(5, 72), gated, norm)
-
-    cache, head_norm = kernels.new_cache(5, 2, 32), Norm(kernels.vector(random(32)), 1e-5)
-    first = [RowInput([2, 0], 0, [0] * 19, [0] * 3, [[64], [65], [64, 66]]), RowInput([1], 0, [0])]
-    for name, rows in {"attend": first, "move": [RowInput([2, 0], 21, [0])]}.items():
-        batch = build_batch(rows, [], kernels.device)
-        count = len(batch.tokens)
-        results[name] = kernels.attend(random(count, 10 * 32), cache, batch, random(count, 32), (head_norm, head_norm))
-        kernels.move(cache, tensor(64, 66, dtype=torch.int32), tensor(3, 4, dtype=torch.int32))
-
-    context = build_batch([RowInput([3], 0, [0] * 5)], [], kernels.device)
-    kernels.store(random(5, 4 * 32), cache, context, random(5, 32), head_norm)
-    batch = build_queries([([3], [Query(0, 5, 64, 0, [49, 64, 65]), Query(0, 6, 65, 4, [64])])], [], kernels.device)
-    results["store"] = kernels.attend(random(2, 10 * 32), cache, batch, random(2, 32), None)
-
-    small = kernels.new_cache(3, 2, 32, (0.5, 2.0))
-    qkv = random(19, 10 * 32).to(torch.float8_e4m3fn).float()  # Which both round alike, if nothing is turned.
-    batch = build_batch([RowInput([2, 0], 0, [0] * 19)], [], kernels.device)
-    results["FP8 cache"] = kernels.attend(qkv, small, batch, tensor(1, 1, 0, 0).repeat(19, 1), None)
-
+def _experts(given: Inputs) -> list[Tensor]:
+    results = []
     for coding in Coding:
-        codes = (random(3, 10, 88 // coding.per_item) * 1e4).int().byte() & (0xBF if coding is Coding.FP8 else 0xFF)
-        stack = (
-            Stack(coding, 88, codes, random(3, 5, 3), random(3), (2, 32)) if coding else Stack.plain(random(3, 10, 88))
-        )
-        choices = tensor(2, 0, 2, 2, dtype=torch.int32)
-        results[f"{coding.name} experts"] = kernels.multiply(random(2, 88), kernels.keep(stack), choices)
-
-    logits = random(3, 333)
-    kernels.mask(logits, TokenMasks((random(2, 43) * 1e4).int().byte(), tensor(1, -1, 0, dtype=torch.int32)), 7)
-    results["mask"] = logits.isfinite().float()
-
-    draw = Draw(tensor(1, 0.5), tensor(0, 1), tensor(5, 2**60 + 9, dtype=torch.int64), noisy=True)
-    scores, tokens, log_totals = kernels.top_scores(random(2, 333), draw, 7, 3)
-    results |= {"noise": scores, "top scores": tokens.float(), "log-sum-exp": log_totals}
-    filters = Filters(tensor(1, 2), tensor(40, 333, dtype=torch.int32), tensor(0.8, 1), tensor(0, 0.1))
-    results["truncate"] = kernels.truncate(random(2, 333), filters).isfinite().float()
+        experts = Experts(*(given.stack(coding, 3, *shape) for shape in [(18, 88), (18, 88), (40, 18)]))
+        choices = given.ints(2, 0, 1, 2).view(2, 2)
+        results.append(given.kernels.mix_experts(given.random(2, 88), experts, choices, given.exact(2, 2)))
     return results
+
+
+def _routing(given: Inputs) -> list[Tensor]:
+    softmax = Routing(experts=12, per_token=3, normalizes=True)
+    grouped = Routing(experts=12, per_token=3, normalizes=False, sigmoid=True, scale=2.5, groups=4, groups_per_token=2)
+    x, router = given.random(3, 40), given.kernels.pack(given.random(12, 40) / 8)
+    return [*given.kernels.route(x, router, softmax, None), *given.kernels.route(x, router, grouped, given.exact(12))]
+
+
+def _attention(given: Inputs) -> list[Tensor]:
+    kernels, results = given.kernels, []
+    cache, norm = kernels.new_cache(5, 2, 32), given.norm(32)
+    for rows in [RowInput([2, 0], 0, [0] * 19, *_TREE), RowInput([1], 0, [0])], [RowInput([2, 0], 21, [0])]:
+        count = len((batch := given.batch(*rows)).tokens)
+        results.append(kernels.attend(given.random(count, 320), cache, batch, given.exact(count, 32) / 2, (norm, norm)))
+        kernels.move(cache, given.ints(64, 66), given.ints(3, 4))
+    kernels.store(given.random(5, 4 * 32), cache, given.batch(RowInput([3], 0, [0] * 5)), given.exact(5, 32) / 2, norm)
+    batch = build_queries([([3], [Query(0, 5, 64, 0, [49, 64, 65]), Query(0, 6, 65, 4, [64])])], [], kernels.device)
+    results.append(kernels.attend(given.random(2, 320), cache, batch, given.exact(2, 32) / 2, None))
+    # Both round these alike, as long as nothing is turned.
+    qkv, unturned = given.random(3, 320).to(torch.float8_e4m3fn).to(kernels.activation_dtype), given.tensor(1, 1, 0, 0)
+    small, batch = kernels.new_cache(3, 2, 32, (0.5, 2.0)), given.batch(RowInput([2], 0, [0] * 3))
+    return [*results, kernels.attend(qkv, small, batch, unturned.repeat(3, 1), None)]
+
+
+def _latent_attention(given: Inputs) -> list[Tensor]:
+    kernels, results, cache = given.kernels, [], given.kernels.zeros((80, 48), given.kernels.cache_dtype)
+    for row in RowInput([2, 0], 0, [0] * 19, *_TREE), RowInput([2, 0], 21, [0]):
+        count = len((batch := given.batch(row)).tokens)
+        rotary, queries = given.exact(count, 8), (given.random(count, 3, 40), given.random(count, 3, 8))
+        kernels.store_latents(given.random(count, 40), given.random(count, 8), cache, batch, rotary)
+        results.append(kernels.attend_latents(*queries, cache, batch, rotary, 0.1))
+        kernels.move_latents(cache, given.ints(64, 66), given.ints(3, 4))
+    return results
+
+
+def _delta_net(given: Inputs) -> list[Tensor]:
+    kernels, exact = given.kernels, given.exact
+    rule = DeltaRule(1, 16, 2, 24, exact(4, 80), -exact(2).abs() / 4, exact(2))
+    nodes = given.random(3, 80), exact(3, 1, 16), exact(3, 2, 24), exact(3, 2)
+    states = DeltaStates(exact(4, 2, 16, 24), given.random(4, 3, 80), _SCRATCH, *nodes)
+    batch = given.batch(RowInput([0], 0, [0] * 5, *_TREE, 1, ((2, 3),)), RowInput([1], 0, [0], state=2))
+    outputs = kernels.delta_net(given.random(9, 84), rule, states, batch)
+    kernels.advance_states(states, given.ints(1), given.ints(1), given.ints(64, 66, -1)[None])
+    return [outputs, states.matrices, states.inputs]
+
+
+def _sampling(given: Inputs) -> list[Tensor]:
+    kernels, tensor = given.kernels, given.tensor
+    masks, logits = TokenMasks(given.bytes(2, 43), given.ints(1, -1, 0)), given.exact(3, 333)
+    draw = Draw(tensor(1, 0.5, 2), tensor(0, 1, 1), tensor(5, 2**60 + 9, 77, dtype=torch.int64), noisy=True)
+    results = [*kernels.choose(logits.clone(), draw, masks, 7), *kernels.top_scores(logits, draw, 7, 3)]
+    kernels.mask(logits, masks, 7)
+    filters = Filters(tensor(1, 2), given.ints(40, 333), tensor(0.8, 1), tensor(0, 0.1))
+    return [*results, logits.isfinite(), kernels.truncate(given.exact(2, 333), filters).isfinite()]
+
+
+def _walk(given: Inputs) -> list[Tensor]:
+    batch = given.batch(RowInput([2, 0], 14, [5], [6, 7, 8], _TREE[1]), RowInput([1], 0, [5]))
+    walked = given.kernels.walk(given.ints(6, 8, 8, 9, 6), batch)
+    return [walked.destinations, walked.paths - _SCRATCH]
+
+
+Trial = Callable[[Inputs], list[Tensor]]
+TRIALS: dict[str, tuple[Trial, tuple[str, ...]]] = {  # Each with the operations that stand or fall by it.
+    "linear": (_linear, ("embed", "linear", "normalize")),
+    "experts": (_experts, ("multiply", "settle_experts", "mix_experts")),
+    "routing": (_routing, ("route",)),
+    "attention": (_attention, ("attend", "store", "move")),
+    "latent attention": (_latent_attention, ("attend_latents", "store_latents", "move_latents")),
+    "DeltaNet": (_delta_net, ("delta_net", "advance_states")),
+    "sampling": (_sampling, ("choose", "top_scores", "mask", "truncate")),
+    "walk": (_walk, ("walk",)),
+}

@@ -50,14 +50,16 @@ class DeltaStates:
 
 def verify(x: Tensor, rule: DeltaRule, states: DeltaStates, batch: Batch) -> Tensor:
     """See `Kernels.delta_net`."""
-    assert batch.recurrence
+    on_host = (batch.host or batch).recurrence
+    assert batch.recurrence and on_host
+    counts, marks = on_host.counts.tolist(), on_host.snapshots.tolist()
     inputs, a, b = x.split([rule.channels, rule.value_heads, rule.value_heads], dim=1)
     decays, betas = rule.decay_rates * F.softplus(a.float() + rule.decay_bias), b.float().sigmoid()
     outputs = []
     for row, (first, end, _) in enumerate(batch.extents):
-        own, last = batch.recurrence.states[row : row + 1], first + batch.recurrence.counts[row]
+        own, last = batch.recurrence.states[row : row + 1].long(), first + counts[row]
         matrix, recent = states.matrices.index_select(0, own), states.inputs.index_select(0, own)
-        snapshots = {first + count: state for count, state in batch.recurrence.snapshots[row]}
+        snapshots = {token + 1: marks[token] for token in range(first, last) if marks[token] >= 0}
         for start, stop in itertools.pairwise(sorted({*range(first, last, _CHUNK), *snapshots, last})):
             history = torch.cat([recent[0], inputs[start:stop]])
             q, k, v = _convolve(history.unfold(0, len(rule.convolution), 1).mT, rule)

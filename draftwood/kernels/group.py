@@ -1,5 +1,6 @@
 """A tensor-parallel group: who holds which shard, and the two collectives that a step needs."""
 
+import time
 from typing import Any
 
 import torch
@@ -21,6 +22,16 @@ class Group:
         return tensor[None]
 
 
+class LoneRank(Group):
+    """One rank whose peers are imagined, and send what it sends. It serves to size and time a shard."""
+
+    def __init__(self, rank: int, size: int) -> None:
+        self.rank, self.size = rank, size
+
+    def all_gather(self, tensor: Tensor) -> Tensor:
+        return tensor.expand(self.size, *tensor.shape)
+
+
 class TorchGroup(Group):
     """Collectives on a Gloo or NCCL process group."""
 
@@ -34,5 +45,18 @@ class TorchGroup(Group):
 
     def all_gather(self, tensor: Tensor) -> Tensor:
         gathered = torch.empty(self.size, *tensor.shape, dtype=tensor.dtype, device=tensor.device)
-        self._backend.allgather([list(gathered)], [tensor.contiguous()]).wait()
+        if tensor.is_cuda:  # A list of outputs would cost a copy for each rank.
+            self._backend._allgather_base(gathered, tensor.contiguous()).wait()
+        else:
+            self._backend.allgather([list(gathered)], [tensor.contiguous()]).wait()
         return gathered
+
+
+def latency(group: Group, tensor: Tensor, rounds: int = 20) -> float:
+    """The seconds of one all-reduce. All ranks must call it."""
+    for count in 1, rounds:  # The first waits for the last rank to arrive.
+        began = time.perf_counter()
+        for _ in range(count):
+            group.all_reduce(tensor)
+        tensor.sum().item()
+    return (time.perf_counter() - began) / rounds

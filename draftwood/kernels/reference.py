@@ -4,19 +4,22 @@ No operation reads a tensor's value on the host, so all of them run on meta tens
 """
 
 import mmap
+from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 from draftwood.config import PAGE_SIZE
-from draftwood.kernels import attention, delta_net, routing, stacks
+from draftwood.kernels import attention, delta_net, routing, stacks, walk
 from draftwood.kernels.delta_net import DeltaRule, DeltaStates
 from draftwood.kernels.layout import Batch
 from draftwood.kernels.noise import gumbel
 from draftwood.kernels.routing import Routing
 from draftwood.kernels.stacks import Coding, Stack
+from draftwood.kernels.walk import Walked
 
 
 @dataclass(frozen=True, slots=True)
@@ -96,6 +99,9 @@ class TokenMasks:
 
 class Kernels:
     name = "reference"
+    captures = False  # Whether passes are to run as graphs, for which every operation must take a padded batch.
+    graph_nodes = 0  # The most nodes below a root that a recurrent model's graphs can have.
+    notes: Sequence[str] = ()  # How it chose among versions of an operation.
 
     def __init__(self, device: torch.device, dtype: torch.dtype) -> None:
         self.device = device
@@ -149,7 +155,11 @@ class Kernels:
         logits = self.linear(x, router) if x.dtype is torch.float32 else F.linear(x.float(), router.weight.float())
         return routing.route(logits, rule, bias)
 
-    def mix_experts(self, x: Tensor, experts: Experts, choices: Tensor, weights: Tensor) -> Tensor:
+    def settle_experts(self, experts: Experts, per_token: int) -> Any:
+        """The experts in the form that `mix_experts` takes."""
+        return experts
+
+    def mix_experts(self, x: Tensor, experts: Any, choices: Tensor, weights: Tensor) -> Tensor:
         """The weighted sum of the gated MLPs that each token chose. All experts run as one grouped operation."""
         flat = choices.flatten()
         inner = F.silu(self.multiply(x, experts.gate, flat)) * self.multiply(x, experts.up, flat)
@@ -214,13 +224,26 @@ class Kernels:
         return delta_net.verify(x, rule, states, batch)
 
     def advance_states(self, states: DeltaStates, sources: Tensor, destinations: Tensor, paths: Tensor) -> None:
-        """Move states along paths [moves, depth] of the latest tree nodes. All are read before any is written."""
+        """Move states along paths [moves, depth] of the latest nodes. No move writes a state that another reads."""
         delta_net.commit(states, sources, destinations, paths)
 
     def move(self, cache: KeyValues, sources: Tensor, destinations: Tensor) -> None:
         """Copy cache entries between int32 slots. No destination is another entry's source."""
         cache.keys[destinations] = cache.keys[sources]
         cache.values[destinations] = cache.values[sources]
+
+    def move_latents(self, cache: Tensor, sources: Tensor, destinations: Tensor) -> None:
+        cache[destinations] = cache[sources]
+
+    def walk(self, drawn: Tensor, batch: Batch) -> Walked:
+        """Each tree's accepted path, from the int32 token that the target drew at each node."""
+        return walk.walk(drawn, batch)
+
+    def choose(self, logits: Tensor, draw: Draw, masks: TokenMasks | None, first_token: int) -> tuple[Tensor, Tensor]:
+        """The best score that the masks allow and its token, each [nodes, 1]. It may overwrite the logits."""
+        if masks:
+            self.mask(logits, masks, first_token)
+        return self.top_scores(logits, draw, first_token, 1)[:2]
 
     def mask(self, logits: Tensor, masks: TokenMasks, first_token: int) -> None:
         """Set to -inf what the masks forbid, in float32 logits [nodes, tokens] that start at `first_token`."""

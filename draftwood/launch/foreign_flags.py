@@ -19,7 +19,7 @@ _WITHOUT_EFFECT = """
     model-loader-extra-config weight-loader-* numa-node sleep-on-idle skip-server-warmup enable-metrics
     enable-cache-report collect-tokens-histogram decode-log-interval log-level-http show-time-cost random-seed
     enable-deterministic-inference use-ray language-model-only enable-auto-tool-choice enable-prefix-caching
-    enable-chunked-prefill enforce-eager disable-log-*
+    enable-chunked-prefill disable-log-*
 """.split()  # noqa: SIM905
 _NEUTRAL_VALUES = {
     **dict.fromkeys(["dp", "dp-size", "data-parallel-size", "pp-size", "pipeline-parallel-size", "nnodes"], ("1",)),
@@ -36,6 +36,7 @@ _SHORT_FORMS = {  # SGLang takes any start of a flag, and its users' lines have 
     "mem-frac": "mem-fraction-static",
     "mem-fraction": "mem-fraction-static",
     "context-len": "context-length",
+    "enforce-eager": "disable-cuda-graph",  # vLLM's name.
     "disable-radix": "disable-radix-cache",
 }
 _COUNTERPARTS = {

@@ -28,9 +28,10 @@ class Offline:
         self.device = torch.device("cuda" if config.device != "cpu" and torch.cuda.is_available() else "cpu")
         self.target = ModelSpec.read(Checkpoint.locate(config.model, config.revision), config.dtype, config.load_format)
 
-    def kernels(self) -> tuple[Kernels, str | None]:
-        threads = self.config.cpu_threads or usable_cores()
-        return choose_kernels(self.device, self.target.dtype, threads, self.config.kernel_backend)
+    def kernels(self, *, graphs: bool = False) -> tuple[Kernels, str | None]:
+        config = self.config
+        threads, graphs = config.cpu_threads or usable_cores(), graphs and not config.disable_cuda_graph
+        return choose_kernels(self.device, self.target.dtype, threads, config.kernel_backend, graphs)
 
     def drafter(self, **changes: Any) -> DrafterSpec | None:
         """That of the settings with these changes, on its own."""

@@ -28,7 +28,7 @@ class AcceptedPaths:
 
     sources: Tensor  # [nodes] int32, the scratch slot that each was verified in
     destinations: Tensor  # [nodes] int32, the slot of its position in its request's pages
-    states: StateMoves | None = None  # The same paths for recurrent caches, and their snapshots.
+    states: Sequence[StateMoves] = ()  # For recurrent caches, in turn: to their snapshots, and along the same paths.
 
 
 class LayerCache:
@@ -47,7 +47,7 @@ class LayerCache:
     def commit(self, paths: AcceptedPaths) -> None:
         raise NotImplementedError
 
-    def restore(self, moves: StateMoves) -> None:
+    def restore(self, sources: Tensor, destinations: Tensor) -> None:
         """Start requests from snapshots. Pages need nothing like it, since they are shared as they are."""
 
 
@@ -99,7 +99,7 @@ class LatentCache(LayerCache):
         return self._kernels.attend_latents(absorbed, queries, self._entries, batch, rotary, scale)
 
     def commit(self, paths: AcceptedPaths) -> None:
-        self._entries[paths.destinations] = self._entries[paths.sources]
+        self._kernels.move_latents(self._entries, paths.sources, paths.destinations)
 
 
 class DeltaCache(LayerCache):
@@ -132,8 +132,9 @@ class DeltaCache(LayerCache):
         return self._kernels.delta_net(x, self._rule, self.states, batch)
 
     def commit(self, paths: AcceptedPaths) -> None:
-        if paths.states:
-            self.restore(paths.states)
+        for moves in paths.states:
+            self._kernels.advance_states(self.states, moves.sources, moves.destinations, moves.paths)
 
-    def restore(self, moves: StateMoves) -> None:
-        self._kernels.advance_states(self.states, moves.sources, moves.destinations, moves.paths)
+    def restore(self, sources: Tensor, destinations: Tensor) -> None:
+        for tensor in self.states.matrices, self.states.inputs:
+            tensor[destinations] = tensor[sources]

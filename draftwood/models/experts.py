@@ -29,11 +29,12 @@ class MixtureOfExperts:
         self._bias = self._shared = self._shared_gate = None
         if shape.choice_bias:
             self._bias = loader.exact(weights.read(f"{name}.gate.e_score_correction_bias", [count]))
-        self._experts = Experts(
+        experts = Experts(
             loader.keep(weights.experts(f"{name}.experts", "gate_proj", count, (width, hidden), part, ALL)),
             loader.keep(weights.experts(f"{name}.experts", "up_proj", count, (width, hidden), part, ALL)),
             loader.keep(weights.experts(f"{name}.experts", "down_proj", count, (hidden, width), ALL, part)),
         )
+        self._experts = loader.kernels.settle_experts(experts, shape.routing.per_token)
         if shape.shared_width:
             self._shared = GatedMlp(loader, f"{name}.{shape.shared_name}", hidden, shape.shared_width, None)
         if shape.shared_gate:

@@ -123,8 +123,9 @@ class VocabularyTable:
 
     def __init__(self, loader: Loader, name: str, vocab_size: int, hidden: int, *, embeds: bool = True) -> None:
         self._kernels, self._group = loader.kernels, loader.group
-        self.tokens = loader.share(vocab_size)
+        self.vocab_size, self.tokens = vocab_size, loader.share(vocab_size)
         self._widths = [length(share_blocks(vocab_size, rank, loader.group.size)) for rank in range(loader.group.size)]
+        self.narrowest = min(self._widths)
         weights, shape = loader.weights, (vocab_size, hidden)
         self._matrix = (
             loader.pack(weights.unpacked(name, shape, self.tokens))

@@ -26,10 +26,11 @@ class Scheme:
 
 @dataclass(frozen=True)
 class Quantization:
-    rules: tuple[tuple[re.Pattern[str], Scheme], ...] = ()  # The first that matches a module's stored name counts.
+    rules: tuple[tuple[re.Pattern[str], Scheme], ...] = ()  # The first that matches counts.
 
-    def scheme_of(self, module: str) -> Scheme:
-        return next((scheme for pattern, scheme in self.rules if pattern.match(module)), Scheme())
+    def scheme_of(self, *names: str) -> Scheme:
+        """Of a module that a config may call by any of these names."""
+        return next((scheme for pattern, scheme in self.rules if any(map(pattern.match, names))), Scheme())
 
     def blocks(self, coding: Coding) -> list[tuple[int, int]]:
         return [scheme.block for _, scheme in self.rules if scheme.coding is coding]
@@ -84,7 +85,8 @@ def _modelopt(algorithm: str | None) -> Scheme:
         "FP8_PER_CHANNEL_PER_TOKEN": Scheme(Coding.FP8, (1, WHOLE)),
     }
     if algorithm not in schemes:
-        raise ConfigError(f"it is quantized with ModelOpt's {algorithm}, which is not supported; {_SUPPORTED}.")
+        known = ", ".join(filter(None, schemes))
+        raise ConfigError(f"it is quantized with ModelOpt's {algorithm}, which is not supported; use one of {known}.")
     return schemes[algorithm]
 
 

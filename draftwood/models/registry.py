@@ -31,7 +31,7 @@ _FAMILIES: dict[str, tuple[Callable[[Config], Architecture], Naming]] = {
     "DeepseekV3ForCausalLM": (read_deepseek_v3, Naming.TEXT),
     "KimiK25ForConditionalGeneration": (read_deepseek_v3, Naming.KIMI),
 }
-_MODELOPT_FILE = "hf_quant_config.json"
+MODELOPT_FILE = "hf_quant_config.json"
 
 # What changes nothing when it is left out: RoPE's frequencies, a packed matrix's shape, the scales of activations,
 # which stay unquantized here, and those of an FP8 cache that is not in use.
@@ -61,8 +61,8 @@ class ModelSpec:
             config = outer | (outer.get("text_config") or {})
             config["tie_word_embeddings"] = bool(outer.get("tie_word_embeddings", config.get("tie_word_embeddings")))
             declared = outer.get("quantization_config") or config.get("quantization_config")
-            if not declared and _MODELOPT_FILE in checkpoint.files:
-                declared = checkpoint.read_json(_MODELOPT_FILE).get("quantization")
+            if not declared and MODELOPT_FILE in checkpoint.files:
+                declared = checkpoint.read_json(MODELOPT_FILE).get("quantization")
             architecture, quantization = read(config), read_quantization(declared)
         if dtype == "auto":
             dtype = "float16" if config.get("dtype", config.get("torch_dtype")) == "float16" else "bfloat16"

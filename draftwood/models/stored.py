@@ -15,7 +15,7 @@ from draftwood.kernels.stacks import Coding, Stack
 from draftwood.models.quantization import NVFP4_BLOCK, WHOLE, Quantization
 from draftwood.models.weights import Naming, Shape, Weights
 
-_REOPEN_BYTES = 64 << 20
+_REOPEN_BYTES = 256 << 20  # Opening a file parses its whole header again.
 _FLOATS = (torch.float32, torch.float16, torch.bfloat16)
 _USUAL_BLOCKS = {Coding.FP8: [(128, 128), (1, WHOLE), (WHOLE, WHOLE)], Coding.INT4: [(1, 32)]}
 _REMEDY = "use the config that came with these weights"
@@ -131,15 +131,18 @@ class SafetensorsWeights(StoredWeights):
         self._paths = {name: path for path in paths for name in _open(path).offset_keys()}
         super().__init__(self._paths, quantization)
         self._files: dict[Path, Any] = {}
+        self._mapped: set[str] = set()  # Since the files were opened.
         self._mapped_bytes = 0
 
     def _find(self, name: str) -> Tensor:
-        if self._mapped_bytes > _REOPEN_BYTES:  # What was read stays resident for as long as its file is mapped.
-            self._files, self._mapped_bytes = {}, 0
+        # What was read stays resident for as long as its file is mapped.
+        if self._mapped_bytes > _REOPEN_BYTES and name not in self._mapped:
+            self._files, self._mapped, self._mapped_bytes = {}, set(), 0
         if (path := self._paths[name]) not in self._files:
             self._files[path] = _open(path)
         tensor = self._files[path].get_tensor(name)
-        self._mapped_bytes += tensor.nbytes
+        self._mapped_bytes += tensor.nbytes * (name not in self._mapped)
+        self._mapped.add(name)
         return tensor
 
 

@@ -84,7 +84,7 @@ class DummyWeights(Weights):
         return self.read(f"{module}.weight", shape, rows)  # Checkpoints leave these as they are, whatever they say.
 
     def matrix(self, module: str, shape: Shape) -> Stack:
-        scheme = self._quantization.scheme_of(self._naming.stored(module))
+        scheme = self._quantization.scheme_of(self._naming.stored(module), module)
         if (coding := scheme.coding) is Coding.PLAIN:
             return Stack.plain(self.tensor(f"{module}.weight", shape))
         codes = self._codes(module, (1, shape[0], -(-shape[1] // coding.per_item)), coding)

@@ -20,8 +20,13 @@ class Blueprint:
     chat_template: str | None
     context_length: int
     prefill_size: int
+    nccl_settings: tuple[tuple[str, str], ...] = ()  # The caller's, which a cluster's processes would not inherit.
 
     @property
     def max_nodes(self) -> int:
         """The most draft nodes that one step can verify, and so the number of scratch slots."""
         return self.config.max_running_requests * (self.drafter.tree_size - 1) if self.drafter else 0
+
+    @property
+    def graph_rows(self) -> int:
+        return min(self.config.cuda_graph_max_bs or self.config.max_running_requests, self.config.max_running_requests)

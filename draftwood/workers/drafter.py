@@ -4,6 +4,7 @@ from collections.abc import Sequence
 
 import torch
 
+from draftwood.config import pages_for
 from draftwood.drafters.base import DraftRow, Span
 from draftwood.kernels.choose import choose_kernels
 from draftwood.kernels.reference import Kernels
@@ -26,15 +27,18 @@ class DrafterLoop:
             self.kernels, warning = Kernels(torch.device("cpu"), torch.float32), None
         else:  # The ranks sleep while it drafts, so it takes all their cores.
             device, threads = torch.device(blueprint.device), config.cpu_threads or usable_cores()
-            self.kernels, warning = choose_kernels(device, spec.dtype, threads, config.kernel_backend)
+            self.kernels, warning = choose_kernels(
+                device, spec.dtype, threads, config.kernel_backend, not config.disable_cuda_graph
+            )
         self._drafter = spec.load(self.kernels)
         controller.send(describe(self.kernels, warning, self._drafter.weight_bytes, self._drafter.cache_costs))
 
-        self._drafter.allocate(controller.receive().num_pages)
+        self._drafter.allocate(pages := controller.receive().num_pages)
+        self._drafter.capture(blueprint.graph_rows, min(pages, pages_for(blueprint.context_length)))
         self._vocab_size = blueprint.target.architecture.vocab_size
         self._mirror = Mirror()
         self._next_plan: StepPlan | None = None  # One that came in place of a reply.
-        controller.send(Ready())
+        controller.send(Ready(tuple(self.kernels.notes)))
 
     def serve(self) -> None:
         while True:

@@ -63,8 +63,9 @@ class ProcessLink(Link):
         super().__init__(_Queue(), _Queue())
         self._channel, self._outgoing, self._incoming, self._device = channel, outgoing, incoming, device
         self._queued = self._sent = 0  # Each has one writer: the caller, and the sending thread.
-        for loop in (self._send_all, self._receive_all):
-            threading.Thread(target=self._run, args=(loop,), name="draftwood-link", daemon=True).start()
+        self._sending, receiving = (torch.cuda.Stream(device) if device.type == "cuda" else None for _ in range(2))
+        for work in (self._send_all, self._sending), (self._receive_all, receiving):
+            threading.Thread(target=self._run, args=work, name="draftwood-link", daemon=True).start()
 
     def send(self, message: Proposal | StepOutcome, payload: Payload) -> None:
         fits = isinstance(payload, tuple) and len(payload) <= (_INLINE_INTEGERS if self._device.type == "cpu" else 0)
@@ -72,8 +73,9 @@ class ProcessLink(Link):
             if fits and self._queued == self._sent and self._channel.has_room():
                 self._channel.send(LinkHeader(message, tuple(payload)))
             else:
-                if self._device.type == "cuda" and isinstance(payload, Tensor):
-                    torch.cuda.current_stream().synchronize()  # Another stream is about to read it.
+                if self._sending and isinstance(payload, Tensor):  # That stream waits for it, and not this thread.
+                    self._sending.wait_stream(torch.cuda.current_stream())
+                    payload.record_stream(self._sending)
                 self._queued += 1
                 super().send(message, payload)
 
@@ -106,10 +108,10 @@ class ProcessLink(Link):
         if self._device.type == "cuda":  # NCCL's wait holds back the stream, not the thread.
             torch.cuda.current_stream().synchronize()
 
-    def _run(self, loop: Callable[[], None]) -> None:
+    def _run(self, loop: Callable[[], None], stream: torch.cuda.Stream | None) -> None:
         try:
-            if self._device.type == "cuda":
-                torch.cuda.set_stream(torch.cuda.Stream(self._device))
+            if stream:
+                torch.cuda.set_stream(stream)
             loop()
         except (OSError, RuntimeError) as error:  # Process groups report a lost peer as RuntimeError.
             logger.debug("The drafter link ended: %s", error)

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from draftwood.config import PAGE_SIZE
 from draftwood.kernels.group import Group
-from draftwood.kernels.layout import Batch, RowInput, build_batch, slot_of, upload
+from draftwood.kernels.layout import HOST, Batch, RowInput, build_batch, slot_of, upload
 from draftwood.kernels.reference import Kernels, TokenMasks
 from draftwood.messages import Admission, Allocate, Masks, RequestView, Row, Run
 from draftwood.models.base import Model
@@ -33,14 +33,25 @@ class PlacedTree:
 
 
 @dataclass(frozen=True, slots=True)
+class Decision:
+    """What the device has been asked for, and the host has not read yet."""
+
+    tokens: Tensor | None  # The target's at each node, if there are trees.
+    scores: Scores | None
+    hidden: Tensor | None
+    pass_seconds: float
+
+
+@dataclass(frozen=True, slots=True)
 class Verdict:
     """A step that is decided and not yet committed."""
 
+    rows: Sequence[Row]
+    requests: Sequence[RequestView]
     runs: tuple[Run, ...]
     pass_seconds: float
     paths: list[tuple[PlacedTree, list[int]]]
     hidden: Tensor | None
-    moves: list[_Move]
 
 
 class StepRunner:
@@ -55,9 +66,10 @@ class StepRunner:
             cache.allocate(size.num_pages, max_nodes, size.num_states)
 
     def admit(self, admissions: Sequence[Admission]) -> None:
-        if moves := self._upload_moves([(*new.states, ()) for new in admissions if new.states]):
+        if pairs := [new.states for new in admissions if new.states]:
+            sources, destinations = (upload(states, np.int64, self._device) for states in zip(*pairs, strict=True))
             for cache in self._model.caches:
-                cache.restore(moves)
+                cache.restore(sources, destinations)
 
     def verify(
         self,
@@ -67,18 +79,11 @@ class StepRunner:
         taps: Sequence[int],
         await_masks: Callable[[], Masks] | None = None,
     ) -> Verdict:
-        """The controller fills the masks during the pass, so they are asked for only after it."""
         batch, placed = self.lay_out(rows, requests, trees)
-        sampling = self.sampler.prepare([(place.request, place.tree) for place in placed]) if placed else None
-        began = time.perf_counter()
-        logits, hidden = self.forward(batch, taps)
-        pass_seconds = time.perf_counter() - began
-
+        decision = self.decide(batch, rows, placed, taps, await_masks)
         runs, paths = [Run()] * len(rows), []
-        if sampling:
-            masks = self.sampler.upload_masks(await_masks()) if await_masks else None
-            tokens, scores = self.sample(logits, sampling, masks)
-            drawn, scored = tokens.tolist(), scores.read() if scores else {}
+        if decision.tokens is not None:
+            drawn, scored = decision.tokens.tolist(), decision.scores.read() if decision.scores else {}
             for place in placed:
                 tree, root = place.tree, place.root_output
                 path = walk(tree, drawn[root : root + len(tree)])
@@ -89,18 +94,40 @@ class StepRunner:
                     len(tree) - 1,
                     tuple(scored[root + node] for node in path if root in scored),
                 )
-        return Verdict(tuple(runs), pass_seconds, paths, hidden, _state_moves(rows, requests, paths))
+        return Verdict(rows, requests, tuple(runs), decision.pass_seconds, paths, decision.hidden)
 
-    def settle(self, verdict: Verdict) -> Tensor | None:
-        """Commit the paths. Returns hidden states [tokens, taps, width]: each row's tokens, then its accepted nodes."""
+    def decide(
+        self,
+        batch: Batch,
+        rows: Sequence[Row],
+        placed: Sequence[PlacedTree],
+        taps: Sequence[int],
+        await_masks: Callable[[], Masks] | None,
+    ) -> Decision:
+        """The controller fills the masks during the pass, so they are asked for only after it."""
+        began = time.perf_counter()
+        logits, hidden = self.forward(batch.to(self._device), taps)
+        seconds = time.perf_counter() - began
+        if not placed:
+            return Decision(None, None, hidden, seconds)
+        sampling = self.sampler.prepare([(place.request, place.tree) for place in placed], self._device)
+        masks = self.sampler.upload_masks(await_masks()) if await_masks else None
+        return Decision(*self.sample(logits, sampling, masks), hidden, seconds)
+
+    def commit_paths(self, verdict: Verdict) -> None:
         sources, destinations = [], []
         for place, path in verdict.paths:
             for position, node in enumerate(path[1:], len(place.request.tokens)):
                 sources.append(place.scratch + node)
                 destinations.append(slot_of(place.request.pages, position))
-        if sources or verdict.moves:
+        moves = [self._upload_moves(each) for each in _state_moves(verdict) if each]
+        if sources or moves:
             tensors = [upload(slots, np.int32, self._device) for slots in (sources, destinations)]
-            self.commit(AcceptedPaths(tensors[0], tensors[1], self._upload_moves(verdict.moves)))
+            self.commit(AcceptedPaths(tensors[0], tensors[1], moves))
+
+    def settle(self, verdict: Verdict) -> Tensor | None:
+        """Commit the paths. Returns hidden states [tokens, taps, width]: each row's tokens, then its accepted nodes."""
+        self.commit_paths(verdict)
         if verdict.hidden is None:
             return None
         kept = np.ones(len(verdict.hidden), bool)
@@ -141,30 +168,25 @@ class StepRunner:
             outputs += range(count - 1, count + len(paths))
             count, scratch = count + len(paths), scratch + len(paths)
         assert len(outputs) - len(placed) <= self._max_nodes
-        return build_batch(inputs, outputs, self._device), placed
+        return build_batch(inputs, outputs, HOST), placed
 
-    def _upload_moves(self, moves: Sequence[_Move]) -> StateMoves | None:
-        if not moves:
-            return None
+    def _upload_moves(self, moves: Sequence[_Move]) -> StateMoves:
         sources, destinations, paths = zip(*moves, strict=True)
         depth = max(map(len, paths))
         padded = [[*path, *[-1] * (depth - len(path))] for path in paths]
         return StateMoves(*(upload(part, np.int32, self._device) for part in (sources, destinations, padded)))
 
 
-def _state_moves(
-    rows: Sequence[Row], requests: Sequence[RequestView], paths: Sequence[tuple[PlacedTree, list[int]]]
-) -> list[_Move]:
+def _state_moves(verdict: Verdict) -> tuple[list[_Move], list[_Move]]:
     """After a pass each state stands at its row's end. A snapshot from there on is a part of the accepted path."""
-    if requests[0].state is None:
-        return []
-    accepted = {place.row: [place.scratch + node for node in path[1:]] for place, path in paths}
-    moves: list[_Move] = []
-    for index, (row, request) in enumerate(zip(rows, requests, strict=True)):
-        assert request.state is not None
-        path = accepted.get(index, [])
-        moves += [
-            (request.state, to, path[: at - row.end]) for at, to in row.snapshots if 0 <= at - row.end <= len(path)
-        ]
-        moves += [(request.state, request.state, path)] if path else []
-    return moves
+    snapshots: list[_Move] = []
+    commits: list[_Move] = []
+    accepted = {place.row: [place.scratch + node for node in path[1:]] for place, path in verdict.paths}
+    for index, (row, request) in enumerate(zip(verdict.rows, verdict.requests, strict=True)):
+        if (state := request.state) is not None:
+            path = accepted.get(index, [])
+            snapshots += [
+                (state, to, path[: at - row.end]) for at, to in row.snapshots if 0 <= at - row.end <= len(path)
+            ]
+            commits += [(state, state, path)] if path else []
+    return snapshots, commits

@@ -25,6 +25,7 @@ class SamplingBatch:
     edits: Edits | None
     filtered: tuple[Tensor, Filters] | None  # Nodes, and their filters.
     scored: tuple[Tensor, Mapping[int, int]] | None  # Nodes that report logprobs, and `Scores.wanted`.
+    top_k: int  # The most tokens that a filtered node can keep, or 0 if that has no bound.
 
 
 @dataclass(frozen=True, slots=True)
@@ -45,7 +46,7 @@ class Sampler:
     def __init__(self, kernels: Kernels, group: Group, head: VocabularyTable) -> None:
         self._kernels, self._group, self._head = kernels, group, head
 
-    def prepare(self, rows: Sequence[tuple[RequestView, TokenTree]]) -> SamplingBatch:
+    def prepare(self, rows: Sequence[tuple[RequestView, TokenTree]], draw_device: torch.device) -> SamplingBatch:
         device = self._kernels.device
         nodes = [(request, tree.branches()) for request, tree in rows]
         samplings = [request.sampling for request, branches in nodes for _ in branches]
@@ -53,10 +54,11 @@ class Sampler:
         filtered = {node: s for node, s in enumerate(samplings) if s.filters}
         scored = {node: s.top_logprobs for node, s in enumerate(samplings) if s.top_logprobs is not None}
         return SamplingBatch(
-            build_draw(samplings, positions, device),
+            build_draw(samplings, positions, draw_device),
             build_edits(nodes, self._head.tokens, device),
             (upload([*filtered], np.int64, device), build_filters([*filtered.values()], device)) if filtered else None,
             (upload([*scored], np.int64, device), scored) if scored else None,
+            max((s.top_k for s in filtered.values()), default=0) * all(s.top_k for s in filtered.values()),
         )
 
     def upload_masks(self, masks: Masks) -> TokenMasks | None:
@@ -71,23 +73,44 @@ class Sampler:
         self, logits: Tensor, batch: SamplingBatch, masks: TokenMasks | None = None
     ) -> tuple[Tensor, Scores | None]:
         """The int32 token that follows each node, from this rank's logits [nodes, its tokens], which it overwrites."""
-        shard = self._head.tokens
+        raw = self.adjust(logits, batch, masks)
+        tokens = self.choose(logits, batch.draw, masks)
+        return tokens, self.score(raw, tokens, batch)
+
+    def adjust(self, logits: Tensor, batch: SamplingBatch, masks: TokenMasks | None) -> Tensor | None:
+        """Apply what only some requests have. Returns the whole rows of the scored nodes as they were."""
         raw = self._head.gather(logits[batch.scored[0]]) if batch.scored else None
         if batch.edits:
             batch.edits.apply(logits)
-        if masks:
-            self._kernels.mask(logits, masks, shard.start)
-        if batch.filtered:  # Their thresholds depend on the whole vocabulary.
+        if batch.filtered:
+            if masks:
+                self._kernels.mask(logits, masks, self._head.tokens.start)
             nodes, filters = batch.filtered
-            logits[nodes] = self._kernels.truncate(self._head.gather(logits[nodes]), filters)[:, shard]
-        scores, tokens, _ = self._kernels.top_scores(logits, batch.draw, shard.start, 1)
-        tokens = self._agree(scores, tokens)
+            logits[nodes] = self._filter(logits[nodes], filters, batch.top_k)
+        return raw
+
+    def choose(self, logits: Tensor, draw: Draw, masks: TokenMasks | None) -> Tensor:
+        return self._agree(*self._kernels.choose(logits, draw, masks, self._head.tokens.start))
+
+    def score(self, raw: Tensor | None, tokens: Tensor, batch: SamplingBatch) -> Scores | None:
         if raw is None or batch.scored is None:
-            return tokens, None
+            return None
         nodes, wanted = batch.scored
         logprobs = raw.log_softmax(dim=1)
         top, top_tokens = logprobs.topk(min(max(wanted.values()), logprobs.shape[1]), dim=1)
-        return tokens, Scores(wanted, logprobs.gather(1, tokens[nodes, None].long())[:, 0], top, top_tokens)
+        return Scores(wanted, logprobs.gather(1, tokens[nodes, None].long())[:, 0], top, top_tokens)
+
+    def _filter(self, logits: Tensor, filters: Filters, top_k: int) -> Tensor:
+        """Thresholds depend on the whole vocabulary. Top-k comes first, so with it each rank's best few will do."""
+        group = self._group
+        if not (group.size > 1 and 0 < top_k <= self._head.narrowest):
+            return self._kernels.truncate(self._head.gather(logits), filters)[:, self._head.tokens]
+        best, columns = (each[:, :top_k] for each in logits.sort(dim=1, descending=True, stable=True))
+        offers = (
+            group.all_gather(best.contiguous()).transpose(0, 1).flatten(1)
+        )  # Equal logits stay in order of token id.
+        kept = self._kernels.truncate(offers.contiguous(), filters)[:, group.rank * top_k : (group.rank + 1) * top_k]
+        return torch.full_like(logits, -torch.inf).scatter_(1, columns, kept)
 
     def _agree(self, scores: Tensor, tokens: Tensor) -> Tensor:
         """The best of each rank's best [nodes, 1]. All ranks decide from the same gathered bits, so none can differ."""

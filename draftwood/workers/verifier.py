@@ -8,15 +8,16 @@ import torch
 
 from draftwood.kernels.choose import choose_kernels
 from draftwood.kernels.cpu.shared_memory import share_memory
+from draftwood.kernels.group import latency
 from draftwood.messages import Loading, Ready, RequestView, StepOutcome, StepPlan, Trees
 from draftwood.models.caches import total_costs
 from draftwood.tree import TokenTree
 from draftwood.workers.blueprint import Blueprint
 from draftwood.workers.channel import Channel
+from draftwood.workers.graph_runner import open_runner
 from draftwood.workers.host import describe, usable_cores
 from draftwood.workers.mirror import Mirror
 from draftwood.workers.proposals import unpack_trees
-from draftwood.workers.runner import StepRunner
 from draftwood.workers.wiring import Wiring
 
 DRAFT_DEADLINE_SECONDS = 5.0
@@ -28,7 +29,9 @@ class Verifier:
         config, group = blueprint.config, wiring.group
         threads = max(1, (config.cpu_threads or usable_cores()) // config.tp_size)
         device = torch.device(blueprint.device)
-        self.kernels, warning = choose_kernels(device, blueprint.target.dtype, threads, config.kernel_backend)
+        self.kernels, warning = choose_kernels(
+            device, blueprint.target.dtype, threads, config.kernel_backend, not config.disable_cuda_graph
+        )
         if device.type == "cpu" and group.size > 1:
             group = share_memory(group, self.kernels, config.watchdog_timeout)
         model, weight_bytes = blueprint.target.load(
@@ -36,12 +39,16 @@ class Verifier:
         )
         controller.send(describe(self.kernels, warning, weight_bytes, total_costs(model.caches)))
 
-        self._runner = StepRunner(model, self.kernels, group, controller.receive(), blueprint.max_nodes)
         self._leads = group.rank == 0
         self._taps = blueprint.drafter.taps if blueprint.drafter and self._leads else ()
+        self._runner = open_runner(blueprint, model, self.kernels, group, controller.receive(), self._taps)
         self._mirror = Mirror()
         self._drafter_is_late = False
-        controller.send(Ready())
+        notes = [*self.kernels.notes]
+        if group.size > 1:
+            row = torch.zeros(blueprint.target.architecture.hidden_size, dtype=self.kernels.activation_dtype)
+            notes.append(f"An all-reduce of one token takes {latency(group, row.to(device)) * 1e6:.0f} us")
+        controller.send(Ready(tuple(notes)))
 
     def serve(self) -> None:
         while True:

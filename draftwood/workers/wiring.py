@@ -1,14 +1,18 @@
 """A worker's connections, and how separate processes set them up."""
 
 import contextlib
-from collections.abc import Sequence
+import threading
+from collections.abc import Callable, Sequence
+from concurrent.futures import Future
 from dataclasses import dataclass, field
 from datetime import timedelta
 from typing import Any
 
 import torch
 import torch.distributed as dist
+from torch import Tensor
 
+from draftwood.errors import ConfigError
 from draftwood.kernels.group import Group, TorchGroup
 from draftwood.messages import Hello
 from draftwood.workers.channel import Address, Channel, Listener, connect
@@ -19,6 +23,13 @@ from draftwood.workers.store import RemoteStore, serve_store
 MEETING_SECONDS = 120.0
 # Link threads can be abandoned, and an NCCL timeout would end the whole process.
 _LINK_TIMEOUT = timedelta(days=7)
+PROBE_SECONDS = 60.0
+_PROBE_SIZE = 1 << 16
+_REMEDIES = {
+    "cpu": "Check that the nodes can reach each other on all TCP ports.",
+    "cuda": "Peer-to-peer copies over PCIe are the usual cause. Start with NCCL_P2P_DISABLE=1 in the environment, or "
+    "have IOMMU and ACS switched off for the GPUs. Between nodes, set NCCL_SOCKET_IFNAME.",
+}
 
 
 @dataclass(frozen=True)
@@ -94,16 +105,47 @@ def _group(store: Any, rank: int, host: str, topology: Topology) -> Group:
     timeout = timedelta(seconds=max(topology.timeout, MEETING_SECONDS))
     group = TorchGroup(_backend(store, rank, topology.tp_size, host, topology.group_device, timeout))
     # A broken setup should show now, and NCCL should take its buffers before free memory is measured.
-    group.all_reduce(torch.zeros(1, device=topology.group_device)).item()
+    device = topology.group_device
+    probe(
+        "The ranks' first all-reduce",
+        device,
+        lambda: group.all_reduce(torch.ones(_PROBE_SIZE, device=device)),
+        group.size,
+    )
     return group
 
 
 def _link(channel: Channel, store: Any, side: int, host: str, topology: Topology) -> Link:
     device = topology.link_device
     groups = [_backend(dist.PrefixStore(way, store), side, 2, host, device, _LINK_TIMEOUT) for way in ("down", "up")]
-    for sender, group in enumerate(groups):  # NCCL connects on first use, which must not fall inside a deadline.
-        (group.send if side == sender else group.recv)([torch.zeros(1, device=device)], 1 - side, 0).wait()
+
+    def greet() -> Tensor:
+        greetings = [torch.full([_PROBE_SIZE], float(side == sender), device=device) for sender in range(2)]
+        for sender, group in enumerate(groups):
+            (group.send if side == sender else group.recv)([greetings[sender]], 1 - side, 0).wait()
+        return torch.cat(greetings)
+
+    probe("The drafter's link", device, greet, 1)  # NCCL connects on first use, which must not fall inside a step.
     return ProcessLink(channel, groups[side], groups[1 - side], device)
+
+
+def probe(name: str, device: torch.device, exchange: Callable[[], Tensor], expected: float) -> None:
+    """On many PCIe machines NCCL's first exchange hangs or is garbled, and no timeout of its own says why."""
+    outcome: Future[bool] = Future()
+
+    def run() -> None:
+        try:
+            outcome.set_result(bool((exchange() == expected).all()))
+        except Exception as error:
+            outcome.set_exception(error)
+
+    threading.Thread(target=run, name="draftwood-probe", daemon=True).start()
+    try:
+        problem = None if outcome.result(PROBE_SECONDS) else "gave wrong values"
+    except TimeoutError:
+        problem = f"did not finish in {PROBE_SECONDS:g} seconds"
+    if problem:
+        raise ConfigError(f"{name} {problem}. {_REMEDIES[device.type]}")
 
 
 def _backend(store: Any, rank: int, size: int, host: str, device: torch.device, timeout: timedelta) -> Any:

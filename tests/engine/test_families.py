@@ -8,7 +8,6 @@ import pytest
 from draftwood.tree import walk
 from tests.support.checkpoints import NEWER, random_prompts
 from tests.support.engines import accepted, assert_drains, start, start_on_threads, tokens_of
-from tests.support.oracles import DFLASH, EAGLE3, Eagle3Oracle, dflash_model, randomize, save
 from tests.support.releases import WITH_MTP
 
 PROMPTS = random_prompts([1, 16, 37])
@@ -18,20 +17,10 @@ FIELDS = {"max_tokens": 40, "seed": 1, "logit_bias": dict.fromkeys(range(64, 68)
 CASES = [{"temperature": 0, "frequency_penalty": 0.5}, {"temperature": 1.5}, {"regex": PATTERN}]
 
 
-@pytest.fixture(scope="module")
-def drafters(tmp_path_factory):
-    eagle, dflash = Eagle3Oracle(EAGLE3 | {"draft_vocab_size": 258}), dflash_model(DFLASH)
-    randomize(dflash)
-    return {
-        "EAGLE3": save(tmp_path_factory.mktemp("eagle"), eagle.config, eagle.tensors()),
-        "DDTREE": save(tmp_path_factory.mktemp("dflash"), DFLASH, dflash.state_dict()),
-    }
-
-
 @pytest.mark.parametrize(
     ("family", "algorithm"), [*((f, "MTP") for f in WITH_MTP), *((f, a) for f in NEWER for a in ("EAGLE3", "DDTREE"))]
 )
-def test_the_seeded_text_is_the_same_with_and_without_drafts(releases, drafters, family, algorithm):
+def test_the_seeded_text_is_the_same_with_and_without_drafts(releases, random_drafters, family, algorithm):
     detours = []
 
     def watching(tree, tokens):
@@ -39,7 +28,7 @@ def test_the_seeded_text_is_the_same_with_and_without_drafts(releases, drafters,
         detours.extend(node for node in path[1:] if tree.parents.index(tree.parents[node]) != node)
         return path
 
-    settings = {"speculative_algorithm": algorithm, "speculative_draft_model_path": drafters.get(algorithm)}
+    settings = {"speculative_algorithm": algorithm, "speculative_draft_model_path": random_drafters.get(algorithm)}
     with (
         mock.patch("draftwood.workers.runner.walk", watching),
         start_on_threads(releases[family], 2, grammar_backend="llguidance", **settings) as engine,

@@ -23,7 +23,7 @@ def test_a_kernel_that_disagrees_is_replaced(monkeypatch):
     monkeypatch.setattr(CpuKernels, "move", lambda *_: None)
     kernels, warning = choose()
     assert kernels.name == "reference"
-    assert "disagrees with the reference in move" in warning
+    assert "disagrees with the reference in attention" in warning
 
 
 def test_another_processor_gets_the_reference(monkeypatch):

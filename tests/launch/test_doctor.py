@@ -31,7 +31,8 @@ def test_it_says_when_a_drafter_is_poor(draftwood, distilled, prompt_file):
 
 def test_it_needs_no_prompts_and_no_draft_model(draftwood, prompt_file):
     status, out, err = draftwood("doctor")
-    assert status == 0 and "Drafter: NGRAM" in out and "kernels" in out and "Loading" not in err
+    assert status == 0 and "Drafter: NGRAM" in out and "Loading" not in err and "All is well" in out
+    assert re.search(r"\n  attention +\d+  ", out) and re.search(r"\n  DeltaNet +unused", out) and "64 tokens in" in out
     status, out, _ = draftwood("doctor", "--prompts", prompt_file, "--num-prompts", 2)
     assert status == 0 and out.count("Agreement by depth") == 1
 
@@ -41,3 +42,9 @@ def test_a_model_agrees_with_itself(draftwood, tiny_chat, tmp_path):
     flags = ["--speculative-draft-model-path", tiny_chat, "--prompts", tmp_path / "in", "--temperature", 0.8]
     status, out, _ = draftwood("doctor", *flags, "--max-tokens", 40, "--dtype", "float32")
     assert status == 0 and "by depth: 1.00 1.00 1.00 1.00 1.00\n" in out
+
+
+def test_it_reports_a_wrong_kernel_and_an_engine_that_does_not_start(draftwood, monkeypatch):
+    monkeypatch.setattr("draftwood.launch.doctor.trials.errors", lambda _: {"linear": 0.5})
+    status, out, _ = draftwood("doctor", "--mem-fraction-static", 1e-9)
+    assert status == 1 and re.search(r"linear +\d+  5.0e-01", out) and "Failed: The weights leave no room" in out

@@ -9,7 +9,7 @@ import torch
 import transformers
 
 from draftwood import EngineConfig
-from draftwood.kernels.group import Group
+from draftwood.kernels.group import LoneRank
 from draftwood.kernels.reference import Kernels
 from draftwood.launch.plan.forecast import Machine, forecast
 from draftwood.models.checkpoint import Checkpoint
@@ -56,8 +56,7 @@ def plan(capsys):
 @pytest.mark.parametrize(("name", "gib"), [("qwen", 27.8), ("kimi", 70.9)])
 def test_every_parameter_has_a_source_of_the_right_shape_and_none_is_left_over(configs, name, gib):
     spec = ModelSpec.read(Checkpoint.locate(configs[name]), "auto", "hollow")
-    group, kernels = Group(), Kernels(torch.device("meta"), torch.bfloat16)
-    group.rank, group.size = 7, 8
+    group, kernels = LoneRank(7, 8), Kernels(torch.device("meta"), torch.bfloat16)
     _, foreseen = spec.load(kernels, group)
     with mock.patch.object(ModelSpec, "open_weights", lambda _: Listed(listing(*LISTINGS[name]))):
         _, loaded = spec.load(kernels, group)

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from draftwood.kernels.choose import choose_kernels
-from draftwood.kernels.group import Group
+from draftwood.kernels.group import Group, LoneRank
 from draftwood.kernels.layout import upload
 from draftwood.messages import Allocate, Masks, RequestView, Row, Sampling
 from draftwood.models.caches import AcceptedPaths, StateMoves
@@ -17,15 +17,6 @@ from tests.support.checkpoints import FAMILIES, oracle, oracle_logits, random_pr
 from tests.support.trees import random_candidates
 
 EVERYTHING = Sampling(1, 0.7, 5, 0.9, 0.1, 1.2, 0.3, 0.3, ((4, 1.0),), 9, (2,), 3)
-
-
-class MirroredPair(Group):
-    """Rank 0 of two, whose peer sends whatever it does."""
-
-    size = 2
-
-    def all_gather(self, tensor):
-        return torch.stack([tensor, tensor])
 
 
 def mixed_step(model, device, group):
@@ -39,7 +30,8 @@ def mixed_step(model, device, group):
     ]
     rows = [Row(n, (), 0, (), 0, len(prompt) - 5 * (n == 0), 8) for n, prompt in enumerate(prompts)]
     trees = [None, *(random_candidates(rng, size, prompts[n][-1]).tree for n, size in enumerate([1, 19, 12], 1))]
-    return runner, *runner.lay_out(rows, requests, trees)
+    batch, placed = runner.lay_out(rows, requests, trees)
+    return runner, batch.to(kernels.device), placed
 
 
 @pytest.mark.parametrize("family", FAMILIES)
@@ -55,18 +47,18 @@ def test_each_nodes_logits_equal_those_of_its_path_alone(families, family):
 
 
 @pytest.mark.parametrize("family", FAMILIES)
-@pytest.mark.parametrize("group", [Group(), MirroredPair()], ids=["tp1", "tp2"])
+@pytest.mark.parametrize("group", [Group(), LoneRank(0, 2)], ids=["tp1", "tp2"])
 def test_forward_sample_and_commit_run_on_meta_tensors(families, family, group):
     """A meta tensor has no values, so any reading of one on the host would raise."""
     runner, batch, placed = mixed_step(families[family], "meta", group)
-    sampling = runner.sampler.prepare([(place.request, place.tree) for place in placed])
+    sampling = runner.sampler.prepare([(place.request, place.tree) for place in placed], batch.tokens.device)
     assert sampling.edits and sampling.filtered and sampling.scored
     logits, hidden = runner.forward(batch, (0, 2))
     tokens, scores = runner.sample(
         logits, sampling, runner.sampler.upload_masks(Masks(0, 0, (bytes(36),), (0, -1) * 16))
     )
     tensors = [upload(slots, "int32", torch.device("meta")) for slots in ([128, 130], [3, 4], [3], [3], [[128, 130]])]
-    runner.commit(AcceptedPaths(*tensors[:2], StateMoves(*tensors[2:])))
+    runner.commit(AcceptedPaths(*tensors[:2], [StateMoves(*tensors[2:])]))
     assert tokens.is_meta and tokens.shape == (32,)
     assert scores.top.shape == (32, 3)
     assert hidden.shape[:2] == (15 + 3 + 16 + 21 + 29, 2)

@@ -1,20 +1,21 @@
 """Sockets, process groups and the link, between threads that stand in for the processes."""
 
 import socket
+import threading
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
 import torch
 
-from draftwood import Delta, EngineError, Logprob
+from draftwood import ConfigError, Delta, EngineError, Logprob
 from draftwood.kernels.choose import choose_kernels
 from draftwood.kernels.cpu import library
 from draftwood.kernels.cpu.shared_memory import SharedMemoryGroup, share_memory
 from draftwood.messages import News, Proposal, StepOutcome, Trees
 from draftwood.tree import TokenTree
 from draftwood.workers.channel import Listener, connect
-from draftwood.workers.wiring import Host, Topology, join
+from draftwood.workers.wiring import Host, Topology, join, probe
 
 CPU, LOOPBACK = torch.device("cpu"), "127.0.0.1"
 
@@ -93,3 +94,12 @@ def test_a_collective_that_nobody_joins_ends(wirings, threads):
     groups = list(threads.map(lambda wiring: share_memory(wiring.group, kernels, 0.05), wirings[:3]))
     with pytest.raises(EngineError, match="did not reach a collective"):
         groups[0].all_reduce(torch.ones(3))
+
+
+@pytest.mark.parametrize(("problem", "hangs"), [("did not finish in 0.1 seconds", True), ("gave wrong values", False)])
+def test_a_first_exchange_that_hangs_or_is_garbled_gets_the_remedy(monkeypatch, problem, hangs):
+    monkeypatch.setattr("draftwood.workers.wiring.PROBE_SECONDS", 0.1 if hangs else 60)
+    never = threading.Event()
+    with pytest.raises(ConfigError, match=f"{problem}.*NCCL_P2P_DISABLE=1"):
+        probe("It", torch.device("cuda"), lambda: (hangs and never.wait()) or torch.zeros(3), 8)
+    never.set()

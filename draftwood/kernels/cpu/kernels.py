@@ -110,10 +110,9 @@ class CpuKernels(Kernels):
     def multiply(self, x: Tensor, stack: Stack, choices: Tensor | None = None) -> Tensor:
         assert isinstance(stack, _KeptStack) and stack.struct and x.shape[1] == stack.columns
         out = torch.empty(len(x if choices is None else choices), stack.rows, dtype=torch.float32)
-        chosen = None if choices is None else _address(choices, torch.int32)
-        self.library.multiply_stack(
-            addressof(stack.struct), out.data_ptr(), _address(x), chosen, len(out), len(out) // len(x)
-        )
+        if len(x):
+            chosen, repeats = None if choices is None else _address(choices, torch.int32), len(out) // len(x)
+            self.library.multiply_stack(addressof(stack.struct), out.data_ptr(), _address(x), chosen, len(out), repeats)
         return out
 
     def cache_bytes_per_token(self, heads: int, head_dim: int, fp8: bool = False) -> int:

@@ -1,10 +1,7 @@
-"""Report versions, kernels and the drafter. With --prompts, also how well the drafter agrees with the target."""
+"""Check this machine, and print a report for a bug. With --prompts, check the drafter against the target instead."""
 
 import argparse
-import platform
-from importlib import metadata
 
-from draftwood import __version__
 from draftwood.config import EngineConfig
 from draftwood.launch.flags import add_prompt_flags, engine_settings, positive
 
@@ -16,21 +13,25 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(arguments: argparse.Namespace) -> int:
     from draftwood.launch.doctor.agreement import layer_ids, report_agreement  # These bring in torch.
+    from draftwood.launch.doctor.machine import describe_machine
+    from draftwood.launch.doctor.trials import run_trials
     from draftwood.launch.offline import Offline
     from draftwood.launch.recorder import Prompts
 
     settings = engine_settings(arguments)
     prompts = Prompts.from_flags(arguments, arguments.num_prompts) if arguments.prompts else None
+    print(*describe_machine(), sep="\n", flush=True)
     offline = Offline(EngineConfig(**settings))
-    drafter, (kernels, warning) = offline.drafter(), offline.kernels()
+    drafter, (kernels, warning) = offline.drafter(), offline.kernels(graphs=True)
     if drafter:
         drafter.load(kernels)  # Which checks every tensor.
-    versions = ", ".join(f"{name} {metadata.version(name)}" for name in ("torch", "transformers"))
-    print(f"Draftwood {__version__} on Python {platform.python_version()}, {versions}")
     print(f"Device: {offline.device}, with the {kernels.name} kernels. {warning or ''}".rstrip())
     print(f"Target: {offline.config.model}")
     reads = f", reading the outputs of layers {layer_ids(drafter.taps)}" if drafter and drafter.taps else ""
     print(f"Drafter: {drafter.name if drafter else 'none'}{reads}", flush=True)
     if prompts:
         report_agreement(offline, prompts, settings)
-    return 0
+        return 0
+    is_well = run_trials(offline, kernels)
+    print("\nAll is well." if is_well else "\nSomething above is wrong. Please paste this report into a bug.")
+    return 0 if is_well else 1

@@ -12,7 +12,7 @@ from draftwood.cluster.placement import place
 from draftwood.cluster.resolve import resolve
 from draftwood.config import PAGE_SIZE, EngineConfig
 from draftwood.errors import ConfigError
-from draftwood.kernels.group import Group
+from draftwood.kernels.group import LoneRank
 from draftwood.kernels.reference import Kernels
 from draftwood.messages import Allocate, CacheCosts, Loaded
 from draftwood.models.caches import total_costs
@@ -74,9 +74,7 @@ def forecast(config: EngineConfig, machine: Machine) -> Forecast:
 
 @functools.cache
 def _shard(target: ModelSpec, rank: int, size: int, fp8_cache: bool) -> tuple[int, CacheCosts]:
-    group = Group()
-    group.rank, group.size = rank, size
-    model, weight_bytes = target.load(Kernels(torch.device("meta"), target.dtype), group, fp8_cache)
+    model, weight_bytes = target.load(Kernels(torch.device("meta"), target.dtype), LoneRank(rank, size), fp8_cache)
     return weight_bytes, total_costs(model.caches)
 
 

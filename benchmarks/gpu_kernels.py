@@ -1,0 +1,62 @@
+"""Compiles each Triton kernel at the two large models' TP=8 shapes, without a GPU: python -m benchmarks.gpu_kernels
+
+It prints each kernel's worst case on each target, and fails if one takes more shared memory than SM120 has.
+"""
+
+import argparse
+import sys
+from collections import defaultdict
+from concurrent.futures import ThreadPoolExecutor
+
+import torch
+
+from draftwood.kernels.cuda.kernels import TritonKernels
+from draftwood.kernels.draws import build_draw
+from draftwood.kernels.group import LoneRank
+from draftwood.kernels.layout import RowInput, build_batch
+from draftwood.kernels.stacks import Coding, Stack
+from draftwood.messages import Sampling
+from tests.support import launches
+
+META = torch.device("meta")
+
+
+def trace(every_size: bool) -> launches.Trace:
+    """A tree of 32 nodes. With `every_size` also one token, a full batch, a prompt and an FP8 cache."""
+    with launches.Trace() as traced:
+        for name in launches.BIG:
+            spec, group = launches.full_size(name, 4), LoneRank(0, 8)
+            for fp8, sizes in [(False, (1, 32, 512)), (True, (32,))] if every_size else [(False, (32,))]:
+                shape = {"rows": 64, "row_tokens": 32, "pages": 1024, "fp8": fp8, "sizes": sizes}
+                _, model = launches.graph_runner(spec, META, group, **shape)
+            if every_size:
+                prompt = RowInput(range(256), 0, [0] * 4096, state=1 if spec.architecture.is_recurrent else None)
+                model.forward(build_batch([prompt], [4095], META))
+        kernels = TritonKernels(META, torch.bfloat16, borrows=False)
+        kernels.top_scores(torch.empty(8, 248320, device=META), build_draw([Sampling()] * 8, range(8), META), 0, 4)
+        codes, scales = torch.empty(1, 1024, 4096, dtype=torch.uint8, device=META), torch.empty(1, 8, 32, device=META)
+        x = torch.empty(32, 4096, dtype=torch.bfloat16, device=META)
+        kernels.multiply(x, Stack(Coding.FP8, 4096, codes, scales, None, (128, 128)))
+    return traced
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--every-size", action="store_true", help=trace.__doc__)
+    parser.add_argument("--threads", type=int, default=2)
+    arguments = parser.parse_args()
+    jobs = [(to, *each) for each in launches.specializations(trace(arguments.every_size)) for to in launches.TARGETS]
+    usage = defaultdict(list)
+    with ThreadPoolExecutor(arguments.threads) as pool:
+        for (target, kernel, *_), found in zip(
+            jobs, pool.map(lambda job: launches.compile_for(*job), jobs), strict=True
+        ):
+            usage[kernel.__name__, target].append(found)
+    print("kernel target variants shared_bytes registers spilled_bytes")
+    for (name, target), found in usage.items():
+        print(name, f"sm_{target}", len(found), *map(max, zip(*found, strict=True)))
+    return any(shared > launches.SM120_SHARED_BYTES for found in usage.values() for shared, _, _ in found)
+
+
+if __name__ == "__main__":
+    sys.exit(main())

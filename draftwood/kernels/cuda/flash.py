@@ -1,0 +1,97 @@
+"""The first pass of attention through vllm-flash-attn."""
+
+import functools
+import itertools
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from draftwood.config import PAGE_SIZE
+from draftwood.kernels.layout import Batch
+
+
+@dataclass(frozen=True, slots=True)
+class _Run:
+    """Neighbouring rows that one call serves."""
+
+    rows: slice
+    tokens: slice
+    starts: Tensor  # [rows + 1], from 0
+    longest_row: int
+    causal: bool
+
+
+@functools.cache
+def find_flash_attention() -> Callable[..., Any] | None:
+    """The version that this GPU runs best. FA2 is the only one that SM120 has."""
+    try:
+        from vllm.vllm_flash_attn import flash_attn_varlen_func, is_fa_version_supported
+
+        return functools.partial(flash_attn_varlen_func, fa_version=3 if is_fa_version_supported(3) else 2)
+    except Exception:  # It is optional, and a broken install fails in many ways.
+        return None
+
+
+class FlashPrefix:
+    def __init__(self, function: Callable[..., Any]) -> None:
+        self._function = function
+        self._latest: tuple[Batch, list[_Run] | None] | None = None
+
+    def takes(self, q: Tensor, keys: Tensor, batch: Batch) -> bool:
+        dim = q.shape[2]
+        return q.itemsize == 2 and keys.dtype is q.dtype and dim % 8 == 0 and dim <= 256 and bool(self._runs(batch))
+
+    def __call__(self, q: Tensor, keys: Tensor, values: Tensor, batch: Batch, scale: float) -> tuple[Tensor, Tensor]:
+        """As `attend_prefix`, with one split."""
+        out, log_totals = torch.empty_like(q), []
+        for run in self._runs(batch) or ():
+            _, log_total = self._function(
+                q=q[run.tokens],
+                k=keys.unflatten(0, (-1, PAGE_SIZE)),
+                v=values.unflatten(0, (-1, PAGE_SIZE)),
+                out=out[run.tokens],
+                cu_seqlens_q=run.starts,
+                max_seqlen_q=run.longest_row,
+                seqused_k=batch.row_lengths[run.rows],
+                max_seqlen_k=batch.page_table.shape[1] * PAGE_SIZE,
+                block_table=batch.page_table[run.rows],
+                softmax_scale=scale,
+                causal=run.causal,
+                return_softmax_lse=True,
+            )
+            log_totals.append(log_total)
+        return out[None], (torch.cat(log_totals, dim=1) if log_totals[1:] else log_totals[0].contiguous())[None]
+
+    def _runs(self, batch: Batch) -> list[_Run] | None:
+        """Worked out once for all the layers of a pass."""
+        if self._latest is None or self._latest[0] is not batch:
+            self._latest = batch, _find_runs(batch)
+        return self._latest[1]
+
+
+def _find_runs(batch: Batch) -> list[_Run] | None:
+    """`None` unless each row is a tree, whose tokens see one prefix, or a prompt, whose tokens each see one more."""
+    if not batch.extents:  # Padded. Rows of one token take a path in FA2 that allows no empty ones, hence the 2.
+        return (
+            [_Run(slice(None), slice(None), batch.row_starts, max(batch.row_bound, 2), False)]
+            if batch.is_flat
+            else None
+        )
+    lengths, kinds = (batch.host or batch).prefix_lengths.tolist(), []
+    for first, end, length in batch.extents:
+        kinds.append(lengths[first] != length)
+        if lengths[first:end] != (
+            [*range(length - (end - first) + 1, length + 1)] if kinds[-1] else [length] * (end - first)
+        ):
+            return None
+    runs = []
+    for causal, members in itertools.groupby(range(len(kinds)), kinds.__getitem__):
+        rows = list(members)
+        first, end = batch.extents[rows[0]][0], batch.extents[rows[-1]][1]
+        longest = max(batch.extents[row][1] - batch.extents[row][0] for row in rows)
+        starts = batch.row_starts[rows[0] : rows[-1] + 2] - first
+        runs.append(_Run(slice(rows[0], rows[-1] + 1), slice(first, end), starts, max(longest, 2), causal))
+    return runs

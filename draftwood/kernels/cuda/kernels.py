@@ -1,0 +1,177 @@
+"""The `Kernels` interface on Triton. Its tensors are laid out as the reference's, so any operation can fall back."""
+
+import functools
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from draftwood.config import PAGE_SIZE
+from draftwood.kernels.cuda import attention, delta_net, marlin, pointwise, products, routing, sampling
+from draftwood.kernels.cuda.contest import Contests, Version
+from draftwood.kernels.cuda.flash import FlashPrefix, find_flash_attention
+from draftwood.kernels.delta_net import DeltaRule, DeltaStates
+from draftwood.kernels.layout import Batch, RowInput, build_batch
+from draftwood.kernels.reference import Draw, Experts, Kernels, KeyValues, Matrix, Norm, QuantizedMatrix, TokenMasks
+from draftwood.kernels.routing import Routing
+from draftwood.kernels.stacks import Stack
+from draftwood.kernels.walk import Walked
+
+_FEW_ROWS = 32  # With more, a plain product is bound by arithmetic, and cuBLAS has it.
+_TRIAL_TOKENS, _TRIAL_CONTEXT, _TRIAL_PROMPT = 16, 8192, 1024
+
+
+@dataclass(frozen=True, slots=True)
+class _Repacked:
+    mix: marlin.Mixture
+
+
+class TritonKernels(Kernels):
+    name = "triton"
+    graph_nodes = delta_net.MAX_NODES
+
+    def __init__(self, device: torch.device, dtype: torch.dtype, *, borrows: bool) -> None:
+        """If it `borrows`, vLLM's kernels compete with its own."""
+        super().__init__(device, dtype)
+        self.contests, self._borrows = Contests(device), borrows
+        self.notes = self.contests.notes
+        self.flash = FlashPrefix(function) if borrows and (function := find_flash_attention()) else None
+
+    def normalize(self, x: Tensor, norm: Norm) -> Tensor:
+        return pointwise.normalize(x, norm)
+
+    def linear(
+        self, x: Tensor, matrix: Matrix | QuantizedMatrix, norm: Norm | None = None, residual: Tensor | None = None
+    ) -> Tensor:
+        x = self.normalize(x, norm) if norm else x
+        if isinstance(matrix, QuantizedMatrix):
+            y, widths = x.new_empty(len(x), sum(p.rows for p in matrix.parts)), [part.rows for part in matrix.parts]
+            for part, out in zip(matrix.parts, y.split(widths, dim=1), strict=True):
+                products.multiply(x, part, out=out)
+        elif len(x) <= _FEW_ROWS and not self._prefers_cublas(matrix.weight):
+            y = products.multiply(x, Stack.plain(matrix.weight))
+        else:
+            y = F.linear(x, matrix.weight)
+        y = y if matrix.bias is None else y.add_(matrix.bias)
+        y = pointwise.gate(y) if matrix.gated else y
+        return y if residual is None else y.add_(residual)
+
+    def multiply(self, x: Tensor, stack: Stack, choices: Tensor | None = None) -> Tensor:
+        return products.multiply(x, stack, None if choices is None else products.group(choices, len(stack.codes)))
+
+    def route(self, x: Tensor, router: Matrix, rule: Routing, bias: Tensor | None) -> tuple[Tensor, Tensor]:
+        logits = x.new_empty((len(x), rule.experts), dtype=torch.float32)
+        return routing.route(products.multiply(x, Stack.plain(router.weight), out=logits), rule, bias)
+
+    def settle_experts(self, experts: Experts, per_token: int) -> object:
+        if not (self._borrows and marlin.may_take(experts)):
+            return experts
+        count, rows, columns = len(experts.gate.codes), experts.gate.rows, experts.gate.columns
+
+        def trial() -> tuple[Version, Version]:
+            x, order = self._random(_TRIAL_TOKENS, columns), self._random(_TRIAL_TOKENS, count).argsort(dim=1)
+            choices = order[:, :per_token].int()
+            inputs = x, choices, torch.full_like(choices, 1 / per_token, dtype=torch.float32)
+            rival = functools.partial(marlin.repack(experts, self.dtype), *inputs)
+            return lambda: self.mix_experts(x, experts, *inputs[1:]), rival
+
+        name = f"Marlin for {count} {experts.gate.coding.name} experts of {rows} x {columns}"
+        return _Repacked(marlin.repack(experts, self.dtype)) if self.contests.rival_wins(name, trial) else experts
+
+    def mix_experts(self, x: Tensor, experts: object, choices: Tensor, weights: Tensor) -> Tensor:
+        if isinstance(experts, _Repacked):
+            return experts.mix(x, choices, weights)
+        assert isinstance(experts, Experts)
+        groups = products.group(choices.flatten(), len(experts.gate.codes))
+        if products.can_pair(experts.gate, experts.up):
+            inner = products.multiply(x, experts.gate, groups, up=experts.up)
+        else:
+            inner = F.silu(products.multiply(x, experts.gate, groups)) * products.multiply(x, experts.up, groups)
+        return products.multiply(inner, experts.down, groups, factors=weights).unflatten(0, choices.shape).sum(dim=1)
+
+    def store(self, kv: Tensor, cache: KeyValues, batch: Batch, rotary: Tensor, k_norm: Norm | None) -> None:
+        pointwise.store(kv, cache, batch.slots, rotary, (k_norm, k_norm) if k_norm else None)
+
+    def attend(
+        self, qkv: Tensor, cache: KeyValues, batch: Batch, rotary: Tensor, qk_norms: tuple[Norm, Norm] | None
+    ) -> Tensor:
+        q = pointwise.store(qkv, cache, batch.slots, rotary, qk_norms)
+        first_pass = self.flash if self.flash and self._prefers_flash(q, cache, batch) else attention.attend_prefix
+        return _attend(first_pass, q, cache, batch)
+
+    def store_latents(self, latents: Tensor, keys: Tensor, cache: Tensor, batch: Batch, rotary: Tensor) -> None:
+        pointwise.join(cache, latents[:, None], keys[:, None], rotary, batch.slots)
+
+    def attend_latents(
+        self, absorbed: Tensor, queries: Tensor, cache: Tensor, batch: Batch, rotary: Tensor, scale: float
+    ) -> Tensor:
+        q = pointwise.join(absorbed.new_empty(*absorbed.shape[:2], cache.shape[1]), absorbed, queries, rotary, None)
+        entries = cache[:, None], cache[:, None, : absorbed.shape[2]]
+        return attention.attend_paths(
+            q, *entries, batch, attention.attend_prefix(q, *entries, batch, scale), (scale, 1)
+        )
+
+    def move(self, cache: KeyValues, sources: Tensor, destinations: Tensor) -> None:
+        pointwise.move(cache.keys, cache.values, sources, destinations)
+
+    def move_latents(self, cache: Tensor, sources: Tensor, destinations: Tensor) -> None:
+        pointwise.move(cache, None, sources, destinations)
+
+    def delta_net(self, x: Tensor, rule: DeltaRule, states: DeltaStates, batch: Batch) -> Tensor:
+        if batch.recurrence and batch.recurrence.node_bound > delta_net.MAX_NODES:
+            return super().delta_net(x, rule, states, batch)
+        return delta_net.verify(x, rule, states, batch)
+
+    def advance_states(self, states: DeltaStates, sources: Tensor, destinations: Tensor, paths: Tensor) -> None:
+        delta_net.commit(states, sources, destinations, paths)
+
+    def choose(self, logits: Tensor, draw: Draw, masks: TokenMasks | None, first_token: int) -> tuple[Tensor, Tensor]:
+        return sampling.choose(logits, draw, masks, first_token)
+
+    def top_scores(self, logits: Tensor, draw: Draw, first_token: int, k: int) -> tuple[Tensor, Tensor, Tensor]:
+        """Only drafts are ranked here, so a tie may go either way."""
+        scores = sampling.score(logits.contiguous(), draw, first_token)
+        best, columns = scores.topk(min(k, scores.shape[1]))
+        return best, (columns + first_token).int(), scores.logsumexp(dim=1)
+
+    def walk(self, drawn: Tensor, batch: Batch) -> Walked:
+        return sampling.walk(drawn, batch)
+
+    def _prefers_cublas(self, weight: Tensor) -> bool:
+        def trial() -> tuple[Version, Version]:
+            x = self._random(_TRIAL_TOKENS, weight.shape[1])
+            return lambda: products.multiply(x, Stack.plain(weight)), lambda: F.linear(x, weight)
+
+        return self.contests.rival_wins(f"cuBLAS for {len(weight)} x {weight.shape[1]}", trial)
+
+    def _prefers_flash(self, q: Tensor, cache: KeyValues, batch: Batch) -> bool:
+        """FA2 does not split a long context for a tree, so prompts and trees have a contest each."""
+        flash = self.flash
+        assert flash
+        is_prompt, (_, query_heads, dim) = batch.row_bound > _TRIAL_PROMPT // 8, q.shape
+
+        def trial() -> tuple[Version, Version]:
+            pages, slots = range(_TRIAL_CONTEXT // PAGE_SIZE), range(_TRIAL_CONTEXT, _TRIAL_CONTEXT + _TRIAL_TOKENS)
+            row = RowInput(pages, _TRIAL_CONTEXT - 1, [0], [0] * _TRIAL_TOKENS, [[slot] for slot in slots])
+            row = RowInput(pages, _TRIAL_CONTEXT - _TRIAL_PROMPT, [0] * _TRIAL_PROMPT) if is_prompt else row
+            entries = (self._random(slots.stop, cache.heads, dim) for _ in range(2))
+            other = KeyValues(next(entries), next(entries), cache.heads, dim, (1, 1))
+            inputs = self._random(len(row.tokens) + len(row.node_tokens), query_heads, dim), other
+            rows = build_batch([row], [], self.device)
+            return lambda: _attend(attention.attend_prefix, *inputs, rows), lambda: _attend(flash, *inputs, rows)
+
+        name = (
+            f"flash-attention for {'prompts' if is_prompt else 'trees'} on {query_heads}/{cache.heads} heads of {dim}"
+        )
+        return flash.takes(q, cache.keys, batch) and self.contests.rival_wins(name, trial)
+
+    def _random(self, *shape: int) -> Tensor:
+        return torch.randn(shape, generator=torch.Generator().manual_seed(sum(shape))).to(self.device, self.dtype)
+
+
+def _attend(first_pass: Callable[..., tuple[Tensor, Tensor]], q: Tensor, cache: KeyValues, batch: Batch) -> Tensor:
+    scale = cache.head_dim**-0.5 * cache.scales[0]
+    prefix = first_pass(q, cache.keys, cache.values, batch, scale)
+    return attention.attend_paths(q, cache.keys, cache.values, batch, prefix, (scale, cache.scales[1])).flatten(1)

@@ -1,0 +1,139 @@
+"""Kernels that work on one token at a time: norms, RoPE with the cache write, the MLP's gate, and moving entries."""
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from draftwood.kernels.cuda.launching import block_for, blocks_in, launch
+from draftwood.kernels.reference import KeyValues, Norm
+
+
+@triton.jit
+def _put(pointers, values, mask):
+    if pointers.dtype.element_ty == tl.float8e4nv:
+        values = tl.minimum(tl.maximum(values, -448.0), 448.0)
+    tl.store(pointers, values.to(pointers.dtype.element_ty), mask=mask)
+
+
+@triton.jit
+def _normalize(out, x, weight, stride, eps, WIDTH: tl.constexpr, BLOCK: tl.constexpr):
+    row, at = tl.program_id(0).to(tl.int64), tl.arange(0, BLOCK)
+    values = tl.load(x + row * stride + at, mask=at < WIDTH, other=0).to(tl.float32)
+    values *= tl.rsqrt(tl.sum(values * values) / WIDTH + eps) * tl.load(weight + at, mask=at < WIDTH).to(tl.float32)
+    _put(out + row * WIDTH + at, values, at < WIDTH)
+
+
+def normalize(x: Tensor, norm: Norm) -> Tensor:
+    rows, width = x.reshape(-1, x.shape[-1]), x.shape[-1]
+    out, block = x.new_empty(x.shape), block_for(width)
+    options = {"WIDTH": width, "BLOCK": block, "num_warps": min(max(block // 512, 1), 16)}
+    launch(_normalize, (len(rows),), out, rows, norm.weight, rows.stride(0), norm.eps, **options)
+    return out
+
+
+@triton.jit
+def _gate(out, x, WIDTH: tl.constexpr, BLOCK: tl.constexpr):
+    row, at = tl.program_id(0).to(tl.int64), tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
+    gate = tl.load(x + row * 2 * WIDTH + at, mask=at < WIDTH).to(tl.float32)
+    up = tl.load(x + (row * 2 + 1) * WIDTH + at, mask=at < WIDTH).to(tl.float32)
+    _put(out + row * WIDTH + at, gate * tl.sigmoid(gate) * up, at < WIDTH)
+
+
+def gate(x: Tensor) -> Tensor:
+    """silu(first half) * second half."""
+    out = x.new_empty(len(x), width := x.shape[1] // 2)
+    launch(_gate, (len(x), blocks_in(width, 1024)), out, x, WIDTH=width, BLOCK=min(block_for(width), 1024))
+    return out
+
+
+@triton.jit
+def _turned(x, weight, angles, eps, DIM: tl.constexpr, TURNED: tl.constexpr, BLOCK: tl.constexpr):
+    """One head, normalized if there is a weight, with RoPE on its first TURNED dimensions."""
+    at = tl.arange(0, BLOCK)
+    is_low, turns = at < TURNED // 2, at < TURNED
+    partner = tl.where(is_low, at + TURNED // 2, at - TURNED // 2)
+    own = tl.load(x + at, mask=at < DIM, other=0).to(tl.float32)
+    other = tl.load(x + partner, mask=turns, other=0).to(tl.float32)
+    if weight is not None:
+        scale = tl.rsqrt(tl.sum(own * own) / DIM + eps)
+        own *= scale * tl.load(weight + at, mask=at < DIM, other=0).to(tl.float32)
+        other *= scale * tl.load(weight + partner, mask=turns, other=0).to(tl.float32)
+    pair = tl.where(is_low, at, partner)
+    cos, sin = tl.load(angles + pair, mask=turns, other=1), tl.load(angles + TURNED // 2 + pair, mask=turns, other=0)
+    return own * cos + tl.where(is_low, -other, other) * sin
+
+
+@triton.jit
+def _store(
+    qkv, queries, keys, values, slots, rotary, q_weight, k_weight, stride, eps, key_scale, value_scale,
+    QUERY_HEADS: tl.constexpr, HEADS: tl.constexpr, DIM: tl.constexpr, TURNED: tl.constexpr, BLOCK: tl.constexpr,
+):  # fmt: skip
+    token, head, at = tl.program_id(0).to(tl.int64), tl.program_id(1), tl.arange(0, BLOCK)
+    x, angles = qkv + token * stride + head * DIM, rotary + token * TURNED
+    if head < QUERY_HEADS:
+        query = _turned(x, q_weight, angles, eps, DIM, TURNED, BLOCK)
+        _put(queries + (token * QUERY_HEADS + head) * DIM + at, query, at < DIM)
+    else:
+        slot = tl.load(slots + token).to(tl.int64)
+        place, is_kept = (slot * HEADS + head - QUERY_HEADS) * DIM + at, (at < DIM) & (slot >= 0)
+        _put(keys + place, _turned(x, k_weight, angles, eps, DIM, TURNED, BLOCK) / key_scale, is_kept)
+        _put(values + place, tl.load(x + HEADS * DIM + at, mask=at < DIM).to(tl.float32) / value_scale, is_kept)
+
+
+def store(qkv: Tensor, cache: KeyValues, slots: Tensor, rotary: Tensor, norms: tuple[Norm, Norm] | None) -> Tensor:
+    """Writes keys and values, and returns the rotated queries [tokens, heads, dim], of which there may be none."""
+    heads, dim = cache.heads, cache.head_dim
+    queries = qkv.new_empty(len(qkv), count := qkv.shape[1] // dim - 2 * heads, dim)
+    weights, eps = ([norm.weight for norm in norms], norms[0].eps) if norms else ([None, None], 0.0)
+    launch(
+        _store, (len(qkv), count + heads), qkv, queries if count else qkv, cache.keys, cache.values, slots, rotary,
+        *weights, qkv.stride(0), eps, *map(float, cache.scales),
+        QUERY_HEADS=count, HEADS=heads, DIM=dim, TURNED=rotary.shape[1], BLOCK=block_for(dim), num_warps=2,
+    )  # fmt: skip
+    return queries
+
+
+@triton.jit(do_not_specialize=["plain_token_stride", "plain_head_stride"])
+def _join(
+    out, plain, turning, slots, rotary, plain_token_stride, plain_head_stride, token_stride, head_stride,
+    PLAIN: tl.constexpr, TURNED: tl.constexpr, PLAIN_BLOCK: tl.constexpr, TURNED_BLOCK: tl.constexpr,
+):  # fmt: skip
+    token, head = tl.program_id(0).to(tl.int64), tl.program_id(1)
+    row = token if slots is None else tl.load(slots + token).to(tl.int64)
+    out += (row * tl.num_programs(1) + head) * (PLAIN + TURNED)
+    at, later = tl.arange(0, PLAIN_BLOCK), tl.arange(0, TURNED_BLOCK)
+    first = tl.load(plain + token * plain_token_stride + head * plain_head_stride + at, mask=at < PLAIN)
+    _put(out + at, first.to(tl.float32), (at < PLAIN) & (row >= 0))
+    x = turning + token * token_stride + head * head_stride
+    second = _turned(x, None, rotary + token * TURNED, 0.0, TURNED, TURNED, TURNED_BLOCK)
+    _put(out + PLAIN + later, second, (later < TURNED) & (row >= 0))
+
+
+def join(out: Tensor, plain: Tensor, turning: Tensor, rotary: Tensor, slots: Tensor | None) -> Tensor:
+    """Write each head of `plain` [tokens, heads, width], then of `turning` rotated, to its token's slot or row."""
+    plain, turning = (each if each.stride(2) == 1 else each.contiguous() for each in (plain, turning))
+    widths = plain.shape[2], turning.shape[2]
+    launch(
+        _join, tuple(plain.shape[:2]), out, plain, turning, slots, rotary, *plain.stride()[:2], *turning.stride()[:2],
+        PLAIN=widths[0], TURNED=widths[1], PLAIN_BLOCK=block_for(widths[0]), TURNED_BLOCK=block_for(widths[1]),
+    )  # fmt: skip
+    return out
+
+
+@triton.jit
+def _move(first, second, sources, destinations, WIDTH: tl.constexpr, BLOCK: tl.constexpr):
+    source = tl.load(sources + tl.program_id(0)).to(tl.int64)
+    destination = tl.load(destinations + tl.program_id(0)).to(tl.int64)
+    if (source >= 0) & (destination >= 0):
+        at = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
+        tl.store(first + destination * WIDTH + at, tl.load(first + source * WIDTH + at, mask=at < WIDTH), at < WIDTH)
+        if second is not None:
+            tl.store(second + destination * WIDTH + at, tl.load(second + source * WIDTH + at, at < WIDTH), at < WIDTH)
+
+
+def move(first: Tensor, second: Tensor | None, sources: Tensor, destinations: Tensor) -> None:
+    as_bytes = [None if cache is None else cache.view(torch.uint8) for cache in (first, second)]
+    width = first.stride(0) * first.itemsize
+    block = min(block_for(width), 2048)
+    launch(_move, (len(sources), blocks_in(width, block)), *as_bytes, sources, destinations, WIDTH=width, BLOCK=block)

@@ -1,0 +1,119 @@
+"""Masked sampling with the noise of `kernels/noise.py`, and the walk down each tree."""
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from draftwood.config import PAGE_SIZE
+from draftwood.kernels.cuda.launching import block_for, blocks_in, launch
+from draftwood.kernels.layout import Batch
+from draftwood.kernels.reference import Draw, TokenMasks
+from draftwood.kernels.walk import Walked
+
+_PAGE = tl.constexpr(PAGE_SIZE)
+_BLOCK = 4096
+
+
+@triton.jit
+def _mix(x):
+    x = (x ^ (x >> 16)) * tl.full([], 0x85EBCA6B, tl.uint32)
+    x = (x ^ (x >> 13)) * tl.full([], 0xC2B2AE35, tl.uint32)
+    return x ^ (x >> 16)
+
+
+@triton.jit
+def _scores(logits, scales, noise_scales, keys, node, at, first_token, WIDTH: tl.constexpr):
+    scores = tl.load(logits + node * WIDTH + at, mask=at < WIDTH, other=float("-inf")) * tl.load(scales + node)
+    noise_scale = tl.load(noise_scales + node)
+    if noise_scale != 0:
+        key = tl.load(keys + node)
+        bits = _mix(_mix((at + first_token).to(tl.uint32) ^ key.to(tl.uint32)) ^ (key >> 32).to(tl.uint32))
+        uniform = tl.minimum(((bits >> 1).to(tl.float32) + 0.5) * 2.0**-31, 1 - 2.0**-24)
+        rest = 1 - uniform  # -log1p(-uniform) follows, with this subtraction's rounding divided out again.
+        waiting = tl.where(rest == 1, uniform, tl.log(rest) * uniform / tl.where(rest == 1, -1.0, rest - 1))
+        scores -= tl.log(waiting) * noise_scale
+    return scores
+
+
+@triton.jit(do_not_specialize=["first_token", "mask_bytes"])
+def _choose(
+    best_scores, best_tokens, logits, scales, noise_scales, keys, table, choices, first_token, mask_bytes,
+    WIDTH: tl.constexpr, BLOCK: tl.constexpr,
+):  # fmt: skip
+    node = tl.program_id(0).to(tl.int64)
+    best, winners = tl.full([BLOCK], float("-inf"), tl.float32), tl.zeros([BLOCK], tl.int32)
+    for start in range(0, WIDTH, BLOCK):
+        at = start + tl.arange(0, BLOCK)
+        scores, token = _scores(logits, scales, noise_scales, keys, node, at, first_token, WIDTH), first_token + at
+        if table is not None:
+            choice = tl.load(choices + node).to(tl.int64)
+            bits = tl.load(table + choice * mask_bytes + (token >> 3), mask=(at < WIDTH) & (choice >= 0), other=255)
+            scores = tl.where((bits.to(tl.int32) >> (token & 7)) & 1 == 1, scores, float("-inf"))
+        winners, best = tl.where(scores > best, at, winners), tl.where(scores > best, scores, best)
+    highest = tl.max(best)
+    tl.store(best_scores + node, highest)
+    tl.store(best_tokens + node, first_token + tl.min(tl.where(best == highest, winners, WIDTH - 1)))
+
+
+def choose(logits: Tensor, draw: Draw, masks: TokenMasks | None, first_token: int) -> tuple[Tensor, Tensor]:
+    nodes, width = logits.shape
+    scores, tokens = (logits.new_empty(nodes, 1, dtype=dtype) for dtype in (torch.float32, torch.int32))
+    table, choices, size = (masks.table, masks.choices, masks.table.stride(0)) if masks else (None, None, 0)
+    launch(
+        _choose, (nodes,), scores, tokens, logits, draw.scales, draw.noise_scales, draw.keys, table, choices,
+        first_token, size, WIDTH=width, BLOCK=min(block_for(width), _BLOCK), num_warps=16,
+    )  # fmt: skip
+    return scores, tokens
+
+
+@triton.jit(do_not_specialize=["first_token"])
+def _score(out, logits, scales, noise_scales, keys, first_token, WIDTH: tl.constexpr, BLOCK: tl.constexpr):
+    node, at = tl.program_id(0).to(tl.int64), tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
+    tl.store(
+        out + node * WIDTH + at, _scores(logits, scales, noise_scales, keys, node, at, first_token, WIDTH), at < WIDTH
+    )
+
+
+def score(logits: Tensor, draw: Draw, first_token: int) -> Tensor:
+    (nodes, width), out = logits.shape, torch.empty_like(logits)
+    launch(
+        _score, (nodes, blocks_in(width, 1024)), out, logits, draw.scales, draw.noise_scales, draw.keys, first_token,
+        WIDTH=width, BLOCK=1024,
+    )  # fmt: skip
+    return out
+
+
+@triton.jit(do_not_specialize=["table_stride"])
+def _walk(
+    destinations, accepted, drawn, tokens, positions, slots, paths, row_starts, page_table, table_stride,
+    DEPTH: tl.constexpr, NODES: tl.constexpr,
+):  # fmt: skip
+    row = tl.program_id(0)
+    root = tl.load(row_starts + row)
+    node = root + tl.arange(0, NODES)
+    is_node = node < tl.load(row_starts + row + 1)
+    slot, token = tl.load(slots + node, mask=is_node), tl.load(tokens + node, mask=is_node)
+    position = tl.load(positions + node, mask=is_node, other=0)
+    level = position - tl.load(positions + root, mask=tl.sum(is_node.to(tl.int32)) > 0, other=0)
+    above = tl.load(paths + node * DEPTH + level - 2, mask=is_node & (level > 1), other=0)
+    parent = tl.where(level > 1, node - (slot - above), root)  # A tree's slots are consecutive.
+    is_right = is_node & (level > 0) & (token == tl.load(drawn + parent, mask=is_node))
+    here, is_accepted = root, tl.zeros([NODES], tl.int1)
+    for step in range(DEPTH):
+        is_next = is_right & (parent == here)
+        tl.store(accepted + row * DEPTH + step, tl.max(tl.where(is_next, slot, -1)))
+        here, is_accepted = tl.max(tl.where(is_next, node, -1)), is_accepted | is_next
+    page = tl.load(page_table + row * table_stride + position // _PAGE, mask=is_accepted)
+    tl.store(destinations + node, tl.where(is_accepted, page * _PAGE + position % _PAGE, -1), mask=is_node)
+
+
+def walk(drawn: Tensor, batch: Batch) -> Walked:
+    rows, depth = len(batch.page_table), batch.paths.shape[1]
+    walked = Walked(torch.full_like(batch.slots, -1), batch.slots.new_empty(rows, depth))
+    launch(
+        _walk, (rows,), walked.destinations, walked.paths, drawn, batch.tokens, batch.positions, batch.slots,
+        batch.paths, batch.row_starts, batch.page_table, batch.page_table.stride(0),
+        DEPTH=depth, NODES=block_for(batch.row_bound), num_warps=1,
+    )  # fmt: skip
+    return walked

@@ -1,0 +1,142 @@
+"""CUDA graphs over padded batches. A tree is data in fixed buffers, so one graph serves every shape of its size."""
+
+import bisect
+import functools
+import threading
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from draftwood.kernels.layout import Batch, Recurrence, aligned_parts, pinned
+from draftwood.kernels.reference import Kernels
+
+_SIZES = (1, 2, 4, 8, 12, 16, 24, 32, 48, 64, 96, 128, 192, 256, 384, 512)
+
+_capturing = threading.Lock()  # Under the local executor two workers share a process.
+
+
+class Graph:
+    """A function of fixed tensors, recorded once. Without a GPU it is run again, which serves the tests."""
+
+    def __init__(self, function: Callable[[], Sequence[Tensor]], device: torch.device, pool: Any = None) -> None:
+        self.function, self._graph = function, None
+        if device.type != "cuda":
+            self.outputs = function()
+            return
+        with _capturing:
+            function()  # Compiles kernels, holds their contests and connects NCCL, none of which can be recorded.
+            self._graph, stream = torch.cuda.CUDAGraph(), torch.cuda.Stream()
+            # The link's threads go on using CUDA meanwhile.
+            with torch.cuda.graph(self._graph, pool=pool, stream=stream, capture_error_mode="thread_local"):
+                self.outputs = function()
+
+    def replay(self) -> Sequence[Tensor]:
+        if self._graph:
+            self._graph.replay()
+        else:
+            for output, fresh in zip(self.outputs, self.function(), strict=True):
+                output.copy_(fresh)
+        return self.outputs
+
+
+@dataclass(frozen=True, kw_only=True)
+class Limits:
+    """What the graphs of one pass have room for."""
+
+    rows: int
+    row_tokens: int
+    depth: int
+    pages: int
+    tokens: int = _SIZES[-1]
+    is_flat: bool = False  # In each row, all tokens see the same prefix.
+    is_recurrent: bool = False
+
+    @property
+    def sizes(self) -> tuple[int, ...]:
+        return _SIZES[: bisect.bisect_left(_SIZES, min(self.tokens, self.rows * self.row_tokens)) + 1]
+
+    def size_for(self, batch: Batch) -> int | None:
+        """The smallest bucket that holds it, if any does."""
+        (tokens, depth), (rows, pages) = batch.paths.shape, batch.page_table.shape
+        fits = rows <= self.rows and batch.row_bound <= self.row_tokens and depth <= self.depth and pages <= self.pages
+        return next((size for size in self.sizes if size >= tokens), None) if fits else None
+
+
+class Buffers:
+    """Int32 tensors that keep their addresses, and are all filled by one copy from the host."""
+
+    def __init__(self, shapes: Sequence[tuple[tuple[int, ...], int]], device: torch.device) -> None:
+        """Each has a shape, and the value that pads it."""
+        self._blank, self._places = aligned_parts([np.full(shape, pad, np.int32).ravel() for shape, pad in shapes])
+        self._whole, self._shapes = torch.tensor(self._blank, device=device), [shape for shape, _ in shapes]
+        self.tensors = [self._whole[place].view(shape) for place, shape in zip(self._places, self._shapes, strict=True)]
+
+    def fill(self, parts: Sequence[Any]) -> None:
+        staged = self._blank.copy()
+        for part, place, shape in zip(map(np.asarray, parts), self._places, self._shapes, strict=True):
+            staged[place].reshape(shape)[tuple(map(slice, part.shape))] = part
+        self._whole.copy_(pinned(staged, self._whole.device), non_blocking=True)
+
+
+class PaddedBatch:
+    """A padding token has the slot -1 and lies in no row, so it writes nothing."""
+
+    def __init__(self, size: int, limits: Limits, page_table: Tensor) -> None:
+        rows, row_bound = min(size, limits.rows), min(size, limits.row_tokens)
+        tokens, per_row, no_tokens = ((size,), 0), ((rows,), 0), ((size,), -1)
+        shapes = [tokens, tokens, no_tokens, tokens, ((size, limits.depth), -1), ((rows + 1,), 0), per_row, tokens]
+        shapes += [((rows,), -1), per_row, no_tokens, no_tokens] if limits.is_recurrent else []
+        self._buffers = Buffers(shapes, page_table.device)
+        tensors: list[Any] = self._buffers.tensors
+        self.batch = replace(Batch((), row_bound, page_table[:rows], *tensors[:8]), is_flat=limits.is_flat)
+        if limits.is_recurrent:
+            self.batch = replace(self.batch, recurrence=Recurrence(row_bound - 1, *tensors[8:]))
+
+    def fill(self, batch: Batch) -> None:
+        """From a batch on the host."""
+        parts, (rows, pages), table = [t.numpy() for t in batch.vectors], batch.page_table.shape, self.batch.page_table
+        parts[5] = np.concatenate([parts[5], np.full(len(table) - rows, parts[5][-1])])  # The other rows are empty.
+        self._buffers.fill(parts)
+        table[:rows, :pages].copy_(pinned(batch.page_table.numpy(), table.device), non_blocking=True)
+
+
+class Passes:
+    """Runs a function of batches and of one tensor with a row for each token, through a graph wherever one fits."""
+
+    def __init__(self, kernels: Kernels, function: Callable[..., Sequence[Tensor]]) -> None:
+        self._kernels, self._function = kernels, function
+        self._limits: Limits | None = None
+        self.buckets: dict[int, tuple[list[PaddedBatch], list[Tensor], Graph]] = {}
+
+    def capture(self, limits: Limits, *, batches: int = 1, inputs: Sequence[int] | None = None) -> None:
+        """`inputs` is the shape of a token's row. Graphs share their memory, so the largest is recorded first."""
+        if not self._kernels.captures:
+            return
+        device = self._kernels.device
+        pool = torch.cuda.graph_pool_handle() if device.type == "cuda" else None
+        tables = torch.zeros(batches, limits.rows, limits.pages, dtype=torch.int32, device=device)
+        for size in reversed(limits.sizes):
+            padded = [PaddedBatch(size, limits, table) for table in tables]
+            rows = [torch.zeros(size, *inputs, dtype=self._kernels.activation_dtype, device=device)] if inputs else []
+            function = functools.partial(self._function, *(each.batch for each in padded), *rows)
+            self.buckets[size] = padded, rows, Graph(function, device, pool)
+        self._limits = limits
+
+    def size_for(self, *batches: Batch) -> int | None:
+        sizes = {self._limits.size_for(batch) for batch in batches} if self._limits else {None}
+        return sizes.pop() if len(sizes) == 1 else None
+
+    def __call__(self, batches: Sequence[Batch], *inputs: Tensor) -> Sequence[Tensor]:
+        """The batches are on the host. A graph's outputs have padding at their ends, and last until the next call."""
+        if (size := self.size_for(*batches)) is None:
+            return self._function(*(batch.to(self._kernels.device) for batch in batches), *inputs)
+        padded, rows, graph = self.buckets[size]
+        for buffers, batch in zip(padded, batches, strict=True):
+            buffers.fill(batch)
+        for buffer, given in zip(rows, inputs, strict=True):
+            buffer[: len(given)] = given
+        return graph.replay()

@@ -1,0 +1,141 @@
+"""Runs the target's first layers with dummy weights, which shows in a minute what its loading would in twenty."""
+
+import json
+import statistics
+import tempfile
+import time
+from array import array
+from collections import Counter
+from collections.abc import Callable
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from draftwood.config import pages_for
+from draftwood.errors import DraftwoodError
+from draftwood.kernels.check import TRIALS, error_of, errors, tolerance
+from draftwood.kernels.graphs import Limits
+from draftwood.kernels.group import LoneRank
+from draftwood.kernels.reference import Kernels
+from draftwood.launch.engine import Engine
+from draftwood.launch.offline import Offline
+from draftwood.messages import Allocate, RequestView, Row, Sampling
+from draftwood.models.checkpoint import Checkpoint
+from draftwood.models.registry import MODELOPT_FILE, ModelSpec
+from draftwood.tree import Source, TokenTree
+from draftwood.workers.graph_runner import GraphRunner
+from draftwood.workers.runner import StepRunner
+
+_LAYERS = 4  # Every family has each of its kinds of layer among so many.
+_TREE = TokenTree(tuple(range(8)), (-1, 0, 0, 1, 1, 2, 3, 6), (Source.MODEL,) * 8)
+_CONTEXT = 128
+_STEPS = 9
+
+
+def run_trials(offline: Offline, kernels: Kernels) -> bool:
+    """Prints what it finds, and returns whether all is well."""
+    with tempfile.TemporaryDirectory(prefix="draftwood-") as folder:
+        _write_shortened(offline.target.checkpoint, Path(folder))
+        spec = ModelSpec.read(Checkpoint.locate(folder), offline.config.dtype, "dummy")
+        return _try_kernels(spec, kernels, offline.config.tp_size) & _try_engine(folder, offline)
+
+
+def _write_shortened(checkpoint: Checkpoint, folder: Path) -> None:
+    config = checkpoint.read_json("config.json")
+    for part in config, config.get("text_config") or {}:
+        if "num_hidden_layers" in part:
+            part["num_hidden_layers"] = min(part["num_hidden_layers"], _LAYERS)
+        if part.get("layer_types"):
+            del part["layer_types"][_LAYERS:]
+    (folder / "config.json").write_text(json.dumps(config))
+    if MODELOPT_FILE in checkpoint.files:
+        (folder / MODELOPT_FILE).write_text(json.dumps(checkpoint.read_json(MODELOPT_FILE)))
+
+
+@torch.inference_mode()
+def _try_kernels(spec: ModelSpec, kernels: Kernels, tp_size: int) -> bool:
+    arch, group, limit = spec.architecture, LoneRank(0, tp_size), tolerance(kernels.activation_dtype)
+    print(f"\nA tree of {len(_TREE)} nodes, through rank 0's part of {arch.num_layers} layers:", flush=True)
+    found, (model, _) = errors(kernels), spec.load(kernels, group)
+    size, taps = Allocate(pages_for(_CONTEXT + len(_TREE)), 2 * arch.is_recurrent), [arch.num_layers]
+    pages, state = array("i", range(size.num_pages)), 1 if arch.is_recurrent else None
+    request = RequestView(0, 1, Sampling(temperature=1.0), [0] * _CONTEXT, pages, state)
+
+    def step(runner: StepRunner) -> tuple[Tensor, float]:
+        began = time.perf_counter()
+        verdict = runner.verify([Row(0, (), 0, (), _CONTEXT - 1, _CONTEXT, 4)], [request], [_TREE], taps)
+        assert verdict.hidden is not None
+        return verdict.hidden.float().clone(), time.perf_counter() - began
+
+    def steps(runner: StepRunner) -> tuple[Tensor, float]:
+        return step(runner)[0], statistics.median(step(runner)[1] for _ in range(_STEPS))
+
+    expected, seconds = steps(eager := StepRunner(model, kernels, group, size, len(_TREE)))
+    times = _time_operations(kernels, lambda: step(eager))
+    print(f"  {'Kernels':<18}{'us':>8}  Error against plain torch, which may be {limit:g}")
+    for name in TRIALS:
+        error = found.get(name, "(it is plain torch)")
+        spent = f"{times[name] * 1e6:.0f}" if name in times else "unused"
+        print(f"  {name:<18}{spent:>8}  {error if isinstance(error, str) else format(error, '.1e')}")
+    print(f"  The whole step takes {seconds * 1e3:.2f} ms", end="")
+    if kernels.captures:
+        limits = Limits(rows=1, row_tokens=8, depth=4, pages=size.num_pages, is_flat=True, is_recurrent=bool(state))
+        replayed, seconds = steps(GraphRunner(model, kernels, group, size, len(_TREE), limits, taps))
+        found["graphs"] = error_of(replayed, expected)
+        print(f", and as graphs {seconds * 1e3:.2f} ms with an error of {found['graphs']:.1e}", end="")
+    print(".", flush=True)
+    return all(not isinstance(error, str) and error <= limit for error in found.values())
+
+
+def _time_operations(kernels: Kernels, run: Callable[[], object]) -> Counter[str]:
+    """By trial. An operation that another calls counts as part of that one."""
+    times: Any = Counter()
+    active: list[str] = []
+
+    def now() -> float:
+        if kernels.device.type == "cuda":
+            torch.cuda.synchronize()
+        return time.perf_counter()
+
+    def timed(trial: str, operation: Callable[..., Any]) -> Callable[..., Any]:
+        def call(*arguments: Any) -> Any:
+            active.append(trial)
+            began, result = now(), operation(*arguments)
+            times[active[0]] += (now() - began) * (len(active) == 1)
+            active.pop()
+            return result
+
+        return call
+
+    before = dict(vars(kernels))
+    for trial, (_, operations) in TRIALS.items():
+        vars(kernels).update({name: timed(trial, getattr(kernels, name)) for name in operations})
+    run()
+    kernels.__dict__ = before
+    return times
+
+
+def _try_engine(folder: str, offline: Offline) -> bool:
+    config = offline.config
+    print(f"\nAn engine of those layers at TP={config.tp_size}, with n-gram drafts:", flush=True)
+    settings = {name: value for name, value in asdict(config).items() if not name.startswith("speculative")}
+    settings |= dict.fromkeys(["revision", "tokenizer_path", "chat_template", "context_length", "name"])
+    settings |= {"model": folder, "load_format": "dummy", "log_level": "error", "reasoning_parser": "none"}
+    settings |= {"max_total_tokens": 2 * _CONTEXT, "max_running_requests": 2}
+    fields = {"max_tokens": 64, "ignore_eos": True, "temperature": 0, "logit_bias": {1: 100}}
+    try:
+        with Engine(**settings, speculative_algorithm="NGRAM", speculative_fixed_budget=True) as engine:
+            engine.generate([1] * 32, **fields)
+            began, result = time.perf_counter(), engine.generate([1] * 32, **fields)
+            seconds, processes = time.perf_counter() - began, engine.stats()["processes"]
+    except DraftwoodError as error:
+        print(f"  Failed: {error}")
+        return False
+    for process in processes:
+        for note in process.get("notes", ()) if process["rank"] == 0 else ():
+            print(f"  {note}.")
+    print(f"  64 tokens in {seconds * 1e3:.0f} ms, accept length {result.speculation.accept_length:.1f}.")
+    return result.token_ids == [1] * 64
