@@ -36,10 +36,17 @@ def gpus_of(tp_size, total):
 def second_node(folder, gpus):
     (folder / "ray_bootstrap_config.yaml").write_text("{}")
     loopback = {"HOME": str(folder), "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0", "RAY_USAGE_STATS_ENABLED": "0"}
-    command = [Path(sys.executable).parent / "ray", "start", "--address", ray.get_runtime_context().gcs_address]
-    command += ["--block", "--num-cpus", 1, "--num-gpus", gpus, "--object-store-memory", 80 << 20]
+    # `ray start --address` refuses a node that keeps to loopback.
+    code = f"""
+import signal
+from ray._private import node, parameter
+address, sizes = {ray.get_runtime_context().gcs_address!r}, dict(num_cpus=1, object_store_memory=80 << 20)
+node.Node(parameter.RayParams(gcs_address=address, node_ip_address="127.0.0.1", num_gpus={gpus}, **sizes))
+print("Joined")
+signal.pause()
+"""
     environment = os.environ | loopback | {"RAY_AUTH_TOKEN": _auth_token(), "PYTHONUNBUFFERED": "1"}
-    with running(command, folder / "log", "Ray runtime started", env=environment):
+    with running([sys.executable, "-c", code], folder / "log", "Joined", env=environment):
         yield
 
 

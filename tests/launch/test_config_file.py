@@ -96,6 +96,10 @@ def test_flags_without_effect_are_taken_out_with_their_values():
     assert ignored == ["--enable-metrics", "--cuda-graph-bs", "--page-size", "--dp"]
 
 
+def test_vllms_switch_for_graphs_is_ours():
+    assert sift(["--enforce-eager", "Hi"], {"--disable-cuda-graph"}) == (["--disable-cuda-graph", "Hi"], [])
+
+
 def test_flags_that_we_lack_are_refused_together(draftwood):
     status, _, errors = draftwood("serve", "--enable-lora", "--dp-size", 2, "--page-size", 1, "--max-model-len", 9)
     assert status == 2 and errors.count("\n") == 1 and "--enable-lora, --dp-size, --max-model-len." in errors
