@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Any
 
 from draftwood.config import EngineConfig
 from draftwood.drafters.ddtree import DDTree, build_ddtree_tree_from_topk
-from draftwood.errors import ConfigError, DraftwoodError, EngineError, QueueFullError, RequestError
+from draftwood.errors import ConfigError, DraftwoodError, EngineError, GenerationError, QueueFullError, RequestError
 from draftwood.requests import Choice, Delta, Logprob, Result, Speculation, ToolCall
 
 if TYPE_CHECKING:
@@ -22,6 +22,7 @@ __all__ = [
     "Engine",
     "EngineConfig",
     "EngineError",
+    "GenerationError",
     "Handle",
     "Logprob",
     "QueueFullError",

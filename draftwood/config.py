@@ -118,6 +118,8 @@ class EngineConfig:
     chunked_prefill_size: int | None = _setting(None, "Most prompt tokens in a step. Default: 256 (CPU), 4096 (GPU).")
     disable_radix_cache: bool = _setting(False, "Never reuse a prefix.")
     watchdog_timeout: float = _setting(300.0, "Seconds after which a step counts as hung.")
+    max_restarts: int = _setting(5, "Restarts in a row after which the ranks, or the drafter, are given up.")
+    trace_file: str | None = _setting(None, "Write every process's steps here, as a Chrome trace.")
     api_key: str | None = field(
         default=None, repr=False, metadata=_setting(None, "The key that HTTP clients must send.").metadata
     )
@@ -200,7 +202,7 @@ def _checked(setting: Field[Any], value: Any) -> Any:
         if value.lower() not in spellings:
             raise ConfigError(f"{name} {value} is not supported; choose one of {', '.join(choices)}.")
         return spellings[value.lower()]
-    if setting.name == "speculative_disable_batch_threshold":
+    if setting.name in ("speculative_disable_batch_threshold", "max_restarts"):
         if value < 0:
             raise ConfigError(f"{name} is {value}; give 0 or more.")
     elif kind in (int, float) and not value > 0:

@@ -24,6 +24,10 @@ class QueueFullError(DraftwoodError):
     """The engine already holds `max_queued_requests` waiting requests."""
 
 
+class GenerationError(DraftwoodError, RuntimeError):
+    """One valid request could not be finished. The engine goes on."""
+
+
 class EngineError(DraftwoodError, RuntimeError):
     """The engine has failed or was shut down."""
 

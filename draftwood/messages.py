@@ -1,8 +1,9 @@
 """The records that cross processes, and their msgpack encoding. Decoding can build these types and no other."""
 
 from array import array
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, fields
+from operator import attrgetter
 from typing import Any, TypeVar, dataclass_transform
 
 import msgpack
@@ -10,6 +11,8 @@ import msgpack
 from draftwood.constraints import Constraint
 from draftwood.requests import Choice, Delta, Logprob, Result, Speculation, ToolCall
 from draftwood.tree import Candidates, TokenTree
+
+NO_TOKEN = -1
 
 _T = TypeVar("_T")
 _TYPES: list[Any] = [TokenTree, Candidates, Constraint, Choice, Delta, Logprob, Result, Speculation, ToolCall]
@@ -26,6 +29,12 @@ class Hello:
     """A worker's first message on any socket. The drafter has no rank."""
 
     rank: int | None
+    life: str = ""  # Tells a process from the one that it replaces.
+
+
+@_record
+class Ping:
+    """A worker sends it back once it has done all that came before."""
 
 
 @_record
@@ -136,6 +145,8 @@ class Row:
     masked: bool = False  # The ranks wait for its masks.
     steered: bool = False  # The drafter shows its candidates to the controller.
     snapshots: tuple[tuple[int, int], ...] = ()  # If its recurrent state reaches this position, copy it to that state.
+    shown: bool = False  # The drafter's model takes in its tokens.
+    behind: bool = False  # And has missed some before `start`.
 
 
 @dataclass(slots=True)
@@ -152,11 +163,17 @@ class RequestView:
 
 @_record
 class Budget:
-    """How many nodes a step may verify, roots aside."""
+    """How many nodes a step may verify, roots aside, and what they cost. The unit of cost is a token not decoded."""
 
     nodes: int
     row_nodes: int
-    min_worth: float  # A node less likely than this to be accepted is not worth its time.
+    min_worth: float = 0.0  # A node less likely than this to be accepted is not worth its time.
+    prices: tuple[tuple[int, float], ...] = ()  # Numbers of nodes to choose from, with their costs. Or just `nodes`.
+    rate: float = (
+        0.0  # The cost of a second. 0: the budget is fixed, and so the drafters' scores are taken as they are.
+    )
+    uses_model: bool = True  # Otherwise only n-grams and grammars draft.
+    trust: float = 1.0  # The drafter's own note: how often its model is right, over how often it claims to be.
 
 
 @_record
@@ -166,8 +183,11 @@ class StepPlan:
     released: tuple[int, ...]
     admissions: tuple[Admission, ...]
     rows: tuple[Row, ...]
-    budget: Budget | None  # None: drafting is off, and the drafter only follows the bookkeeping.
-    send_hidden: bool
+    budget: Budget | None  # None: drafting is off.
+
+    @property
+    def needs_drafter(self) -> bool:
+        return self.budget is not None and any(row.depth or row.shown for row in self.rows)
 
     @property
     def wants_trees(self) -> bool:
@@ -200,7 +220,19 @@ class Proposal:
 
     epoch: int
     step: int
-    pass_seconds: float
+    pass_seconds: float = 0.0  # Host time inside its model.
+    seconds: float | None = None  # For all its drafting, unless it had to catch up too.
+    tally: tuple[float, ...] = ()  # Of all its candidates' worths, as `pricing.tally` gives it.
+    token_seconds: float = 0.0  # What it takes to read a token of a prompt.
+
+
+@_record
+class Backlog:
+    """Announces hidden states that the drafter has missed: [positions, taps, width]."""
+
+    epoch: int
+    step: int
+    spans: tuple[tuple[int, int, int], ...]  # A row, and the start and end of some of its positions.
 
 
 @_record
@@ -231,7 +263,10 @@ class TokenScore:
 
 @_record
 class Run:
-    """What a row settled: its accepted drafts, then the target's own token. Empty for an unfinished prompt."""
+    """What a row settled: its accepted drafts, then the target's own token. Empty for an unfinished prompt.
+
+    The last token is `NO_TOKEN` if the logits there were not numbers.
+    """
 
     tokens: tuple[int, ...] = ()
     sources: tuple[int, ...] = ()
@@ -241,20 +276,30 @@ class Run:
 
 @_record
 class StepOutcome:
-    """Also announces hidden states to the drafter: [tokens, taps, width], each row's tokens and then its path."""
+    """Also announces hidden states to the drafter: [tokens, taps, width], each shown row's tokens and path."""
 
     epoch: int
     step: int
     runs: tuple[Run, ...]
-    pass_seconds: float  # Host time inside the target's and the drafter's forward passes.
+    pass_seconds: float = 0.0  # Host time inside the target's forward pass.
     drafted: tuple[tuple[int, int, int], ...] = ()  # A source, a depth, and how many such nodes were verified.
+    draft_seconds: float = 0.0  # Rank 0's wait for the trees.
+    verify_seconds: float = 0.0  # From then until it had read the tokens.
+    proposal: Proposal | None = None  # If it came in time.
+
+
+@_record
+class Spans:
+    """For the trace: what a worker did, when it began and for how long, in microseconds."""
+
+    spans: tuple[tuple[str, int, int], ...]
 
 
 @_record
 class LinkHeader:
     """Precedes a tensor on the link, or carries a few integers itself. Without a dtype, the tensor is integers too."""
 
-    message: Proposal | StepOutcome
+    message: Proposal | StepOutcome | Backlog
     integers: tuple[int, ...] | None = None
     shape: tuple[int, ...] = ()
     dtype: str | None = None
@@ -269,11 +314,12 @@ class News:
 
 @_record
 class Refusal:
-    """For a client: a request that was accepted has ended in a `RequestError`."""
+    """For a client: a request that was accepted has ended in a `RequestError`, or in a `GenerationError`."""
 
     request_id: str
     message: str
     field: str | None
+    is_fault: bool = False
 
 
 @_record
@@ -306,21 +352,27 @@ class Compiled:
     is_gap: bool = False
 
 
-_TAGS = {cls: tag for tag, cls in enumerate(_TYPES)}
+def _getter(names: list[str]) -> Callable[[Any], tuple[Any, ...]]:
+    return attrgetter(*names) if len(names) > 1 else lambda record: tuple(getattr(record, name) for name in names)
+
+
+_FIELDS = {cls: (tag, _getter([field.name for field in fields(cls)])) for tag, cls in enumerate(_TYPES)}
 # msgpack has one kind of array, which is read as a tuple. These fields are declared as lists.
 _LIST_FIELDS = [[i for i, field in enumerate(fields(cls)) if str(field.type).startswith("list[")] for cls in _TYPES]
 
 
-def _flatten(record: Any) -> dict[int, list[Any]]:
-    return {_TAGS[type(record)]: [getattr(record, name) for name in record.__slots__]}
+def _flatten(record: Any) -> dict[int, tuple[Any, ...]]:
+    tag, values_of = _FIELDS[type(record)]
+    return {tag: values_of(record)}
 
 
 def _rebuild(pairs: Any) -> Any:
     ((tag, values),) = pairs
-    values = list(values)
-    for index in _LIST_FIELDS[tag]:
-        if values[index] is not None:
-            values[index] = list(values[index])
+    if _LIST_FIELDS[tag]:
+        values = list(values)
+        for index in _LIST_FIELDS[tag]:
+            if values[index] is not None:
+                values[index] = list(values[index])
     return _TYPES[tag](*values)
 
 
@@ -329,6 +381,10 @@ def encode(message: Any) -> bytes:
 
 
 def decode(data: bytes) -> Any:
-    return msgpack.unpackb(
-        data, use_list=False, strict_map_key=False, object_pairs_hook=_rebuild, unicode_errors="surrogatepass"
-    )
+    """Raises `ValueError` for what `encode` cannot have written."""
+    try:
+        return msgpack.unpackb(
+            data, use_list=False, strict_map_key=False, object_pairs_hook=_rebuild, unicode_errors="surrogatepass"
+        )
+    except (AssertionError, LookupError, TypeError) as error:
+        raise ValueError(f"a malformed message ({error!r})") from None

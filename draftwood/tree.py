@@ -1,6 +1,6 @@
 """Token trees, and the pure functions that walk, merge, prune and select them."""
 
-import heapq
+import operator
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from enum import IntEnum
@@ -15,6 +15,9 @@ class Source(IntEnum):
     FORCED = 3
 
 
+ORIGINS = tuple(source.name.lower() for source in Source)  # As users see them.
+
+
 @dataclass(frozen=True, slots=True)
 class TokenTree:
     """Node 0 is the root: a request's newest token, with parent -1. Parents precede their children."""
@@ -24,10 +27,11 @@ class TokenTree:
     sources: tuple[int, ...]
 
     def __post_init__(self) -> None:
-        assert len(self.tokens) == len(self.parents) == len(self.sources)
-        assert self.parents[0] == -1
-        assert all(0 <= self.parents[node] < node for node in range(1, len(self)))
-        assert len(set(zip(self.parents, self.tokens, strict=True))) == len(self), "siblings carry the same token"
+        size, parents = len(self.tokens), self.parents
+        assert size == len(parents) == len(self.sources) and parents[0] == -1
+        if size > 1:
+            assert min(parents[1:]) == 0 and all(map(operator.lt, parents, range(size)))
+            assert len(set(zip(parents, self.tokens, strict=True))) == size, "siblings carry the same token"
 
     def __len__(self) -> int:
         return len(self.tokens)
@@ -40,14 +44,20 @@ class TokenTree:
         """For each node, the nodes below the root that lead to it, itself last. A path's length is its depth."""
         return self._lineages(range(len(self)))
 
+    def depths(self) -> list[int]:
+        depths = [0]
+        for parent in self.parents[1:]:
+            depths.append(depths[parent] + 1)
+        return depths
+
     def branches(self) -> list[tuple[int, ...]]:
         """`paths`, with each node as its token."""
         return self._lineages(self.tokens)
 
     def _lineages(self, labels: Sequence[int]) -> list[tuple[int, ...]]:
         lineages: list[tuple[int, ...]] = [()]
-        for node in range(1, len(self)):
-            lineages.append((*lineages[self.parents[node]], labels[node]))
+        for node, parent in enumerate(self.parents[1:], 1):
+            lineages.append((*lineages[parent], labels[node]))
         return lineages
 
     def take(self, nodes: Sequence[int]) -> "TokenTree":
@@ -121,20 +131,18 @@ def prune(candidates: Candidates, keep: Callable[[int], bool]) -> Candidates:
 
 def select(rows: Sequence[Candidates], budget: int, row_budget: int) -> list[TokenTree]:
     """Keep the `budget` worthiest nodes of a batch, at most `row_budget` in a row. Roots are free."""
-    children: list[list[list[int]]] = []
-    for candidates in rows:
-        children.append([[] for _ in candidates.worths])
-        for node in range(1, len(candidates.tree)):
-            children[-1][candidates.tree.parents[node]].append(node)
-
-    frontier = [(-rows[row].worths[node], node, row) for row in range(len(rows)) for node in children[row][0]]
-    heapq.heapify(frontier)
-    chosen = [[0] for _ in rows]
-    while frontier and budget > 0:
-        _, node, row = heapq.heappop(frontier)
-        if len(chosen[row]) <= row_budget:
-            chosen[row].append(node)
+    # A parent is at least as worthy as its children and comes before them, so it is always taken first.
+    ranked = [
+        (-worth, node, row)
+        for row, candidates in enumerate(rows)
+        for node, worth in enumerate(candidates.worths)
+        if node
+    ]
+    chosen = [{0: None} for _ in rows]
+    for _, node, row in sorted(ranked):
+        if budget <= 0:
+            break
+        if len(chosen[row]) <= row_budget and rows[row].tree.parents[node] in chosen[row]:
+            chosen[row][node] = None
             budget -= 1
-            for child in children[row][node]:
-                heapq.heappush(frontier, (-rows[row].worths[child], child, row))
-    return [candidates.tree.take(nodes) for candidates, nodes in zip(rows, chosen, strict=True)]
+    return [candidates.tree.take(list(nodes)) for candidates, nodes in zip(rows, chosen, strict=True)]

@@ -1,5 +1,9 @@
 import os
 
+# Test processes share the cores. OpenMP's threads would spin for each other, and take many times as long.
+os.environ.setdefault("OMP_NUM_THREADS", "1")
+os.environ.setdefault("OMP_WAIT_POLICY", "passive")
+
 import torch
 
 # Triton reads it when it is imported, which transformers may do.

@@ -86,6 +86,7 @@ def distilled(tmp_path_factory, tiny_chat, prompt_file):
     folder = tmp_path_factory.mktemp("distilled")
     flags = ["--model", tiny_chat, "--executor", "local", "--device", "cpu", "--dtype", "float32", "--max-tokens", 48]
     flags += ["--prompts", prompt_file, "--recordings", folder / "recordings", "--record-minutes", 5, "--minutes", 11]
+    flags += ["--cpu-threads", 1]
     for algorithm, more in ("EAGLE3", ["--draft-vocab-size", 200]), ("DFLASH", []):
         with step_clock():
             assert run_command("distill", "--algorithm", algorithm, "--output", folder / algorithm, *flags, *more) == 0

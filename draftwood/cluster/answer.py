@@ -1,9 +1,9 @@
 """One choice of a request as it grows: its tokens, its text and the rules that end it."""
 
 import contextlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 
-from draftwood.messages import Run, Sampling, TokenScore
+from draftwood.messages import NO_TOKEN, Run, Sampling, TokenScore
 from draftwood.requests import Choice, Delta, FinishReason, Logprob, SamplingParams, Speculation
 from draftwood.text.detokenizer import Detokenizer, StopStrings
 from draftwood.text.grammar.backends.base import Grammar
@@ -13,13 +13,18 @@ from draftwood.text.grammar.state import MAX_MASK_SECONDS, GrammarState
 from draftwood.text.reasoning import Thinking
 from draftwood.text.tokenizer import Tokenizer
 from draftwood.text.tools.parser import ToolParser
-from draftwood.tree import Source
+from draftwood.tree import ORIGINS, Source
 
 _DEAD_END = (
     "The constraint has reached a point where no token can follow. It may need a character that the model's vocabulary "
     "lacks, or a token that stop_token_ids or min_tokens rules out, or be too ambiguous for its backend."
 )
 _TOO_SLOW = f"The constraint took over {MAX_MASK_SECONDS:g} s for one token; make it less ambiguous."
+_NOT_A_NUMBER = (
+    "The model's logits were NaN. Its weights may be damaged, or its activations may have overflowed; "
+    "try --dtype bfloat16, and no --kv-cache-dtype."
+)
+_BLAMELESS = contextlib.nullcontext()
 
 
 class Answer:
@@ -39,13 +44,15 @@ class Answer:
         self.num_prompt_tokens = len(prompt)
         self.reusable = len(prompt) if params.max_cached_tokens is None else params.max_cached_tokens
         self.finish_reason: FinishReason | None = None
-        self.problem: str | None = None  # Why it cannot go on.
+        self.problem: str | None = None  # Why its constraint cannot go on.
+        self.fault: str | None = None  # Why the engine cannot.
         self.grammar: GrammarState | None = None  # It outlives preemption, as the tokens do.
         self.constraint, self._thinking, self._tools = params.constraint, thinking, tools
         self._limit = len(prompt) + max_tokens
         self._tokenizer = tokenizer
         self._detokenizer = Detokenizer(tokenizer, prompt, starts_afresh=self.constraint is not None)
         self._stops = StopStrings(params.stop)
+        self._may_end_by_text = bool(params.stop or self.constraint or tools)
         self._written: list[str] = []  # With its tool calls, which `_pieces` leaves out.
         self._pieces: list[str] = []
         self._thoughts: list[str] = []  # One for each token of thinking.
@@ -70,8 +77,6 @@ class Answer:
         try:
             yield
         except Exception as error:
-            if self.constraint is None:
-                raise
             self.problem = f"The constraint's backend failed with {error!r:.300}; try another --grammar-backend."
 
     def constrain(self, grammar: Grammar, lexicon: Lexicon) -> None:
@@ -81,18 +86,40 @@ class Answer:
             matcher, is_json = Preamble(matcher, lexicon, self._tools.opener.encode()), False
         self.grammar = GrammarState.start(matcher, lexicon, self.sampling.end_tokens, self._thinking, is_json)
 
+    def take(self, run: Run) -> Callable[[], Delta]:
+        """Add a run's tokens. If it cannot end the answer, its text waits for the call, which must precede the next."""
+        tokens, ends = run.tokens, self.sampling.end_tokens
+        if (
+            self._may_end_by_text
+            or len(tokens) >= self.room
+            or tokens[-1] == NO_TOKEN
+            or not set(tokens).isdisjoint(ends)
+        ):
+            delta = self.extend(run)
+            return lambda: delta
+        self.tokens += tokens
+
+        def describe() -> Delta:
+            del self.tokens[-len(tokens) :]
+            return self.extend(run)
+
+        return describe
+
     def extend(self, run: Run) -> Delta:
         """Take a run one token at a time, so that whatever ends the answer or its thinking acts at its own position."""
         is_first, thought = self.generated == 0, len(self._thoughts)
         pieces = []
         for token, source in zip(run.tokens, run.sources, strict=True):
-            with self.taking_the_blame():
+            if token == NO_TOKEN:
+                self.fault = _NOT_A_NUMBER
+                break
+            with self.taking_the_blame() if self.constraint else _BLAMELESS:
                 self._follow(token)
                 if not self.problem:
                     self._pieces.append(self._push(token))
             if self.problem:
                 break
-            pieces.append((self._pieces[-1], Source(source).name.lower()))
+            pieces.append((self._pieces[-1], ORIGINS[source]))
             if self.finish_reason:
                 break
         count = len(pieces)

@@ -3,18 +3,17 @@
 import asyncio
 import contextlib
 import functools
-import os
-import socket
 import time
 import traceback
 from collections.abc import Callable, Sequence
+from dataclasses import asdict
 from typing import Any
 
 from prometheus_client import Metric
 
 from draftwood.cluster.budget import BudgetPolicy
-from draftwood.cluster.capacity import size_cache
-from draftwood.cluster.crew import Crew, Executor, Rank
+from draftwood.cluster.crew import Crew
+from draftwood.cluster.economy import Load
 from draftwood.cluster.grammars import GrammarStore
 from draftwood.cluster.guide import Guide
 from draftwood.cluster.intake import Intake
@@ -23,10 +22,13 @@ from draftwood.cluster.outbox import Outbox, Ticket
 from draftwood.cluster.pages import PagePool
 from draftwood.cluster.scheduler import Entry, Scheduler
 from draftwood.cluster.states import StatePool
+from draftwood.cluster.stats import DecodeTiming, processes
+from draftwood.cluster.supervisor import Executor, Supervisor
+from draftwood.cluster.timeline import Timeline
 from draftwood.config import PAGE_SIZE, EngineConfig
 from draftwood.errors import DraftwoodError, EngineError, QueueFullError, RequestError
-from draftwood.messages import Budget, Loaded, Notice
-from draftwood.requests import Request
+from draftwood.messages import Notice, StepOutcome, StepPlan
+from draftwood.requests import Delta, Request
 from draftwood.text.grammar.backends.base import Grammar
 from draftwood.workers.blueprint import Blueprint
 from draftwood.workers.channel import Address, Listener
@@ -38,18 +40,21 @@ class Controller:
     _intake: Intake
     _grammars: GrammarStore
     _scheduler: Scheduler
-    _workers: dict[Rank, Loaded]
     _context_length: int
 
     def __init__(self, blueprint: Blueprint, make_executor: Callable[[Blueprint], Executor]) -> None:
         self._blueprint, self._executor = blueprint, make_executor(blueprint)
-        self._crew = Crew(blueprint.config.watchdog_timeout)
+        self._timeline = Timeline()
+        self._crew = Crew(blueprint.config.watchdog_timeout, self._timeline)
+        self._supervisor = Supervisor(
+            blueprint, self._executor, self._crew, lambda text: self._outbox.notify(Notice(text))
+        )
         self._outbox = Outbox(self._abort)
         self._metrics, self._is_ready = Metrics(), False
         self._clients: set[asyncio.Task[None]] = set()
         self._has_work = asyncio.Event()
         self._life: asyncio.Task[None] | None = None
-        self._decode_timing = {"steps": 0, "seconds": 0.0, "pass_seconds": 0.0}
+        self._decode_timing = DecodeTiming()
 
     async def start(self) -> list[str]:
         """Returns once the engine is ready, with the warnings that the user should see."""
@@ -63,7 +68,13 @@ class Controller:
 
     async def loaded(self) -> float:
         """The share of its weights that the slowest rank has."""
-        return min(self._crew.loaded.get(rank, 0.0) for rank in range(self._blueprint.config.tp_size))
+        return self._supervisor.loaded
+
+    async def health(self) -> None:
+        """Raises unless it can take a step now."""
+        self._require_alive()
+        if cause := self._supervisor.restarting:
+            raise EngineError(f"{cause} The ranks are restarting, and requests wait for them.")
 
     async def shutdown(self) -> None:
         if self._life:
@@ -115,6 +126,7 @@ class Controller:
         policy = self._scheduler.policy
         policy.enabled = changes.get("enabled", policy.enabled)
         policy.batch_threshold = changes.get("disable_batch_threshold", policy.batch_threshold)
+        policy.is_fixed = changes.get("fixed_budget", policy.is_fixed)
 
     async def flush_cache(self) -> int:
         self._require_alive()
@@ -125,18 +137,11 @@ class Controller:
 
     async def stats(self) -> dict[str, Any]:
         self._require_alive()
-        scheduler, budget = self._scheduler, self._scheduler.decide_budget()
-        me = {"role": "controller", "rank": None, "pid": os.getpid(), "node": socket.gethostname(), "device": "cpu"}
-        processes: list[dict[str, Any]] = [me]
-        for rank, worker in sorted(self._workers.items(), key=lambda item: (item[0] is None, item[0])):
-            facts = ("pid", "node", "device", "kernels", "weight_bytes")
-            role = "drafter" if rank is None else "verifier"
-            processes.append(
-                {"role": role, "rank": rank, "cache_bytes_per_token": worker.costs.token}
-                | {"notes": list(self._notes[rank])}
-                | {name: getattr(worker, name) for name in facts}
-            )
+        scheduler = self._scheduler
+        scheduler.policy.drafter_trouble = self._supervisor.drafter_trouble
+        nodes, drafting = scheduler.status()
         return {
+            "state": "restarting" if self._supervisor.restarting else "serving",
             "running": len(scheduler.running),
             "queued": len(scheduler.waiting) + len(scheduler.compiling),
             "free_pages": scheduler.pool.free,
@@ -144,11 +149,12 @@ class Controller:
             "touched_pages": scheduler.pool.touched,
             "context_length": self._context_length,
             "preemptions": scheduler.preemptions,
-            "node_budget": budget.nodes if isinstance(budget, Budget) else 0,
-            "drafting": "on" if isinstance(budget, Budget) else budget,
+            "node_budget": nodes,
+            "drafting": drafting,
+            "fixed_budget": scheduler.policy.is_fixed,
             "grammars": self._grammars.stats(),
-            "decode_timing": dict(self._decode_timing),
-            "processes": [process | {"restarts": 0} for process in processes],
+            "decode_timing": asdict(self._decode_timing),
+            "processes": processes(self._supervisor),
         }
 
     def _require_room(self, choices: int) -> None:
@@ -165,9 +171,9 @@ class Controller:
                 f"Over {config.max_queued_requests} requests would wait; try later, or raise --max-queued-requests."
             )
 
-    def _refuse(self, entry: Entry, problem: str) -> None:
-        self._metrics.ended(entry, "refused")
-        self._outbox.refuse(entry, problem)
+    def _refuse(self, entry: Entry, problem: str, *, is_fault: bool = False) -> None:
+        self._metrics.ended(entry, "failed" if is_fault else "refused")
+        self._outbox.refuse(entry, problem, is_fault=is_fault)
 
     def _constrain(self, entry: Entry, found: Grammar | str) -> None:
         if not isinstance(found, str):
@@ -193,41 +199,40 @@ class Controller:
     async def _live(self, ready: asyncio.Future[list[str]]) -> None:
         """Whatever ends the engine, every caller hears the cause and the workers are stopped."""
         try:
-            async with asyncio.TaskGroup() as tasks:
-                tasks.create_task(self._crew.watch())
-                ready.set_result(await self._load())
-                async with contextlib.aclosing(self._grammars):
-                    while True:
-                        await self._step()
-        except ExceptionGroup as errors:
-            cause = errors.exceptions[0]
-            if not isinstance(cause, DraftwoodError):
-                cause = EngineError("The controller failed:\n" + "".join(traceback.format_exception(cause)))
-            self._outbox.fail(cause)
+            ready.set_result(await self._load())
+            async with contextlib.aclosing(self._grammars):
+                while True:
+                    await self._recover(await self._supervisor.run(self._serve(), self._scheduler.recap))
+        except DraftwoodError as error:
+            self._outbox.fail(error)
+        except Exception as error:
+            self._outbox.fail(EngineError("The controller failed:\n" + "".join(traceback.format_exception(error))))
         finally:
             self._outbox.fail(EngineError("The engine was shut down."))
-            self._crew.close()
-            await self._executor.stop()
+            await self._supervisor.stop()
+            self._timeline.close()
 
     async def _load(self) -> list[str]:
         blueprint, config = self._blueprint, self._blueprint.config
-        connections, self._intake = await asyncio.gather(self._executor.start(), asyncio.to_thread(Intake, blueprint))
+        if config.trace_file:
+            self._timeline.open(config.trace_file)
+        starting = asyncio.create_task(self._supervisor.start())
+        try:
+            self._intake = await asyncio.to_thread(Intake, blueprint)
+            size = await starting
+        finally:
+            starting.cancel()
+            await asyncio.gather(starting, return_exceptions=True)
         vocab_size = blueprint.target.architecture.vocab_size
         self._grammars = GrammarStore(config, self._intake.tokenizer, vocab_size, self._metrics.compiles.observe)
-        await self._crew.attach(connections)
-        self._workers = await self._crew.collect()
-        size = size_cache(blueprint, self._workers.values())
-        self._crew.broadcast(size)
-        self._notes = {rank: ready.notes for rank, ready in (await self._crew.collect()).items()}
 
         pool = PagePool(size.num_pages, share_prefixes=not config.disable_radix_cache)
         states = StatePool(size.num_states, not config.disable_radix_cache) if size.num_states else None
         self._scheduler = Scheduler(
             pool, BudgetPolicy(blueprint), config.max_running_requests, blueprint.prefill_size, states
         )
-        self._crew.on_drafter_lost = self._lose_drafter
         self._context_length = min(blueprint.context_length, size.num_pages * PAGE_SIZE)
-        warnings = sorted({warning for worker in self._workers.values() for warning in worker.warnings})
+        warnings = sorted({warning for worker in self._supervisor.workers.values() for warning in worker.warnings})
         if self._context_length < blueprint.context_length:
             warnings.append(
                 f"The cache holds {self._context_length} tokens, so that is the context length and not "
@@ -237,31 +242,57 @@ class Controller:
             warnings.append(f"The cache holds {states.free} recurrent states, so no more requests run at once.")
         return warnings
 
-    async def _step(self) -> None:
-        scheduler = self._scheduler
-        while not (scheduler.running or scheduler.waiting):
+    async def _serve(self) -> None:
+        """The ranks wait only for `commit` and `plan`. A step's text and its lessons are made beside the next step."""
+        scheduler, report = self._scheduler, None
+        while True:
+            if not (scheduler.running or scheduler.waiting):
+                report = report and report()
+                await self._await_work()
+            began = time.perf_counter()
+            with self._timeline.trace("plan"):
+                scheduler.policy.drafter_trouble = self._supervisor.drafter_trouble
+                plan = scheduler.plan()
+                self._crew.send(plan, Guide(plan, scheduler.running, self._blueprint.config))
+            self._metrics.planned(plan, scheduler.running)
+            report = report and report()
+            if self._metrics.status_is_due:
+                self._outbox.notify(Notice(self._metrics.status(await self.stats()), is_status=True))
+            outcome = await self._crew.outcome()
+            with self._timeline.trace("commit"):
+                deltas = scheduler.commit(plan, outcome)
+            report = functools.partial(self._report, scheduler.load, plan, outcome, deltas, time.perf_counter() - began)
+
+    async def _await_work(self) -> None:
+        while not (self._scheduler.running or self._scheduler.waiting):
             self._has_work.clear()
             with self._metrics.idling():
                 await self._has_work.wait()
-        began = time.perf_counter()
-        plan = scheduler.plan()
-        self._metrics.planned(plan, scheduler.running)
-        only_decodes = all(entry.decodes for entry in scheduler.running.values())
-        outcome = await self._crew.run(plan, Guide(plan, scheduler.running, self._blueprint.config))
-        deltas = scheduler.commit(plan, outcome)
-        self._metrics.stepped(outcome, deltas)
-        for entry, delta in deltas:
-            if entry.answer.problem:
-                self._refuse(entry, entry.answer.problem)
-            else:
-                self._outbox.deliver(entry, delta)
-        if only_decodes:
-            self._decode_timing["steps"] += 1
-            self._decode_timing["seconds"] += time.perf_counter() - began
-            self._decode_timing["pass_seconds"] += outcome.pass_seconds
-        if self._metrics.status_is_due:
-            self._outbox.notify(Notice(self._metrics.status(await self.stats()), is_status=True))
 
-    def _lose_drafter(self, explanation: str) -> None:
-        self._scheduler.policy.drafter_failure = "drafter lost"
-        self._outbox.notify(Notice(f"{explanation} Requests go on without drafts."))
+    def _report(
+        self,
+        load: Load,
+        plan: StepPlan,
+        outcome: StepOutcome,
+        unmade: list[tuple[Entry, Callable[[], Delta]]],
+        seconds: float,
+    ) -> None:
+        with self._timeline.trace("report"):
+            deltas = [(entry, make()) for entry, make in unmade]
+            self._metrics.stepped(outcome, deltas)
+            for entry, delta in deltas:
+                if trouble := entry.answer.fault or entry.answer.problem:
+                    self._refuse(entry, trouble, is_fault=entry.answer.fault is not None)
+                else:
+                    self._outbox.deliver(entry, delta)
+            self._scheduler.policy.observe(load, plan, outcome, seconds)
+            if not load.prompt_tokens:
+                self._decode_timing.add(outcome, sum(len(delta.token_ids) for _, delta in deltas), seconds)
+        self._timeline.trace.flush()
+
+    async def _recover(self, cause: str) -> None:
+        if culprit := self._scheduler.restart(self._crew.plan):
+            problem = f"The ranks were lost {culprit.strikes} times in this request's steps, the last time alone."
+            self._refuse(culprit, f"{problem} {cause}", is_fault=True)
+            self._supervisor.excuse(culprit.strikes - 1)
+        await self._supervisor.restart(cause)

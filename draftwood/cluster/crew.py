@@ -1,121 +1,106 @@
-"""The controller's side of its workers' sockets."""
+"""Runs steps on the workers that are there now, and notices those that fall silent."""
 
 import asyncio
-import contextlib
-import socket
-from collections.abc import Callable
-from typing import Any, Protocol
+from typing import Any
 
+from draftwood.cluster.briefing import Briefing
 from draftwood.cluster.guide import Guide
-from draftwood.errors import ConfigError, EngineError
-from draftwood.messages import Failure, Loading, Offer, StepOutcome, StepPlan, Trees
-from draftwood.workers.channel import frame, read_message
+from draftwood.cluster.line import Line
+from draftwood.cluster.timeline import Timeline
+from draftwood.messages import Offer, Pruned, Spans, StepOutcome, StepPlan, Trees
+from draftwood.workers import feed
+from draftwood.workers.channel import frame
 
-Rank = int | None  # None is the drafter.
-
-
-class Executor(Protocol):
-    """Puts the workers somewhere. It is a transport: the same loops run behind every one."""
-
-    host: str  # The address at which others reach the controller.
-
-    async def start(self) -> dict[Rank, socket.socket]:
-        """Start every worker, and return a connection to each."""
-
-    async def stop(self) -> None:
-        """End the workers. Their connections are closed by then."""
-
-
-def title(rank: Rank) -> str:
-    return "The drafter" if rank is None else f"Verifier rank {rank}"
+STUCK_DRAFTER_SECONDS = 30.0
+_PULSE_SECONDS = 1.0
 
 
 class Crew:
-    """Sends to all workers and listens to all. The loss of a rank fails `watch`; the loss of the drafter need not."""
+    _guide: Guide
 
-    def __init__(self, timeout: float) -> None:
-        self.on_drafter_lost: Callable[[str], None] | None = None
-        self.loaded: dict[Rank, float] = {}  # The share of its weights that each rank has.
-        self._timeout = timeout
-        self._writers: dict[Rank, asyncio.StreamWriter] = {}
-        self._readers: list[asyncio.Task[None]] = []
-        self._inbox: asyncio.Queue[tuple[Rank, Any]] = asyncio.Queue()
-        self._losses: list[tuple[Rank, Failure | None]] = []
-        self._lost = asyncio.Event()
+    def __init__(self, timeout: float, timeline: Timeline) -> None:
+        self.ranks: list[Line] = []
+        self.drafter: Line | None = None
+        self.plan: StepPlan | None = None  # The one in flight.
+        self._timeout, self._timeline = timeout, timeline
+        self._briefing = Briefing()
+        self._outcome: asyncio.Future[StepOutcome] | None = None
 
-    async def attach(self, connections: dict[Rank, socket.socket]) -> None:
-        # The drafter first, here and so in every broadcast: the ranks wait for it.
-        for rank, connection in sorted(connections.items(), key=lambda item: item[0] is not None):
-            reader, self._writers[rank] = await asyncio.open_connection(sock=connection)
-            self._readers.append(asyncio.create_task(self._read(rank, reader)))
+    def add_drafter(self, line: Line, recap: StepPlan | None) -> None:
+        """`recap` tells it of the requests that are running already."""
+        self.drafter, self._briefing = line, Briefing()
+        if recap:
+            self._briefing.skip(recap)
 
-    def broadcast(self, message: Any, *, drafter: bool = True, ranks: bool = True) -> None:
-        data = frame(message)
-        for rank, writer in self._writers.items():
-            if drafter if rank is None else ranks:
-                writer.write(data)
-
-    async def collect(self) -> dict[Rank, Any]:
-        """One message from each worker. If one is lost, this waits for `watch` to raise."""
-        return dict([await self._inbox.get() for _ in self._readers])
-
-    async def run(self, plan: StepPlan, guide: Guide) -> StepOutcome:
-        self.broadcast(plan)
+    def send(self, plan: StepPlan, guide: Guide) -> None:
+        self.plan, self._guide, data = plan, guide, frame(plan)
+        self._outcome = asyncio.get_running_loop().create_future()
+        if self.drafter and plan.needs_drafter:  # It comes first, since the ranks wait for it.
+            self.drafter.write(data if (told := self._briefing.tell(plan)) is plan else frame(told))
+        self._tell_ranks(data)
+        if self.drafter and not plan.needs_drafter:
+            self._briefing.skip(plan)
         if plan.wants_masks and not plan.wants_trees:
-            self.broadcast(guide.masks(None), drafter=False)
+            self._send_masks(None)
+
+    async def outcome(self) -> StepOutcome:
+        """Of the plan that was sent. If a rank is lost, this waits to be cancelled."""
+        assert self.plan and self._outcome
+        timer = asyncio.get_running_loop().call_later(self._timeout, self._time_out)
         try:
-            async with asyncio.timeout(self._timeout):
-                while True:
-                    _, message = await self._inbox.get()
-                    if (message.epoch, message.step) != (plan.epoch, plan.step):
-                        continue
-                    if isinstance(message, Offer):
-                        self.broadcast(guide.prune(message), ranks=False)
-                    elif isinstance(message, Trees):
-                        self.broadcast(guide.masks(message.trees), drafter=False)
-                    else:
-                        return message
-        except TimeoutError:
-            raise EngineError(
-                f"A step took more than {self._timeout:g} seconds. If the machine is merely slow, "
-                "raise --watchdog-timeout or lower --chunked-prefill-size."
-            ) from None
+            outcome = await self._outcome
+        finally:
+            timer.cancel()
+        if self.drafter and self.plan.wants_trees and outcome.proposal is None:
+            self.drafter.is_late = True
+            self.drafter.ping()
+        self.plan = None
+        return outcome
 
-    async def watch(self) -> None:
-        """Never returns: raises once a worker that the engine needs is lost."""
-        await self._lost.wait()
-        await asyncio.sleep(0.2)  # One loss brings on others, and the first to be noticed may not be the cause.
-        for _, failure in self._losses:
-            if failure and failure.is_config_error:
-                raise ConfigError(failure.message)
-        raise EngineError(" ".join(_explain(rank, failure) for rank, failure in self._losses))
+    async def take_pulses(self) -> None:
+        """Of the workers that no step is waiting for. Never returns."""
+        while True:
+            await asyncio.sleep(_PULSE_SECONDS)
+            for line in self.ranks if self.plan is None else ():
+                line.ping()
+                if line.silence > self._timeout:
+                    line.end(f"did not answer for {self._timeout:g} seconds, which --watchdog-timeout allows.")
+            if (drafter := self.drafter) and not (self.plan and self.plan.needs_drafter):
+                drafter.ping()
+                drafter.is_late |= drafter.silence > feed.DRAFT_DEADLINE_SECONDS
+                if drafter.silence > (limit := min(STUCK_DRAFTER_SECONDS, self._timeout)):
+                    drafter.end(f"did not answer for {limit:g} seconds.")
 
-    def close(self) -> None:
-        for reader in self._readers:
-            reader.cancel()
-        for writer in self._writers.values():
-            writer.transport.abort()
+    def handle(self, line: Line, message: Any) -> bool:
+        """Deal with a message, if it belongs to a step."""
+        if isinstance(message, Spans):
+            self._timeline.add("drafter" if line.rank is None else f"rank {line.rank}", message)
+        if not isinstance(message, Offer | Trees | StepOutcome):
+            return isinstance(message, Spans)
+        is_current = self.plan is not None and (message.epoch, message.step) == (self.plan.epoch, self.plan.step)
+        assert self._outcome
+        try:
+            if isinstance(message, Offer):
+                with self._timeline.trace("prune"):
+                    line.write(frame(self._guide.prune(message) if is_current else Pruned(())))
+            elif is_current and isinstance(message, Trees):
+                self._send_masks(message)
+            elif is_current and isinstance(message, StepOutcome) and not self._outcome.done():
+                self._outcome.set_result(message)
+        except Exception as error:  # The controller's own, which is not to pass for a worker's silence.
+            self._outcome.set_exception(error)
+        return True
 
-    async def _read(self, rank: Rank, reader: asyncio.StreamReader) -> None:
-        failure = None
-        with contextlib.suppress(asyncio.IncompleteReadError, OSError):
-            while failure is None:
-                message = await read_message(reader)
-                if isinstance(message, Failure):
-                    failure = message
-                elif isinstance(message, Loading):
-                    self.loaded[rank] = message.share
-                else:
-                    self._inbox.put_nowait((rank, message))
-        self._writers.pop(rank).transport.abort()
-        if rank is None and self.on_drafter_lost:
-            self.on_drafter_lost(_explain(rank, failure))
-        else:
-            self._losses.append((rank, failure))
-            self._lost.set()
+    def _send_masks(self, adopted: Trees | None) -> None:
+        with self._timeline.trace("masks"):
+            self._tell_ranks(frame(self._guide.masks(adopted.trees if adopted else None)))
 
+    def _tell_ranks(self, data: bytes) -> None:
+        for line in self.ranks:
+            line.write(data)
 
-def _explain(rank: Rank, failure: Failure | None) -> str:
-    if failure:
-        return f"{title(rank)} failed: {failure.message}"
-    return f"{title(rank)} ended without a word. It may have been killed, for instance for lack of memory."
+    def _time_out(self) -> None:
+        self.ranks[0].end(
+            f"did not finish a step in {self._timeout:g} seconds; any rank may be stuck. If the machine is merely "
+            "slow, raise --watchdog-timeout or lower --chunked-prefill-size."
+        )

@@ -3,11 +3,13 @@
 import asyncio
 import socket
 import threading
+import time
+from collections.abc import Sequence
 from concurrent.futures import Future
 from typing import Any
 
 from draftwood.cluster.controller import Controller
-from draftwood.cluster.crew import Rank
+from draftwood.cluster.line import Rank
 from draftwood.errors import EngineError
 from draftwood.workers.blueprint import Blueprint
 from draftwood.workers.channel import Channel
@@ -22,31 +24,38 @@ class LocalExecutor:
     host = "127.0.0.1"
 
     def __init__(self, blueprint: Blueprint) -> None:
-        self._blueprint = blueprint
-        self._threads: list[threading.Thread] = []
-        self._connections: dict[Rank, socket.socket] = {}
+        self._blueprint, self._leader = blueprint, Wiring()
+        self._workers: dict[Rank, tuple[threading.Thread, socket.socket]] = {}
 
-    async def start(self) -> dict[Rank, socket.socket]:
-        for rank, wiring in _wirings(self._blueprint).items():
-            self._connections[rank], theirs = socket.socketpair()
+    async def start(self, ranks: Sequence[Rank]) -> dict[Rank, socket.socket]:
+        wirings = _wirings(self._blueprint) if 0 in ranks else {}
+        self._leader = wirings.get(0, self._leader)
+        if None in ranks:
+            rank_end, drafter_end = memory_link()
+            self._leader.relink(rank_end)
+            wirings[None] = Wiring(link=drafter_end)
+        for rank, wiring in wirings.items():
+            ours, theirs = socket.socketpair()
             arguments = (self._blueprint, rank, Channel(theirs), lambda wiring=wiring: wiring)
-            self._threads.append(threading.Thread(target=run_worker, args=arguments, name="draftwood", daemon=True))
-            self._threads[-1].start()
-        return self._connections
+            self._workers[rank] = (
+                threading.Thread(target=run_worker, args=arguments, name="draftwood", daemon=True),
+                ours,
+            )
+            self._workers[rank][0].start()
+        return {rank: self._workers[rank][1] for rank in ranks}
 
-    async def stop(self) -> None:
+    async def stop(self, ranks: Sequence[Rank]) -> None:
         await asyncio.sleep(0)  # Lets the transports close their own sockets first.
-        for connection in self._connections.values():
+        workers = [self._workers.pop(rank) for rank in ranks if rank in self._workers]
+        for _, connection in workers:
             connection.close()
-        for thread in self._threads:
-            thread.join(_JOIN_SECONDS)
+        deadline = time.monotonic() + _JOIN_SECONDS
+        while any(thread.is_alive() for thread, _ in workers) and time.monotonic() < deadline:
+            await asyncio.sleep(0.005)
 
 
 def _wirings(blueprint: Blueprint) -> dict[Rank, Wiring]:
-    if blueprint.drafter is None:
-        return {0: Wiring()}
-    rank_end, drafter_end = memory_link()
-    return {0: Wiring(link=rank_end), None: Wiring(link=drafter_end)}
+    return {0: Wiring()}
 
 
 class LocalHead:

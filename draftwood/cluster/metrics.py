@@ -12,7 +12,7 @@ from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, Metr
 from draftwood.cluster.scheduler import Entry
 from draftwood.messages import StepOutcome, StepPlan
 from draftwood.requests import Delta
-from draftwood.tree import Source
+from draftwood.tree import ORIGINS
 
 STATUS_SECONDS = 5.0
 
@@ -23,7 +23,7 @@ _GAUGES = {  # key of the controller's stats: name, meaning
     "queued": ("queued_requests", "Choices that wait for the batch or for a grammar."),
     "free_pages": ("cache_free_pages", "Pages that no request holds."),
     "total_pages": ("cache_pages", "Pages in the cache."),
-    "node_budget": ("node_budget", "Draft nodes that the next step may verify."),
+    "node_budget": ("node_budget", "Draft nodes that a step is expected to verify."),
 }
 
 
@@ -57,6 +57,7 @@ class Metrics:
         self._restarts = Counter("restarts", "Processes that were replaced.", ["role"], **ours)
         self._gauges = {key: Gauge(name, meaning, **ours) for key, (name, meaning) in _GAUGES.items()}
         self._usage = Gauge("cache_usage_ratio", "The share of pages that requests hold.", **ours)
+        self._drafter_lost = Gauge("drafter_lost", "1 once the drafter has had all its restarts.", **ours)
         self._times: dict[int, _Times] = {}
         self._unlabelled: Tally[tuple[Counter, str, int]] = Tally()  # Labelling at each step would cost 0.1 ms.
         self._counted: Tally[str] = Tally()  # Of the totals in the stats, what the counters have.
@@ -87,7 +88,7 @@ class Metrics:
     def stepped(self, outcome: StepOutcome, deltas: Sequence[tuple[Entry, Delta]]) -> None:
         now = time.monotonic()
         for source, depth, count in outcome.drafted:
-            self._unlabelled[self._drafted, Source(source).name.lower(), depth] += count
+            self._unlabelled[self._drafted, ORIGINS[source], depth] += count
         for entry, delta in deltas:
             if not (count := len(delta.token_ids)) or (times := self._times.get(entry.id)) is None:
                 continue
@@ -97,7 +98,8 @@ class Metrics:
                 for _ in range(count):
                     self._between_tokens.observe((now - times.latest_token) / count)
                 self._accept_length.observe(count)
-                self._recent.update(rows=1, decoded=count)
+                self._recent["rows"] += 1
+                self._recent["decoded"] += count
             times.latest_token = now
             self._generated.inc(count)
             self._recent["tokens"] += count
@@ -126,6 +128,7 @@ class Metrics:
         for key, gauge in self._gauges.items():
             gauge.set(stats[key])
         self._usage.set(_usage(stats))
+        self._drafter_lost.set(stats["drafting"] == "drafter lost")
         self._catch_up("preemptions", self._preemptions, stats["preemptions"])
         for role, restarts in {process["role"]: process["restarts"] for process in stats["processes"]}.items():
             self._catch_up(role, self._restarts.labels(role), restarts)

@@ -16,6 +16,7 @@ from draftwood.requests import Delta, Result
 from draftwood.workers.channel import Listener, frame
 
 _CONNECT_SECONDS = 60.0
+MOST_UNREAD_BYTES = 256 << 20
 
 
 @dataclass(frozen=True, slots=True)
@@ -28,7 +29,7 @@ class Ticket:
 
 
 class Outbox:
-    """Writing never waits, so a slow client holds up nobody."""
+    """Writing never waits, so a slow client holds up nobody. One that has stopped reading is dropped in the end."""
 
     def __init__(self, abort: Callable[[Entry], None]) -> None:
         self._abort = abort
@@ -65,14 +66,13 @@ class Outbox:
                 if self._by_entry.pop(entry, None):
                     self._abort(entry)
 
-    def refuse(self, entry: Entry, problem: str) -> None:
-        """End its whole request with a `RequestError`, after the deltas so far."""
+    def refuse(self, entry: Entry, problem: str, *, is_fault: bool = False) -> None:
+        """End its whole request with an error, after the deltas so far."""
         if ticket := self._by_entry.get(entry):
             self.abort(ticket.request_id)
             self._flush()
-            if writer := self._clients.get(ticket.client):
-                field = entry.answer.constraint.origin if entry.answer.constraint else None
-                writer.write(frame(Refusal(ticket.request_id, problem, field)))
+            field = entry.answer.constraint.origin if entry.answer.constraint else None
+            self._write(ticket.client, Refusal(ticket.request_id, problem, field, is_fault))
 
     def deliver(self, entry: Entry, delta: Delta) -> None:
         if (ticket := self._by_entry.get(entry)) is None:
@@ -90,8 +90,8 @@ class Outbox:
             self._unsent[ticket.client].append((ticket.request_id, delta))
 
     def notify(self, notice: Notice) -> None:
-        for writer in self._clients.values():
-            writer.write(frame(notice))
+        for client in self._clients:
+            self._write(client, notice)
 
     def fail(self, error: DraftwoodError) -> None:
         """Tell every client, and hang up."""
@@ -105,5 +105,12 @@ class Outbox:
     def _flush(self) -> None:
         while self._unsent:
             client, deltas = self._unsent.popitem()
-            if writer := self._clients.get(client):
-                writer.write(frame(News(tuple(deltas))))
+            self._write(client, News(tuple(deltas)))
+
+    def _write(self, client: str, message: News | Notice | Refusal) -> None:
+        if (writer := self._clients.get(client)) is None or writer.is_closing():
+            return
+        if writer.transport.get_write_buffer_size() > MOST_UNREAD_BYTES:
+            writer.transport.abort()  # `serve` then aborts its requests.
+        else:
+            writer.write(frame(message))

@@ -1,6 +1,7 @@
 """Settles every default and finds every mistake that can be found before weights load."""
 
 import os
+from dataclasses import replace
 from pathlib import Path
 
 import jinja2
@@ -47,6 +48,8 @@ def resolve(config: EngineConfig, gpus: int, drafter: DrafterSpec | None = None,
     if not hollow:
         require_trust(tokenizer, config.trust_remote_code)
 
+    if config.trace_file:  # The controller has another working directory.
+        config = replace(config, trace_file=str(Path(config.trace_file).expanduser().resolve()))
     prefill_size = config.chunked_prefill_size or _PREFILL_SIZES[device]
     blueprint = Blueprint(
         config=config,

@@ -2,15 +2,20 @@
 
 import itertools
 from collections import OrderedDict
+from collections.abc import Callable
 from dataclasses import dataclass, field
 
 from draftwood.cluster.answer import Answer
 from draftwood.cluster.budget import BudgetPolicy
+from draftwood.cluster.economy import Load
 from draftwood.cluster.pages import PagePool
 from draftwood.cluster.states import StatePool
 from draftwood.config import PAGE_SIZE, pages_for
-from draftwood.messages import Admission, Budget, Row, StepOutcome, StepPlan
+from draftwood.messages import Admission, Row, StepOutcome, StepPlan
 from draftwood.requests import Delta
+
+_SUSPECT_STRIKES, _FATAL_STRIKES = 2, 3
+_CLEARING_TOKENS = 16  # A request that gets so much further is not what killed the ranks.
 
 
 @dataclass(eq=False, slots=True)
@@ -24,6 +29,9 @@ class Entry:
     computed: int = 0  # Positions that are in the cache.
     sent_tokens: int = 0  # How much of its tokens and pages the workers' mirrors have.
     sent_pages: int = 0
+    unseen: int = 0  # Positions in the cache that the drafter's model has missed.
+    strikes: int = 0  # Steps in a row that it was in when the ranks were lost.
+    struck_at: int = 0  # Its length at the latest.
 
     @property
     def pending(self) -> int:
@@ -49,7 +57,8 @@ class Scheduler:
         self.preemptions = 0
         self._max_running, self._prefill_size = max_running, prefill_size
         self._released: list[int] = []
-        self._ids, self._steps = itertools.count(), itertools.count()
+        self._ids, self._steps, self._epoch = itertools.count(), itertools.count(), 0
+        self.load = Load()  # Of the latest plan.
 
     def add(self, answer: Answer) -> Entry:
         assert pages_for(len(answer.tokens) + answer.room) <= self.pool.total
@@ -67,52 +76,113 @@ class Scheduler:
         if entry.id in self.running:
             self._retire(entry)
 
-    def decide_budget(self) -> Budget | str:
-        return self.policy.decide(sum(entry.decodes for entry in self.running.values()))
+    def status(self) -> tuple[int, str]:
+        return self.policy.status(self._measure(self._share_out()))
 
     def plan(self) -> StepPlan:
         preempted = self._reserve_roots()
         admissions = () if preempted else self._admit()
-        decision = self.decide_budget()
-        budget = decision if isinstance(decision, Budget) else None
+        shares = self._share_out()
+        self.load = self._measure(shares)
+        grant = self.policy.decide(self.load)
 
-        rows, allowance = [], self._prefill_size
-        for entry in self.running.values():
-            if entry.decodes:
-                rows.append(self._row(entry, 1, self._reserve_depth(entry) if budget else 0))
-            elif count := min(entry.pending, allowance):
-                rows.append(self._row(entry, count, 0))
-                allowance -= count
+        rows, places = [], (grant.rows or len(shares)) if grant else 0
+        for entry, count, decodes in shares:
+            depth = self._reserve_depth(entry) if decodes and places > 0 else 0
+            rows.append(self._row(entry, count, depth, bool(grant and grant.budget.uses_model and places > 0)))
+            places -= 1
         released, self._released = tuple(self._released), []
-        send_hidden = budget is not None and self.policy.sends_hidden
-        return StepPlan(0, next(self._steps), released, admissions, tuple(rows), budget, send_hidden)
+        return StepPlan(
+            self._epoch, next(self._steps), released, admissions, tuple(rows), grant.budget if grant else None
+        )
 
-    def commit(self, plan: StepPlan, outcome: StepOutcome) -> list[tuple[Entry, Delta]]:
+    def commit(self, plan: StepPlan, outcome: StepOutcome) -> list[tuple[Entry, Callable[[], Delta]]]:
+        """Each delta is yet to be made, which can wait until the next plan is on its way."""
         deltas = []
         for row, run in zip(plan.rows, outcome.runs, strict=True):
             if (entry := self.running.get(row.request_id)) is None:
                 continue  # Aborted during the step.
+            answer = entry.answer
             if run.tokens:
-                deltas.append((entry, entry.answer.extend(run)))
-            # Drafts that were accepted past the answer's end are not among its tokens, so they are never shared.
-            self._advance(entry, len(entry.answer.tokens) - 1 if run.tokens else row.end)
-            if entry.answer.finish_reason or entry.answer.problem:
+                deltas.append((entry, answer.take(run)))
+            if not answer.fault:
+                # Drafts that were accepted past the answer's end are not among its tokens, so they are never shared.
+                self._advance(entry, len(answer.tokens) - 1 if run.tokens else row.end)
+            entry.unseen += 0 if row.shown else entry.computed - row.start
+            if entry.strikes and len(answer.tokens) >= entry.struck_at + _CLEARING_TOKENS:
+                entry.strikes = 0
+            if answer.finish_reason or answer.problem or answer.fault:
+                self.policy.economy.observe_answer(
+                    answer.num_prompt_tokens - (entry.cached_tokens or 0), answer.generated
+                )
                 self._retire(entry)
         return deltas
+
+    def restart(self, plan: StepPlan | None) -> Entry | None:
+        """The ranks were lost, with this plan in flight. Returns the request that is to blame, if that is known by now.
+
+        A request that was in two such steps runs alone for a while, and is blamed if it is in a third by itself.
+        """
+        struck = [self.running[row.request_id] for row in plan.rows if row.request_id in self.running] if plan else []
+        for entry in struck:
+            entry.strikes, entry.struck_at = entry.strikes + 1, len(entry.answer.tokens)
+        for entry in reversed(list(self.running.values())):
+            self._send_back(entry)
+        self.pool.flush()
+        self._released, self._epoch = [], self._epoch + 1
+        return (
+            struck[0] if plan and len(plan.rows) == len(struck) == 1 and struck[0].strikes >= _FATAL_STRIKES else None
+        )
+
+    def recap(self) -> StepPlan:
+        """For a new drafter: a plan, not to be run, that brings a blank mirror to where the ranks' are."""
+        rows = []
+        for entry in self.running.values():
+            tokens, pages = entry.answer.tokens[: entry.sent_tokens], entry.pages[: entry.sent_pages]
+            rows.append(Row(entry.id, tuple(tokens), 0, tuple(pages), 0, 0, 0))
+            entry.unseen = entry.computed
+        return StepPlan(self._epoch, -1, (), tuple(map(_admission, self.running.values())), tuple(rows), None)
+
+    def _share_out(self) -> list[tuple[Entry, int, bool]]:
+        """The requests of the next step, each with its number of tokens and whether it decodes."""
+        shares, allowance = [], self._prefill_size
+        suspects = [entry for entry in self.running.values() if entry.strikes >= _SUSPECT_STRIKES]
+        for entry in suspects[:1] or self.running.values():
+            if entry.decodes:
+                shares.append((entry, 1, True))
+            elif count := min(entry.pending, allowance):
+                shares.append((entry, count, False))
+                allowance -= count
+        return shares
+
+    def _measure(self, shares: list[tuple[Entry, int, bool]]) -> Load:
+        if not shares:
+            return Load()
+        decoding = prompt_tokens = context = unseen = remaining = 0
+        typical = int(self.policy.economy.answer_length)
+        for entry, count, decodes in shares:
+            context += entry.computed
+            unseen += entry.unseen
+            remaining += min(entry.answer.room, typical)
+            if decodes:
+                decoding += 1
+            else:
+                prompt_tokens, unseen = prompt_tokens + count, unseen + entry.pending
+        rows = min(len(self.running) + len(self.waiting), self._max_running) if prompt_tokens else decoding
+        return Load(decoding, rows, prompt_tokens, context / len(shares), unseen, remaining)
 
     def _reserve_roots(self) -> bool:
         """Give every running request a page for its newest token. Returns whether that preempted any."""
         before = self.preemptions
-        for entry in list(self.running.values()):
+        for entry in [each for each in self.running.values() if len(each.answer.tokens) > len(each.pages) * PAGE_SIZE]:
             while entry.id in self.running and not self._grow(entry, len(entry.answer.tokens)):
-                victim = next(reversed(self.running.values()))
-                self._retire(victim)
-                self.waiting[victim.id] = victim
-                self.waiting.move_to_end(victim.id, last=False)
+                self._send_back(next(reversed(self.running.values())))
                 self.preemptions += 1
         return self.preemptions > before
 
     def _admit(self) -> tuple[Admission, ...]:
+        if not self.waiting:
+            return ()
         admissions = []
         allowance = self._prefill_size - sum(entry.pending for entry in self.running.values() if not entry.decodes)
         while self.waiting and allowance > 0 and len(self.running) < self._max_running:
@@ -127,11 +197,12 @@ class Scheduler:
             states = self.states.admit(entry.id, matched, len(tokens)) if self.states else None
             self.pool.hold(hit)
             entry.pages, entry.computed = hit, len(hit) * PAGE_SIZE
+            entry.unseen = int(bool(hit))  # The drafter most likely has a hit, but rank 0 is to check.
             self._grow(entry, len(tokens))
             if entry.cached_tokens is None:
                 entry.cached_tokens = entry.computed
             self.running[entry.id] = self.waiting.pop(entry.id)
-            admissions.append(Admission(entry.id, entry.answer.num_prompt_tokens, entry.answer.sampling, states))
+            admissions.append(_admission(entry, states))
             allowance -= entry.pending
         return tuple(admissions)
 
@@ -148,13 +219,16 @@ class Scheduler:
             entry.pages += self.pool.allocate(missing)
         return len(entry.pages) * PAGE_SIZE >= positions
 
-    def _row(self, entry: Entry, count: int, depth: int) -> Row:
+    def _row(self, entry: Entry, count: int, depth: int, shown: bool) -> Row:
         tokens, pages = tuple(entry.answer.tokens[entry.sent_tokens :]), tuple(entry.pages[entry.sent_pages :])
         grammar = entry.answer.grammar if count == entry.pending else None
         masked, steered = grammar is not None, bool(depth and grammar and not grammar.is_thinking)
         start, end = entry.computed, entry.computed + count
         snapshots = self.states.offer(entry.id, start, end, depth) if self.states else ()
-        row = Row(entry.id, tokens, entry.sent_pages, pages, start, end, depth, masked, steered, snapshots)
+        behind, entry.unseen = shown and entry.unseen > 0, 0 if shown else entry.unseen
+        row = Row(
+            entry.id, tokens, entry.sent_pages, pages, start, end, depth, masked, steered, snapshots, shown, behind
+        )
         entry.sent_tokens, entry.sent_pages = len(entry.answer.tokens), len(entry.pages)
         return row
 
@@ -167,6 +241,12 @@ class Scheduler:
         if self.states:
             self.states.settle(entry.id, entry.pages, computed)
 
+    def _send_back(self, entry: Entry) -> None:
+        """To the front of the queue, to be computed again."""
+        self._retire(entry)
+        self.waiting[entry.id] = entry
+        self.waiting.move_to_end(entry.id, last=False)
+
     def _retire(self, entry: Entry) -> None:
         del self.running[entry.id]
         self.pool.release(entry.pages)
@@ -174,3 +254,7 @@ class Scheduler:
             self.states.release(entry.id)
         self._released.append(entry.id)
         entry.pages, entry.computed, entry.sent_tokens, entry.sent_pages = [], 0, 0, 0
+
+
+def _admission(entry: Entry, states: tuple[int, int] | None = None) -> Admission:
+    return Admission(entry.id, entry.answer.num_prompt_tokens, entry.answer.sampling, states)

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import ClassVar
 
 import torch
 from torch import Tensor
@@ -44,6 +45,7 @@ class Drafter:
     weight_bytes = 0
     cache_costs = CacheCosts()
     pass_seconds = 0.0  # Running total of the time inside its model.
+    is_catching_up = False  # Its latest `propose` also made up for steps that it missed.
 
     def allocate(self, num_pages: int) -> None:
         """Make room for the pages of the target's cache, which the drafter's follows."""
@@ -52,10 +54,10 @@ class Drafter:
         """After `allocate`: record graphs of its passes for so many rows of so many pages, if the kernels take any."""
 
     def ingest(self, spans: Sequence[Span], hidden: Tensor | None) -> None:
-        """Take in positions ahead of need. Steps for which drafting was off, and prefix hits, are never shown.
+        """Take in positions ahead of need. A request's spans come in order, and may leave gaps.
 
-        With taps, it sees every span after its step, with hidden states [positions, taps, width]. Without, it sees
-        prompts only, while the target works on them.
+        With taps, it sees each span after its step or when drafting resumes, with hidden states [positions, taps,
+        width]. Without, it sees prompts only, while the target works on them.
         """
 
     def propose(self, rows: Sequence[DraftRow], budget: Budget) -> list[Candidates]:
@@ -77,6 +79,8 @@ class DrafterSpec:
     taps: tuple[int, ...] = ()  # The target's hidden states that it reads.
     dtype: torch.dtype | None = None  # None: it has no weights.
     shares_noise: bool = True
+    has_model: ClassVar[bool] = True
+    has_lookups: ClassVar[bool] = False  # It drafts even for a budget that does not use a model.
 
     def load(self, kernels: Kernels) -> Drafter:
         raise NotImplementedError

@@ -17,7 +17,7 @@ from torch import Tensor
 from draftwood.config import PAGE_SIZE
 from draftwood.drafters.base import GRAPH_TOKENS, LOOSE_SLOTS, Drafter, DrafterSpec, DraftRow, Span
 from draftwood.drafters.coverage import Context, Coverage
-from draftwood.drafters.growth import Growth, add_children
+from draftwood.drafters.growth import Grower, Growth, add_children
 from draftwood.drafters.ranking import Ranker
 from draftwood.kernels.graphs import Limits, Passes
 from draftwood.kernels.layout import HOST, Batch, Query, RowInput, build_batch, build_queries, slot_of, upload
@@ -61,7 +61,7 @@ class FeatureDrafter(Drafter):
             max_rows,
             Ranker(loader.kernels, model.vocab_size, spec.shares_noise, model.token_ids),
         )
-        self._coverage = Coverage()
+        self._coverage, self._grower = Coverage(), Grower(spec.width)
         self._growing, self._storing = Passes(loader.kernels, self._expand), Passes(loader.kernels, self._store)
         self._newest: dict[int, tuple[int, Tensor]] = {}  # By request: a position, and the feature before it.
         self._first_scratch_slot = 0
@@ -117,18 +117,17 @@ class FeatureDrafter(Drafter):
         contexts = {tree: self._coverage.context(tree.request, 0, len(tree.request.tokens) - 1) for tree in trees}
         for tree in trees:
             tree.paths[0] = (next(slots),)
-        for depth in itertools.count(1):
-            batch = build_queries([_frontier(tree, contexts[tree]) for tree in trees], [], HOST)
+        passed: dict[tuple[Growth, int], int] = {}  # Each node's row in the pass before.
+        for depth, growing in self._grower.depths(trees, budget, slots):
+            if passed:
+                parents = [passed[tree, tree.parents[node]] for tree in growing for node in tree.frontier]
+                features = features.index_select(0, upload(parents, np.int32, device))
+            batch = build_queries([_frontier(tree, contexts[tree]) for tree in growing], [], HOST)
             began = time.perf_counter()
             logits, features = (each[: len(batch.tokens)] for each in self._growing([batch], features))
             self.pass_seconds += time.perf_counter() - began
-            add_children(trees, logits, self._ranker, depth, width)
-
-            passed = {key: row for row, key in enumerate((tree, node) for tree in trees for node in tree.frontier)}
-            if not (trees := [tree for tree in trees if depth < tree.depth and tree.advance(budget, width, slots)]):
-                return
-            parents = [passed[tree, tree.parents[node]] for tree in trees for node in tree.frontier]
-            features = features.index_select(0, upload(parents, np.int32, device))
+            add_children(growing, logits, self._ranker, depth, width)
+            passed = {key: row for row, key in enumerate((tree, node) for tree in growing for node in tree.frontier)}
 
     def _expand(self, batch: Batch, features: Tensor) -> list[Tensor]:
         x = self._model.forward(batch, features)

@@ -1,7 +1,9 @@
 """Best-first trees that grow a depth with each pass of a drafter."""
 
 import heapq
+import itertools
 import math
+import time
 from collections.abc import Iterator, Sequence
 
 from torch import Tensor
@@ -9,6 +11,8 @@ from torch import Tensor
 from draftwood.drafters.ranking import Ranker
 from draftwood.messages import Budget, RequestView
 from draftwood.tree import Candidates, Source, TokenTree
+
+_BEST_CHILD = 0.7  # The score that a model typically gives it.
 
 
 class Growth:
@@ -21,15 +25,15 @@ class Growth:
         self.frontier = [0]
         self._first_new = 1
 
-    def advance(self, budget: Budget, width: int, slots: Iterator[int]) -> bool:
-        """Choose which of the newest nodes to expand: those whose children could still make the final tree."""
+    def advance(self, budget: Budget, width: int, slots: Iterator[int]) -> float:
+        """Choose which of the newest nodes to expand. Returns the tokens that their children may bring, less cost."""
         ranked = heapq.nlargest(budget.row_nodes - 1, range(1, len(self.worths)), key=self.worths.__getitem__)
-        # A pass costs more than a slot in the tree does, so a node has to clear a higher bar to earn one.
-        worthy = [node for node in ranked if node >= self._first_new and self.worths[node] >= 2 * budget.min_worth]
-        self.frontier, self._first_new = worthy[:width], len(self.tokens)
+        share = _BEST_CHILD * budget.trust ** (len(self.paths[self.frontier[0]]) - len(self.paths[0]) + 2)
+        profits = {n: min(self.worths[n] * share, 1) - budget.min_worth for n in ranked if n >= self._first_new}
+        self.frontier, self._first_new = [node for node in profits if profits[node] >= 0][:width], len(self.tokens)
         for node in self.frontier:
             self.paths[node] = (*self.paths[self.parents[node]], next(slots))
-        return bool(self.frontier)
+        return sum(profits[node] for node in self.frontier)
 
     def branch(self, node: int) -> tuple[int, ...]:
         return (*self.branch(self.parents[node]), self.tokens[node]) if node else ()
@@ -37,6 +41,28 @@ class Growth:
     def candidates(self) -> Candidates:
         sources = (Source.TARGET, *[Source.MODEL] * (len(self.tokens) - 1))
         return Candidates(TokenTree(tuple(self.tokens), tuple(self.parents), sources), tuple(self.worths))
+
+
+class Grower:
+    """Goes a depth further while that brings more tokens than its pass costs."""
+
+    def __init__(self, width: int) -> None:
+        self._width, self._pass_seconds = width, 0.0
+
+    def depths(self, trees: list[Growth], budget: Budget, slots: Iterator[int]) -> Iterator[tuple[int, list[Growth]]]:
+        """Each depth, with the trees whose frontiers are to get children there."""
+        yield 1, trees
+        for depth in itertools.count(2):
+            trees = [tree for tree in trees if depth <= tree.depth]
+            profit = sum(tree.advance(budget, self._width, slots) for tree in trees)
+            if not (trees := [tree for tree in trees if tree.frontier]):
+                return
+            if profit < budget.rate * self._pass_seconds:
+                self._pass_seconds *= 0.98 if depth == 2 else 1  # Or one slow pass would be the last ever timed.
+                return
+            began = time.perf_counter()
+            yield depth, trees
+            self._pass_seconds += 0.1 * (time.perf_counter() - began - self._pass_seconds)
 
 
 def add_children(trees: Sequence[Growth], logits: Tensor, ranker: Ranker, depth: int, width: int) -> None:

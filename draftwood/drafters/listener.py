@@ -11,6 +11,7 @@ from draftwood.drafters.base import Drafter, DrafterSpec, Span
 from draftwood.drafters.recordings import Recording, Recordings
 from draftwood.kernels.layout import slot_of
 from draftwood.kernels.reference import Kernels
+from draftwood.messages import CacheCosts
 
 _DTYPE = torch.bfloat16  # Some residual streams outgrow float16.
 
@@ -38,7 +39,7 @@ class Listener(Drafter):
     def __init__(self, spec: ListenerSpec) -> None:
         self._spec = spec
         self._latest: dict[int, Span] = {}
-        self.cache_bytes_per_token = len(spec.taps) * spec.hidden_size * _DTYPE.itemsize
+        self.cache_costs = CacheCosts(len(spec.taps) * spec.hidden_size * _DTYPE.itemsize)
 
     def allocate(self, num_pages: int) -> None:
         self._hidden = torch.empty(num_pages * PAGE_SIZE, len(self._spec.taps), self._spec.hidden_size, dtype=_DTYPE)

@@ -17,6 +17,7 @@ class MergedSpec(DrafterSpec):
     """Its width is the n-grams'."""
 
     model: DrafterSpec
+    has_lookups = True
 
     def load(self, kernels: Kernels) -> Drafter:
         return MergedDrafter(self.model.load(kernels), self.model.depth, NgramDrafter(self.width))
@@ -38,8 +39,11 @@ class MergedDrafter(Drafter):
         self.pass_seconds = self._model.pass_seconds
 
     def propose(self, rows: Sequence[DraftRow], budget: Budget) -> list[Candidates]:
+        if not budget.uses_model:
+            self.is_catching_up = False
+            return self._ngrams.propose(rows, budget)
         guessed = self._model.propose([replace(row, depth=min(row.depth, self._model_depth)) for row in rows], budget)
-        self.pass_seconds = self._model.pass_seconds
+        self.pass_seconds, self.is_catching_up = self._model.pass_seconds, self._model.is_catching_up
         return [
             merge(guess.tree.tokens[0], [guess, match]) if len(match.tree) > 1 else guess
             for guess, match in zip(guessed, self._ngrams.propose(rows, budget), strict=True)

@@ -16,6 +16,9 @@ _SUFFIXES = (1, 2, 4)  # Lengths that are indexed. The longer ones reach old mat
 
 @dataclass(frozen=True, kw_only=True)
 class NgramSpec(DrafterSpec):
+    has_model = False
+    has_lookups = True
+
     def load(self, kernels: Kernels) -> Drafter:
         return NgramDrafter(self.width)
 
@@ -49,7 +52,8 @@ class NgramDrafter(Drafter):
         self._indexes: defaultdict[int, _Index] = defaultdict(_Index)
 
     def propose(self, rows: Sequence[DraftRow], budget: Budget) -> list[Candidates]:
-        return [self._grow(row.request, row.depth, budget.min_worth) for row in rows]
+        least = budget.min_worth / 2  # Calibration may yet raise a score.
+        return [self._grow(row.request, row.depth, least) for row in rows]
 
     def release(self, request_id: int) -> None:
         self._indexes.pop(request_id, None)
@@ -73,4 +77,4 @@ class NgramDrafter(Drafter):
             chains[continuation] = Candidates.chain(tokens[-1], continuation[: len(worths)], worths, Source.NGRAM)
             if len(chains) == self._width:
                 break
-        return merge(tokens[-1], chains.values()) if chains else Candidates.root(tokens[-1])
+        return chains.popitem()[1] if len(chains) == 1 else merge(tokens[-1], chains.values())

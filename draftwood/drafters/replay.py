@@ -38,7 +38,7 @@ class Agreement:
 def replay(spec: DrafterSpec, kernels: Kernels, recordings: Recordings, paths: Sequence[Path]) -> Agreement:
     """As an engine with a fixed budget would run it."""
     drafter, found = spec.load(kernels), Agreement()
-    budget = Budget(spec.tree_size - 1, spec.tree_size - 1, 0.0)
+    budget = Budget(spec.tree_size - 1, spec.tree_size - 1)
     drafter.allocate(max(pages_for(len(recordings.load(path, ()).tokens)) for path in paths))
     for recording in (recordings.load(path, spec.taps) for path in paths):
         tokens, known = recording.tokens.tolist(), recording.num_prompt_tokens

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from draftwood.config import PAGE_SIZE
 from draftwood.drafters.base import GRAPH_TOKENS, Drafter, DrafterSpec, DraftRow, Span
-from draftwood.drafters.growth import Growth, add_children
+from draftwood.drafters.growth import Grower, Growth, add_children
 from draftwood.drafters.ledger import PageLedger
 from draftwood.drafters.ranking import Ranker
 from draftwood.kernels.graphs import Limits, Passes
@@ -20,6 +20,8 @@ from draftwood.messages import Budget, RequestView
 from draftwood.models.caches import total_costs
 from draftwood.models.registry import ModelSpec
 from draftwood.tree import Candidates
+
+_STEADY_TOKENS = 16  # A row with more to catch up on has missed steps.
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -39,7 +41,7 @@ class StandaloneDrafter(Drafter):
         self._model, self.weight_bytes = spec.model.load(kernels, Group())
         self._window = spec.model.architecture.max_positions
         self._ledger, self._ranker = PageLedger(), Ranker(kernels, spec.target_vocab_size, spec.shares_noise)
-        self._first_scratch_slot = 0
+        self._grower, self._first_scratch_slot = Grower(spec.width), 0
         self.cache_costs = total_costs(self._model.caches)
 
     def allocate(self, num_pages: int) -> None:
@@ -72,16 +74,14 @@ class StandaloneDrafter(Drafter):
             if (row := inputs.get(tree.request.id)) and row.start + len(row.tokens) == len(tree.request.tokens)
         ]
         batch, outputs = list(inputs.values()), [ends[tree.request.id] - 1 for tree in growing]
-        slots, width = itertools.count(self._first_scratch_slot), self._spec.width
-        depth = 0
-        while batch:
-            depth += 1
-            logits = self._forward(batch, outputs)
-            if growing:
-                add_children(growing, logits, self._ranker, depth, width)
-            growing = [tree for tree in growing if depth < tree.depth and tree.advance(budget, width, slots)]
-            batch = [_frontier(tree) for tree in growing]
-            outputs = list(range(sum(len(tree.frontier) for tree in growing)))
+        self.is_catching_up = any(len(row.tokens) > _STEADY_TOKENS for row in batch)
+        for depth, trees_here in self._grower.depths(growing, budget, itertools.count(self._first_scratch_slot)):
+            if depth > 1:
+                batch = [_frontier(tree) for tree in trees_here]
+                outputs = list(range(sum(len(tree.frontier) for tree in trees_here)))
+            logits = self._forward(batch, outputs) if batch else None
+            if trees_here and logits is not None:
+                add_children(trees_here, logits, self._ranker, depth, self._spec.width)
         return [tree.candidates() for tree in trees]
 
     def _catch_up(self, wanted: Sequence[tuple[RequestView, int]]) -> dict[int, RowInput]:

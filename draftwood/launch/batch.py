@@ -14,7 +14,7 @@ from pathlib import Path
 from typing import Any
 
 from draftwood.config import EngineConfig
-from draftwood.errors import ConfigError, EngineError, QueueFullError, RequestError
+from draftwood.errors import ConfigError, EngineError, GenerationError, QueueFullError, RequestError
 from draftwood.launch.batch_index import BatchIndex
 from draftwood.launch.batch_output import BatchOutput
 from draftwood.launch.client import Client
@@ -26,7 +26,7 @@ from draftwood.launch.progress import Progress
 from draftwood.requests import Result, Speculation
 
 _RETRY_SECONDS = 1.0
-_INVALID = "invalid_request"
+_INVALID, _FAILED = "invalid_request", "server_error"
 _ENVELOPE = {"custom_id", "method", "url", "body"}
 _CUSTOM_ID = re.compile(r'"custom_id"\s*:\s*"([^"\\]*)"')
 
@@ -90,7 +90,7 @@ def _index_lines(lines: Iterator[_Line], index: BatchIndex) -> int:
 
 
 def _line_of(row: Any, index: BatchIndex) -> int | None:
-    if row["error"] and row["error"]["code"] == _INVALID:
+    if row["error"] and row["error"]["code"] in (_INVALID, _FAILED):
         return None  # The line or the settings may have been corrected.
     return index.line_of(row["response"]["body"]["id"])
 
@@ -161,12 +161,14 @@ class _Job:
             if isinstance(call := line.request, RequestError):
                 raise call
             results = await _complete(engine, call)
-        except RequestError as error:
+        except (RequestError, GenerationError) as error:
             self.errors += 1
             message = f"Line {line.number}: {error}"
-            response = {"status_code": 400, "body": error_body(message, error.field)}
-            problem = {"code": _INVALID, "message": message}
-            return {"custom_id": line.custom_id, "response": response, "error": problem}
+            if isinstance(error, RequestError):
+                code, response = _INVALID, {"status_code": 400, "body": error_body(message, error.field)}
+            else:
+                code, response = _FAILED, {"status_code": 500, "body": error_body(message, kind=_FAILED)}
+            return {"custom_id": line.custom_id, "response": response, "error": {"code": code, "message": message}}
         for result in results:
             self._tokens += result.completion_tokens
             self._speculation += result.speculation

@@ -64,14 +64,17 @@ class BatchOutput:
     def put_in_order(self) -> None:
         """Through a second file, so that a crash leaves every row in one or the other."""
         ordered = self._path.with_name(f".{self._path.name}.ordered")
-        with ordered.open("wb") as file:
-            for offset in self._index.offsets():
-                self._file.seek(offset)
-                file.write(self._file.readline())
-            file.flush()
-            os.fsync(file.fileno())
-        shutil.copymode(self._path, ordered)
-        ordered.replace(self._path)
+        try:
+            with ordered.open("wb") as file:
+                for offset in self._index.offsets():
+                    self._file.seek(offset)
+                    file.write(self._file.readline())
+                file.flush()
+                os.fsync(file.fileno())
+            shutil.copymode(self._path, ordered)
+            ordered.replace(self._path)
+        finally:
+            ordered.unlink(missing_ok=True)
 
     def close(self) -> None:
         self._file.close()

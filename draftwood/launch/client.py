@@ -74,18 +74,26 @@ class Client:
         self._dispatcher.head.call("flush_cache").result()
 
     def set_speculation(
-        self, *, enabled: bool | None = None, disable_batch_threshold: int | EllipsisType | None = ...
+        self,
+        *,
+        enabled: bool | None = None,
+        disable_batch_threshold: int | EllipsisType | None = ...,
+        fixed_budget: bool | None = None,
     ) -> None:
         """Takes effect with the next step. What is left out stays as it is; a threshold of `None` removes it."""
-        self._dispatcher.head.call("set_speculation", speculation_changes(enabled, disable_batch_threshold)).result()
+        changes = speculation_changes(enabled, disable_batch_threshold, fixed_budget)
+        self._dispatcher.head.call("set_speculation", changes).result()
 
 
-def speculation_changes(enabled: Any = None, disable_batch_threshold: Any = ...) -> dict[str, Any]:
+def speculation_changes(
+    enabled: Any = None, disable_batch_threshold: Any = ..., fixed_budget: Any = None
+) -> dict[str, Any]:
     changes: dict[str, Any] = {}
-    if enabled is not None:
-        if not isinstance(enabled, bool):
-            raise ConfigError(f"enabled must be true or false, not {enabled!r}.")
-        changes["enabled"] = enabled
+    for name, switch in ("enabled", enabled), ("fixed_budget", fixed_budget):
+        if switch is not None:
+            if not isinstance(switch, bool):
+                raise ConfigError(f"{name} must be true or false, not {switch!r}.")
+            changes[name] = switch
     if (threshold := disable_batch_threshold) is not ...:
         if not (threshold is None or (type(threshold) is int and threshold >= 0)):
             raise ConfigError(f"disable_batch_threshold must be a whole number of 0 or more, not {threshold!r}.")

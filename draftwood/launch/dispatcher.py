@@ -5,14 +5,13 @@ import contextlib
 import copy
 import logging
 import queue
-import socket
 import threading
 import uuid
 from collections.abc import AsyncGenerator, Callable, Generator, Iterator, Sequence
 from concurrent.futures import Future
 
 from draftwood.cluster.calls import Head
-from draftwood.errors import DraftwoodError, EngineError, RequestError
+from draftwood.errors import DraftwoodError, EngineError, GenerationError, RequestError
 from draftwood.messages import Failure, News, Notice, Refusal
 from draftwood.requests import Delta, Request, Result
 from draftwood.workers.channel import connect
@@ -70,8 +69,7 @@ class Dispatcher:
     def close(self) -> None:
         """Hang up. The controller aborts this client's requests."""
         self.fail(EngineError("The handle was closed."))
-        with contextlib.suppress(OSError):
-            self._channel.socket.shutdown(socket.SHUT_RDWR)
+        self._channel.hang_up()
 
     @contextlib.contextmanager
     def _submitted(self, requests: Sequence[Request], sink: Sink) -> Iterator[None]:
@@ -99,7 +97,10 @@ class Dispatcher:
             self.head.call("abort", request_ids)
 
     def _pump(self) -> None:
-        cause = "The controller is gone. It may have been killed, for instance for lack of memory; start a new engine."
+        cause = (
+            "The controller is gone. It may have been killed, for instance for lack of memory; start a new engine. "
+            "It also hangs up on a process that has long stopped reading."
+        )
         with contextlib.closing(self._channel), contextlib.suppress(OSError):
             while not isinstance(message := self._channel.receive(), Failure):
                 self._hand_on(message)
@@ -111,7 +112,11 @@ class Dispatcher:
             (status_logger.info if message.is_status else logger.warning)(message.message)
         elif isinstance(message, Refusal):
             if sink := self._sinks.pop(message.request_id, None):
-                sink(RequestError(message.message, message.field))
+                sink(
+                    GenerationError(message.message)
+                    if message.is_fault
+                    else RequestError(message.message, message.field)
+                )
         else:
             for request_id, delta in message.deltas:
                 if sink := self._sinks.pop(request_id, None) if delta.result else self._sinks.get(request_id):

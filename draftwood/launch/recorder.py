@@ -85,7 +85,8 @@ class _ListeningEngine(Engine):
     def __init__(self, listener: ListenerSpec, settings: Mapping[str, Any]) -> None:
         self._drafter = listener
         kept = {name: value for name, value in settings.items() if not name.startswith("speculative_")}
-        super().__init__(**kept | {"speculative_fixed_budget": True, "max_queued_requests": None})
+        # A listener's replacement would lack the start of each running answer.
+        super().__init__(**kept | {"speculative_fixed_budget": True, "max_queued_requests": None, "max_restarts": 0})
 
 
 def record(
@@ -158,7 +159,7 @@ def _await_listener(engine: Engine, recordings: Recordings) -> None:
 
 
 def _require_listener(engine: Engine) -> None:
-    if engine.stats()["drafting"] != "on":
+    if engine.stats()["drafting"] not in ("on", "drafter late"):
         raise EngineError("Recording has stopped, as the warning above explains. Once that is mended, a rerun goes on.")
 
 

@@ -3,6 +3,7 @@
 import contextlib
 import json
 import os
+import socket
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
@@ -59,6 +60,11 @@ class Checkpoint:
         if file not in self.files:
             raise ConfigError(f"{self.name} lacks {file}; download or copy the whole checkpoint again.")
         if self.commit is None:
+            if not Path(self.name).is_dir():
+                raise ConfigError(
+                    f"The node {socket.gethostname()} has no folder {self.name}; copy it to that path on every node, "
+                    "or give a Hub name, which each node downloads."
+                )
             return Path(self.name) / file
         try:
             return Path(hub.hf_hub_download(self.name, file, revision=self.commit))

@@ -57,6 +57,8 @@ class StopStrings:
 
     def push(self, text: str, may_stop: bool) -> tuple[str, bool]:
         """The text that is safe to send, and whether a stop string ended it."""
+        if not self._stops:
+            return text, False
         seen, text = len(self._held), self._held + text
         if may_stop:
             starts = [text.find(stop, max(seen - len(stop) + 1, 0)) for stop in self._stops]

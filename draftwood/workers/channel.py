@@ -3,11 +3,12 @@
 import asyncio
 import contextlib
 import hmac
+import queue
 import secrets
 import select
 import socket
 import struct
-import time
+import threading
 from typing import Any
 
 from draftwood.messages import decode, encode
@@ -17,6 +18,9 @@ Address = tuple[str, int]
 FRAME_HEADER = struct.Struct("!I")
 _NONCE_BYTES = 32
 _HANDSHAKE_SECONDS = 10.0
+_MOST_HANDSHAKES = 64
+# A host that is lost closes nothing. With these, one who waits for it finds out in 15 seconds.
+_KEEP_ALIVE = {socket.TCP_KEEPIDLE: 5, socket.TCP_KEEPINTVL: 2, socket.TCP_KEEPCNT: 5}
 
 
 def frame(message: Any) -> bytes:
@@ -43,21 +47,29 @@ class Channel:
         return decode(_read(self.socket, size))
 
     def has_message(self) -> bool:
-        return self._is(select.POLLIN)
+        return self._poll(select.POLLIN, 0)
 
     def has_room(self) -> bool:
         """Whether a message of a few kilobytes can be sent without waiting."""
-        return self._is(select.POLLOUT)
+        return self._poll(select.POLLOUT, 0)
+
+    def await_end(self) -> None:
+        """Until either side hangs up."""
+        self._poll(select.POLLRDHUP, None)
+
+    def hang_up(self) -> None:
+        """Wakes the threads that wait on it, on both sides."""
+        with contextlib.suppress(OSError):
+            self.socket.shutdown(socket.SHUT_RDWR)
 
     def close(self) -> None:
-        with contextlib.suppress(OSError):
-            self.socket.shutdown(socket.SHUT_RDWR)  # Wakes a thread that is reading.
+        self.hang_up()
         self.socket.close()
 
-    def _is(self, event: int) -> bool:
+    def _poll(self, event: int, timeout: int | None) -> bool:
         poller = select.poll()
         poller.register(self.socket, event)
-        return bool(poller.poll(0))
+        return bool(poller.poll(timeout))
 
 
 class Listener:
@@ -67,22 +79,38 @@ class Listener:
         self._socket = socket.create_server((host, 0), family=socket.AF_INET6 if ":" in host else socket.AF_INET)
         self.secret = secrets.token_bytes(32)
         self.address: Address = self._socket.getsockname()[:2]
+        self._admitted: queue.SimpleQueue[Channel | None] = queue.SimpleQueue()
+        self._handshakes = threading.Semaphore(_MOST_HANDSHAKES)
+        threading.Thread(target=self._listen, name="draftwood-listener", daemon=True).start()
 
-    def accept(self, timeout: float) -> Channel:
-        deadline = time.monotonic() + timeout
-        while True:
-            self._socket.settimeout(max(deadline - time.monotonic(), 0.001))
-            connection, _ = self._socket.accept()
-            with contextlib.suppress(OSError):
-                return _handshake(connection, self.secret, b"listener", b"caller")
+    def accept(self, timeout: float | None) -> Channel:
+        try:
+            channel = self._admitted.get(timeout=timeout)
+        except queue.Empty:
+            raise TimeoutError(f"nobody connected within {timeout:g} seconds") from None
+        if channel is None:
+            raise ConnectionAbortedError("the listener was closed")
+        return channel
 
     def close(self) -> None:
-        self._socket.close()
+        Channel(self._socket).close()
+        self._admitted.put(None)
+
+    def _listen(self) -> None:
+        """Each handshake has a thread, so that a stranger who says nothing holds up nobody."""
+        with contextlib.suppress(OSError):
+            while self._handshakes.acquire():
+                threading.Thread(target=self._admit, args=self._socket.accept()[:1], daemon=True).start()
+
+    def _admit(self, connection: socket.socket) -> None:
+        with contextlib.suppress(OSError):
+            self._admitted.put(_handshake(connection, self.secret, b"listener", b"caller"))
+        self._handshakes.release()
 
 
 def connect(address: Address, secret: bytes, timeout: float) -> Channel:
     connection = socket.create_connection(address, timeout)
-    connection.recv(1, socket.MSG_PEEK)  # The listener may be busy for a while before it gets round to us.
+    connection.recv(1, socket.MSG_PEEK)  # The listener's process may be busy for a while before it gets round to us.
     return _handshake(connection, secret, b"caller", b"listener")
 
 
@@ -90,6 +118,9 @@ def _handshake(connection: socket.socket, secret: bytes, my_role: bytes, their_r
     """Each side signs the other's nonce. The role is signed too, so a signature cannot be reflected."""
     try:
         connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+        connection.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
+        for option, value in _KEEP_ALIVE.items():
+            connection.setsockopt(socket.IPPROTO_TCP, option, value)
         connection.settimeout(_HANDSHAKE_SECONDS)
         nonce = secrets.token_bytes(_NONCE_BYTES)
         connection.sendall(nonce)

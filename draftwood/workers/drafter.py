@@ -1,21 +1,30 @@
 """The drafter's loop."""
 
+import time
 from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any
 
 import torch
+from torch import Tensor
 
 from draftwood.config import pages_for
 from draftwood.drafters.base import DraftRow, Span
+from draftwood.drafters.calibration import Calibration
 from draftwood.kernels.choose import choose_kernels
 from draftwood.kernels.reference import Kernels
-from draftwood.messages import Budget, Offer, Proposal, Ready, RequestView, StepPlan
+from draftwood.messages import Backlog, Budget, Offer, Ping, Proposal, Ready, RequestView, StepPlan
+from draftwood.pricing import best_size, tally
 from draftwood.tree import Candidates, prune, select
 from draftwood.workers.blueprint import Blueprint
 from draftwood.workers.channel import Channel
 from draftwood.workers.host import describe, usable_cores
 from draftwood.workers.mirror import Mirror
 from draftwood.workers.proposals import pack_trees
+from draftwood.workers.trace import Tracer
 from draftwood.workers.wiring import Wiring
+
+_LEAST_PROMPT = 24  # Tokens in a span from which it is timed as a prompt.
 
 
 class DrafterLoop:
@@ -36,69 +45,126 @@ class DrafterLoop:
         self._drafter.allocate(pages := controller.receive().num_pages)
         self._drafter.capture(blueprint.graph_rows, min(pages, pages_for(blueprint.context_length)))
         self._vocab_size = blueprint.target.architecture.vocab_size
-        self._mirror = Mirror()
-        self._next_plan: StepPlan | None = None  # One that came in place of a reply.
+        self._has_taps, self._chunk_size = bool(spec.taps), blueprint.prefill_size
+        self._mirror, self._calibration = Mirror(), Calibration()
+        self._trace = Tracer(controller.send if config.trace_file else None)
+        self._read_tokens, self._read_seconds = float(_LEAST_PROMPT), 0.0  # Of recent prompts.
         controller.send(Ready(tuple(self.kernels.notes)))
 
     def serve(self) -> None:
         while True:
-            plan, self._next_plan = self._next_plan or self._controller.receive(), None
-            self._step(plan)
+            self._step(self._receive())
+            self._trace.flush()
+
+    def _receive(self) -> Any:
+        while isinstance(message := self._controller.receive(), Ping):
+            self._controller.send(message)
+        return message
 
     def _step(self, plan: StepPlan) -> None:
         for request_id in plan.released:
             self._drafter.release(request_id)
+            self._calibration.release(request_id)
         requests = self._mirror.apply(plan)
-        if plan.budget is None:
-            return
-        # If the next plan is here already, rank 0 has gone ahead without these trees.
-        if plan.wants_trees and not self._controller.has_message():
+        if self._has_taps and any(row.behind for row in plan.rows):
+            self._catch_up(requests, *self._await_hidden(plan))
+        if plan.budget and plan.wants_trees:
             self._propose(plan, plan.budget, requests)
-        if plan.send_hidden:
-            self._ingest_hidden(plan, requests)
+        shown = [(index, row, requests[index]) for index, row in enumerate(plan.rows) if row.shown]
+        if shown and self._has_taps:
+            outcome, hidden = self._await_hidden(plan)
+            runs = [outcome.runs[index].tokens for index, _, _ in shown]
+            spans = [
+                Span(request, row.start, row.end + len(run[1:]), run)
+                for (_, row, request), run in zip(shown, runs, strict=True)
+            ]
+            self._ingest(spans, hidden)
         elif prompts := [
             Span(request, row.start, row.end)
-            for row, request in zip(plan.rows, requests, strict=True)
+            for _, row, request in shown
             if row.start < max(request.num_prompt_tokens, len(request.tokens) - 1)
         ]:
-            self._drafter.ingest(prompts, None)
+            self._ingest(prompts, None)
 
     def _propose(self, plan: StepPlan, budget: Budget, requests: Sequence[RequestView]) -> None:
+        began, before = time.perf_counter(), self._drafter.pass_seconds
+        with self._trace("draft"):
+            scored = self._find(
+                plan, replace(budget, trust=self._calibration.trust) if budget.rate else budget, requests
+            )
+        with self._trace("select"):
+            # Only now, since a node gains worth when its illegal siblings go.
+            found = [*map(self._calibration.apply, scored.values())] if budget.rate else [*scored.values()]
+            size, tallied = choose_size(found, budget)
+            packed = pack_trees(dict(zip(scored, select(found, size, budget.row_nodes), strict=True)))
+            seconds = None if self._drafter.is_catching_up else time.perf_counter() - began
+            report = self._drafter.pass_seconds - before, seconds, tallied, self._read_seconds / self._read_tokens
+            self._link.send(Proposal(plan.epoch, plan.step, *report), packed)
+        if budget.rate:
+            with self._trace("calibrate"):
+                self._calibration.learn(plan.step, ((requests[index], each) for index, each in scored.items()))
+
+    def _find(self, plan: StepPlan, budget: Budget, requests: Sequence[RequestView]) -> dict[int, Candidates]:
+        """By row, with the grammars' changes."""
         rows = {
             index: DraftRow(requests[index], row.depth, row.steered) for index, row in enumerate(plan.rows) if row.depth
         }
-        before = self._drafter.pass_seconds
         proposed = self._drafter.propose(list(rows.values()), budget)
         found = {index: self._trim(each, rows[index].depth) for index, each in zip(rows, proposed, strict=True)}
-        if steered := [index for index in rows if plan.rows[index].steered]:
+        if steered := [index for index in rows if rows[index].steered]:
             self._controller.send(Offer(plan.epoch, plan.step, tuple(found[index] for index in steered)))
-            if isinstance(reply := self._controller.receive(), StepPlan):  # Rank 0 has gone ahead.
-                # It takes the drafter for late until it hears from it, so an empty proposal is sent all the same.
-                self._next_plan, rows, found = reply, {}, {}
-            else:
-                found |= zip(steered, reply.candidates, strict=True)
-        # Only now, since a node gains worth when its illegal siblings go.
-        usable = [_worthy(each, budget.min_worth) for each in found.values()]
-        trees = dict(zip(rows, select(usable, budget.nodes, budget.row_nodes), strict=True))
-        self._link.send(Proposal(plan.epoch, plan.step, self._drafter.pass_seconds - before), pack_trees(trees))
+            found |= zip(steered, self._await_pruned(), strict=False)  # None come if rank 0 has gone ahead.
+        return found
+
+    def _await_pruned(self) -> tuple[Candidates, ...]:
+        """A ping is answered only afterwards, or the next plan could overtake the reply."""
+        is_pinged = False
+        while isinstance(reply := self._controller.receive(), Ping):
+            is_pinged = True
+        if is_pinged:
+            self._controller.send(Ping())
+        return reply.candidates
 
     def _trim(self, candidates: Candidates, depth: int) -> Candidates:
         """Drop what the ranks have no page or no embedding for."""
-        tokens, paths = candidates.tree.tokens, candidates.tree.paths()
-        return prune(candidates, lambda node: len(paths[node]) <= depth and 0 <= tokens[node] < self._vocab_size)
+        tokens, depths = candidates.tree.tokens, candidates.tree.depths()
+        if max(depths) <= depth and min(tokens) >= 0 and max(tokens) < self._vocab_size:
+            return candidates
+        return prune(candidates, lambda node: depths[node] <= depth and 0 <= tokens[node] < self._vocab_size)
 
-    def _ingest_hidden(self, plan: StepPlan, requests: Sequence[RequestView]) -> None:
-        if (parcel := self._link.receive()) is None:
-            raise ConnectionResetError("rank 0 closed the link")
-        outcome, hidden = parcel
-        assert (outcome.epoch, outcome.step) == (plan.epoch, plan.step)
-        spans = [
-            Span(request, row.start, row.end + len(run.tokens[1:]), run.tokens)
-            for row, request, run in zip(plan.rows, requests, outcome.runs, strict=True)
-        ]
-        self._drafter.ingest(spans, hidden.to(self.kernels.device))
+    def _await_hidden(self, plan: StepPlan) -> tuple[Any, Tensor]:
+        while parcel := self._link.receive():
+            if (parcel[0].epoch, parcel[0].step) == (plan.epoch, plan.step):
+                return parcel[0], parcel[1].to(self.kernels.device)
+        raise ConnectionResetError("rank 0 closed the link")
+
+    def _catch_up(self, requests: Sequence[RequestView], backlog: Backlog, hidden: Tensor) -> None:
+        """In passes no larger than a prompt's."""
+        spans, room = [], self._chunk_size
+        for row, start, end in backlog.spans:
+            while start < end:
+                spans.append(Span(requests[row], start, min(end, start + room)))
+                start, room = spans[-1].end, room - (spans[-1].end - start)
+                if not room:
+                    self._ingest(spans, hidden[: self._chunk_size])
+                    spans, room, hidden = [], self._chunk_size, hidden[self._chunk_size :]
+        if spans:
+            self._ingest(spans, hidden)
+
+    def _ingest(self, spans: Sequence[Span], hidden: Tensor | None) -> None:
+        began = time.perf_counter()
+        with self._trace("ingest"):
+            self._drafter.ingest(spans, hidden)
+        if any(span.end - span.start >= _LEAST_PROMPT for span in spans):
+            if self.kernels.device.type == "cuda":
+                torch.cuda.current_stream().synchronize()
+            self._read_tokens = 0.9 * self._read_tokens + sum(span.end - span.start for span in spans)
+            self._read_seconds = 0.9 * self._read_seconds + time.perf_counter() - began
 
 
-def _worthy(candidates: Candidates, min_worth: float) -> Candidates:
-    worths = candidates.worths
-    return candidates if min(worths) >= min_worth else prune(candidates, lambda node: worths[node] >= min_worth)
+def choose_size(found: Sequence[Candidates], budget: Budget) -> tuple[int, tuple[float, ...]]:
+    """How many of these candidates to verify, and their tally."""
+    if not budget.rate:
+        return budget.nodes, ()
+    worths = sorted(worth for each in found for worth in sorted(each.worths[1:])[-budget.row_nodes :])
+    return best_size(worths, budget.prices) if budget.prices else budget.nodes, tally(worths)

@@ -63,8 +63,10 @@ def reporting_to(controller: Channel) -> Iterator[None]:
         pass  # Another process has ended. The controller has either asked for that, or will say which.
     except Exception as error:
         message = str(error) if isinstance(error, ConfigError) else f"{type(error).__name__}: {error}"
-        if isinstance(error, torch.OutOfMemoryError | MemoryError):
-            message += " Use more ranks, a smaller model, or a lower --mem-fraction-static or --chunked-prefill-size."
+        if isinstance(error, torch.OutOfMemoryError | MemoryError) or "can't allocate memory" in message:
+            message += (
+                " It ran out of memory; use more ranks, or lower --mem-fraction-static or --chunked-prefill-size."
+            )
         with contextlib.suppress(OSError):
             controller.send(Failure(message, isinstance(error, ConfigError)))
         logging.getLogger(__name__).debug("A worker failed.", exc_info=True)

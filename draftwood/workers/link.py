@@ -10,13 +10,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from draftwood.messages import LinkHeader, Proposal, StepOutcome
+from draftwood.messages import Backlog, LinkHeader, Proposal, StepOutcome
 from draftwood.workers.channel import Channel
 
 logger = logging.getLogger(__name__)
 
 Payload = Tensor | tuple[int, ...]
-Parcel = tuple[Proposal | StepOutcome, Payload]
+Message = Proposal | StepOutcome | Backlog
+Parcel = tuple[Message, Payload]
 _Queue = queue.SimpleQueue[Parcel | None]  # None marks the end of the link.
 
 # A Gloo transfer wakes three more threads, which takes longer than all the rest of a small tree's journey.
@@ -30,7 +31,7 @@ class Link:
         self._outbox, self._inbox = outbox, inbox
         self._ended = False
 
-    def send(self, message: Proposal | StepOutcome, payload: Payload) -> None:
+    def send(self, message: Message, payload: Payload) -> None:
         if not self._ended:
             self._outbox.put((message, payload))
 
@@ -64,10 +65,11 @@ class ProcessLink(Link):
         self._channel, self._outgoing, self._incoming, self._device = channel, outgoing, incoming, device
         self._queued = self._sent = 0  # Each has one writer: the caller, and the sending thread.
         self._sending, receiving = (torch.cuda.Stream(device) if device.type == "cuda" else None for _ in range(2))
-        for work in (self._send_all, self._sending), (self._receive_all, receiving):
+        # A transfer whose sender has died may never end, so a third thread watches the socket.
+        for work in (self._send_all, self._sending), (self._receive_all, receiving), (self._await_end, None):
             threading.Thread(target=self._run, args=work, name="draftwood-link", daemon=True).start()
 
-    def send(self, message: Proposal | StepOutcome, payload: Payload) -> None:
+    def send(self, message: Message, payload: Payload) -> None:
         fits = isinstance(payload, tuple) and len(payload) <= (_INLINE_INTEGERS if self._device.type == "cpu" else 0)
         with contextlib.suppress(OSError, ValueError):  # The link has ended, as `receive` will tell.
             if fits and self._queued == self._sent and self._channel.has_room():
@@ -103,6 +105,14 @@ class ProcessLink(Link):
                 payload = tensor if header.dtype else tuple(tensor.tolist())
             self._inbox.put((header.message, payload))
 
+    def _await_end(self) -> None:
+        self._channel.await_end()
+        self._inbox.put(None)
+        self.close()
+        if self._device.type == "cuda":  # Or its kernel would spin on, and its buffers stay taken.
+            self._outgoing.abort()
+            self._incoming.abort()
+
     def _finish(self, transfer: Any) -> None:
         transfer.wait()
         if self._device.type == "cuda":  # NCCL's wait holds back the stream, not the thread.
@@ -113,8 +123,8 @@ class ProcessLink(Link):
             if stream:
                 torch.cuda.set_stream(stream)
             loop()
-        except (OSError, RuntimeError) as error:  # Process groups report a lost peer as RuntimeError.
+        except (OSError, ValueError, RuntimeError) as error:  # Process groups report a lost peer as RuntimeError.
             logger.debug("The drafter link ended: %s", error)
         finally:
             self._inbox.put(None)
-            self._channel.close()
+            self._channel.hang_up()

@@ -12,7 +12,7 @@ class Mirror:
     def apply(self, plan: StepPlan) -> list[RequestView]:
         """Follow a plan, and return the request of each row."""
         for request_id in plan.released:
-            del self._requests[request_id]
+            self._requests.pop(request_id, None)  # A new drafter may never have heard of it.
         for new in plan.admissions:
             state = new.states[1] if new.states else None
             view = RequestView(new.request_id, new.num_prompt_tokens, new.sampling, [], array("i"), state)

@@ -80,7 +80,12 @@ class StepRunner:
         await_masks: Callable[[], Masks] | None = None,
     ) -> Verdict:
         batch, placed = self.lay_out(rows, requests, trees)
-        decision = self.decide(batch, rows, placed, taps, await_masks)
+        return self.read(rows, requests, placed, self.decide(batch, rows, placed, taps, await_masks))
+
+    def read(
+        self, rows: Sequence[Row], requests: Sequence[RequestView], placed: Sequence[PlacedTree], decision: Decision
+    ) -> Verdict:
+        """The one place where a step waits for the device."""
         runs, paths = [Run()] * len(rows), []
         if decision.tokens is not None:
             drawn, scored = decision.tokens.tolist(), decision.scores.read() if decision.scores else {}

@@ -12,7 +12,7 @@ from draftwood.kernels.edits import Edits, build_edits
 from draftwood.kernels.group import Group
 from draftwood.kernels.layout import upload
 from draftwood.kernels.reference import Draw, Filters, Kernels, TokenMasks
-from draftwood.messages import Masks, RequestView, TokenScore
+from draftwood.messages import NO_TOKEN, Masks, RequestView, TokenScore
 from draftwood.models.layers import VocabularyTable
 from draftwood.tree import TokenTree
 
@@ -83,14 +83,19 @@ class Sampler:
         if batch.edits:
             batch.edits.apply(logits)
         if batch.filtered:
+            broken = _is_broken(logits)  # Masks and filters would hide it from `choose`.
             if masks:
                 self._kernels.mask(logits, masks, self._head.tokens.start)
             nodes, filters = batch.filtered
             logits[nodes] = self._filter(logits[nodes], filters, batch.top_k)
+            logits[:, :1].masked_fill_(broken, torch.nan)
         return raw
 
     def choose(self, logits: Tensor, draw: Draw, masks: TokenMasks | None) -> Tensor:
-        return self._agree(*self._kernels.choose(logits, draw, masks, self._head.tokens.start))
+        broken = _is_broken(logits)
+        scores, tokens = self._kernels.choose(logits, draw, masks, self._head.tokens.start)
+        tokens = tokens.masked_fill(broken, NO_TOKEN)
+        return self._agree(scores.masked_fill(broken, torch.inf), tokens) if self._group.size > 1 else tokens[:, 0]
 
     def score(self, raw: Tensor | None, tokens: Tensor, batch: SamplingBatch) -> Scores | None:
         if raw is None or batch.scored is None:
@@ -98,7 +103,7 @@ class Sampler:
         nodes, wanted = batch.scored
         logprobs = raw.log_softmax(dim=1)
         top, top_tokens = logprobs.topk(min(max(wanted.values()), logprobs.shape[1]), dim=1)
-        return Scores(wanted, logprobs.gather(1, tokens[nodes, None].long())[:, 0], top, top_tokens)
+        return Scores(wanted, logprobs.gather(1, tokens[nodes, None].long().clamp(min=0))[:, 0], top, top_tokens)
 
     def _filter(self, logits: Tensor, filters: Filters, top_k: int) -> Tensor:
         """Thresholds depend on the whole vocabulary. Top-k comes first, so with it each rank's best few will do."""
@@ -114,8 +119,11 @@ class Sampler:
 
     def _agree(self, scores: Tensor, tokens: Tensor) -> Tensor:
         """The best of each rank's best [nodes, 1]. All ranks decide from the same gathered bits, so none can differ."""
-        if self._group.size == 1:
-            return tokens[:, 0]
         offers = self._group.all_gather(torch.cat([scores.view(torch.int32), tokens], dim=1))  # [ranks, nodes, 2]
         winners = offers[..., 0].view(torch.float32).argmax(dim=0, keepdim=True)
         return offers[..., 1].gather(0, winners)[0]
+
+
+def _is_broken(logits: Tensor) -> Tensor:
+    """[nodes, 1]: whether a node's logits hold a NaN."""
+    return logits.sum(dim=1, keepdim=True).isnan()

@@ -9,18 +9,18 @@ import torch
 from draftwood.kernels.choose import choose_kernels
 from draftwood.kernels.cpu.shared_memory import share_memory
 from draftwood.kernels.group import latency
-from draftwood.messages import Loading, Ready, RequestView, StepOutcome, StepPlan, Trees
+from draftwood.messages import Loading, Ping, Proposal, Ready, RequestView, StepOutcome, StepPlan, Trees
 from draftwood.models.caches import total_costs
 from draftwood.tree import TokenTree
 from draftwood.workers.blueprint import Blueprint
-from draftwood.workers.channel import Channel
+from draftwood.workers.channel import Channel, frame
+from draftwood.workers.feed import Feed
 from draftwood.workers.graph_runner import open_runner
 from draftwood.workers.host import describe, usable_cores
 from draftwood.workers.mirror import Mirror
-from draftwood.workers.proposals import unpack_trees
+from draftwood.workers.trace import Tracer
+from draftwood.workers.window import HiddenWindow
 from draftwood.workers.wiring import Wiring
-
-DRAFT_DEADLINE_SECONDS = 5.0
 
 
 class Verifier:
@@ -41,9 +41,13 @@ class Verifier:
 
         self._leads = group.rank == 0
         self._taps = blueprint.drafter.taps if blueprint.drafter and self._leads else ()
-        self._runner = open_runner(blueprint, model, self.kernels, group, controller.receive(), self._taps)
-        self._mirror = Mirror()
-        self._drafter_is_late = False
+        self._runner = open_runner(blueprint, model, self.kernels, group, size := controller.receive(), self._taps)
+        window = None
+        if self._taps:
+            shape = len(self._taps), blueprint.target.architecture.hidden_size
+            window = HiddenWindow(size.num_pages, shape, self.kernels.activation_dtype, device)
+        self._feed, self._mirror = Feed(wiring, window), Mirror()
+        self._trace = Tracer(controller.send if config.trace_file else None)
         notes = [*self.kernels.notes]
         if group.size > 1:
             row = torch.zeros(blueprint.target.architecture.hidden_size, dtype=self.kernels.activation_dtype)
@@ -52,56 +56,56 @@ class Verifier:
 
     def serve(self) -> None:
         while True:
-            self._step(self._controller.receive())
+            if isinstance(message := self._controller.receive(), Ping):
+                self._controller.send(message)
+            else:
+                self._step(message)
+                self._trace.flush()
 
     def _step(self, plan: StepPlan) -> None:
         requests = self._mirror.apply(plan)
         self._runner.admit(plan.admissions)
-        trees, draft_seconds = self._adopt_trees(plan, requests)
-        taps, await_masks = (
-            self._taps if plan.send_hidden else (),
-            self._controller.receive if plan.wants_masks else None,
-        )
-        verdict = self._runner.verify(plan.rows, requests, trees, taps, await_masks)
-        outcome = StepOutcome(plan.epoch, plan.step, verdict.runs, verdict.pass_seconds + draft_seconds, _census(trees))
+        began = time.perf_counter()
+        with self._trace("await trees"):
+            self._feed.begin(plan, requests)
+            trees, proposal = self._adopt_trees(plan, requests)
+        adopted = time.perf_counter()
+        with self._trace("verify"):
+            await_masks = self._controller.receive if plan.wants_masks else None
+            batch, placed = self._runner.lay_out(plan.rows, requests, trees)
+            decision = self._runner.decide(batch, plan.rows, placed, self._taps, await_masks)
+            census = _census(trees) if proposal else ()  # While a GPU works.
+            verdict = self._runner.read(plan.rows, requests, placed, decision)
+        seconds = adopted - began, time.perf_counter() - adopted
+        outcome = StepOutcome(plan.epoch, plan.step, verdict.runs, verdict.pass_seconds, census, *seconds, proposal)
         if self._leads:
             self._controller.send(outcome)  # Before the commit, which then overlaps the controller's work.
-        hidden = self._runner.settle(verdict)
-        if self._wiring.link and hidden is not None:
-            self._wiring.link.send(outcome, hidden)
+        with self._trace("commit"):
+            if (hidden := self._runner.settle(verdict)) is not None:
+                self._feed.finish(plan, requests, outcome, hidden)
 
-    def _adopt_trees(self, plan: StepPlan, requests: Sequence[RequestView]) -> tuple[Sequence[TokenTree | None], float]:
-        """The trees that every rank verifies, and the drafter's time in its model."""
+    def _adopt_trees(
+        self, plan: StepPlan, requests: Sequence[RequestView]
+    ) -> tuple[Sequence[TokenTree | None], Proposal | None]:
+        """The trees that every rank verifies, and on rank 0 what the drafter said of them."""
         roots = tuple(
             TokenTree.root(request.tokens[-1]) if row.end == len(request.tokens) else None
             for row, request in zip(plan.rows, requests, strict=True)
         )
         if not plan.wants_trees:
-            return roots, 0.0
+            return roots, None
         if not self._leads:
             word = self._wiring.ranks[0].receive()
             assert (word.epoch, word.step) == (plan.epoch, plan.step)
-            return word.trees, 0.0
-        trees, draft_seconds = self._await_drafter(plan, roots)
-        for listener in [*self._wiring.ranks, *[self._controller] * plan.wants_masks]:
-            listener.send(Trees(plan.epoch, plan.step, trees))
-        return trees, draft_seconds
-
-    def _await_drafter(
-        self, plan: StepPlan, roots: tuple[TokenTree | None, ...]
-    ) -> tuple[tuple[TokenTree | None, ...], float]:
-        """A drafter that has missed its deadline is not waited for again until something arrives from it."""
-        assert self._wiring.link
-        deadline = time.monotonic() + DRAFT_DEADLINE_SECONDS
-        while parcel := self._wiring.link.receive(0 if self._drafter_is_late else max(deadline - time.monotonic(), 0)):
-            proposal, packed = parcel
-            self._drafter_is_late = False
-            if (proposal.epoch, proposal.step) == (plan.epoch, plan.step):
-                return unpack_trees(packed, roots), proposal.pass_seconds
-        self._drafter_is_late = True
-        return roots, 0.0
+            return word.trees, None
+        trees, proposal = self._feed.await_trees(plan, roots)
+        if listeners := [*self._wiring.ranks, *[self._controller] * plan.wants_masks]:
+            data = frame(Trees(plan.epoch, plan.step, trees))
+            for listener in listeners:
+                listener.socket.sendall(data)
+        return trees, proposal
 
 
 def _census(trees: Sequence[TokenTree | None]) -> tuple[tuple[int, int, int], ...]:
-    nodes = Counter(node for tree in trees if tree for node in zip(tree.sources, map(len, tree.paths()), strict=True))
+    nodes = Counter(node for tree in trees if tree for node in zip(tree.sources, tree.depths(), strict=True))
     return tuple((source, depth, count) for (source, depth), count in nodes.items() if depth)

@@ -2,6 +2,7 @@
 
 import contextlib
 import threading
+import uuid
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future
 from dataclasses import dataclass, field
@@ -25,6 +26,7 @@ MEETING_SECONDS = 120.0
 _LINK_TIMEOUT = timedelta(days=7)
 PROBE_SECONDS = 60.0
 _PROBE_SIZE = 1 << 16
+_LINKED = "linked"
 _REMEDIES = {
     "cpu": "Check that the nodes can reach each other on all TCP ports.",
     "cuda": "Peer-to-peer copies over PCIe are the usual cause. Start with NCCL_P2P_DISABLE=1 in the environment, or "
@@ -32,12 +34,17 @@ _REMEDIES = {
 }
 
 
-@dataclass(frozen=True)
+@dataclass
 class Wiring:
     group: Group = field(default_factory=Group)
     ranks: Sequence[Channel] = ()  # From rank 0 to each other rank, or from another rank to rank 0.
-    link: Link | None = None
+    link: Link | None = None  # Rank 0's is replaced from another thread when a new drafter joins.
     store: RemoteStore | None = None  # Process groups call it, but do not keep it alive.
+
+    def relink(self, link: Link) -> None:
+        old, self.link = self.link, link
+        if old:
+            old.close()
 
     def close(self) -> None:
         for channel in self.ranks:
@@ -57,7 +64,7 @@ class Meeting:
 @dataclass(frozen=True)
 class Topology:
     tp_size: int
-    has_drafter: bool
+    has_drafter: bool  # One that starts with the ranks. Another may join at any time.
     group_device: torch.device
     link_device: torch.device  # The CPU if the drafter shares rank 0's GPU, which NCCL refuses.
     timeout: float
@@ -69,34 +76,73 @@ class Host:
     def __init__(self, host: str) -> None:
         self._host, self._listener = host, Listener(host)
         self.meeting = Meeting(self._listener.address, self._listener.secret)
+        self._first_calls: dict[Hello, Channel] = {}
 
     def wire(self, topology: Topology) -> Wiring:
-        group_store, link_store = dist.HashStore(), dist.HashStore()
-        for store in (group_store, link_store):
-            store.set_timeout(timedelta(seconds=MEETING_SECONDS))
-        guests: dict[int | None, Channel] = {}
-        with contextlib.closing(self._listener):
-            for _ in range(2 * (topology.tp_size - 1 + topology.has_drafter)):
-                channel = self._listener.accept(MEETING_SECONDS)
-                rank = channel.receive().rank
-                if guests.setdefault(rank, channel) is not channel:  # A guest's second call is for the store.
-                    serve_store(link_store if rank is None else group_store, channel)
-        link = _link(guests.pop(None), link_store, 0, self._host, topology) if topology.has_drafter else None
-        return Wiring(_group(group_store, 0, self._host, topology), list(guests.values()), link)
+        store = _new_store()
+        guests: dict[int | None, tuple[Channel, Channel]] = {}
+        while len(guests) < topology.tp_size - 1 + topology.has_drafter:
+            rank, channel, calls = self._next_guest(MEETING_SECONDS)
+            guests[rank] = channel, calls
+            if rank is not None:
+                serve_store(store, calls)
+        wiring = Wiring(ranks=[channel for rank, (channel, _) in guests.items() if rank is not None])
+        if topology.has_drafter:
+            self._welcome(wiring, *guests[None], topology)
+        wiring.group = _group(store, 0, self._host, topology)
+        threading.Thread(target=self._await_drafters, args=(wiring, topology), daemon=True).start()
+        return wiring
+
+    def _next_guest(self, timeout: float | None) -> tuple[int | None, Channel, Channel]:
+        """A guest calls twice, the second time for the store."""
+        while True:
+            channel = self._listener.accept(timeout)
+            with contextlib.suppress(OSError):
+                if (first := self._first_calls.pop(hello := channel.receive(), None)) is not None:
+                    return hello.rank, first, channel
+                self._first_calls[hello] = channel
+                channel.send(hello)
+
+    def _await_drafters(self, wiring: Wiring, topology: Topology) -> None:
+        """Beside the steps, and each on a thread of its own, since one may die halfway."""
+
+        def welcome(channel: Channel, calls: Channel) -> None:
+            with contextlib.suppress(OSError, RuntimeError, ConfigError):  # The drafter reports it.
+                self._welcome(wiring, channel, calls, topology)
+
+        with contextlib.suppress(OSError):
+            while True:
+                threading.Thread(target=welcome, args=self._next_guest(None)[1:], daemon=True).start()
+
+    def _welcome(self, wiring: Wiring, channel: Channel, calls: Channel, topology: Topology) -> None:
+        serve_store(store := _new_store(), calls)
+        wiring.relink(_link(channel, store, 0, self._host, topology))
+        store.set(_LINKED, "")
 
 
 def join(meeting: Meeting, rank: int | None, host: str, topology: Topology) -> Wiring:
     """The side of another rank, or of the drafter."""
+    hello = Hello(rank, uuid.uuid4().hex)
 
     def call() -> Channel:
         channel = connect(meeting.address, meeting.secret, MEETING_SECONDS)
-        channel.send(Hello(rank))
+        channel.send(hello)
         return channel
 
-    channel, store = call(), RemoteStore(call())
-    if rank is None:
-        return Wiring(link=_link(channel, store, 1, host, topology), store=store)
-    return Wiring(_group(store, rank, host, topology), [channel], store=store)
+    channel = call()
+    channel.receive()  # So that the two calls are heard in their order.
+    store = RemoteStore(call())
+    if rank is not None:
+        return Wiring(_group(store, rank, host, topology), [channel], store=store)
+    link = _link(channel, store, 1, host, topology)
+    store.wait([_LINKED])  # From here on, a step that begins uses this link.
+    return Wiring(link=link, store=store)
+
+
+def _new_store() -> Any:
+    store = dist.HashStore()
+    store.set_timeout(timedelta(seconds=MEETING_SECONDS))
+    return store
 
 
 def _group(store: Any, rank: int, host: str, topology: Topology) -> Group:

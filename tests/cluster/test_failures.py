@@ -8,7 +8,7 @@ import signal
 import psutil
 import pytest
 
-from draftwood import ConfigError, EngineError, RequestError
+from draftwood import ConfigError, EngineError
 from tests.support.checkpoints import oracle_greedy
 from tests.support.drafters import Scripted
 from tests.support.engines import start, wait_until
@@ -26,25 +26,6 @@ def assert_gone(processes):
     wait_until(lambda: not any(psutil.pid_exists(pid) for pid in processes.values()))
 
 
-def test_a_killed_drafter_costs_only_speed_and_a_killed_rank_is_named(tiny, caplog):
-    with start(tiny, tp_size=2, speculative_algorithm="NGRAM") as engine:
-        processes = pids(engine)
-        with pytest.raises(RequestError, match=r"^The prompt has 300 tokens"):
-            engine.generate([1] * 300)
-
-        os.kill(processes["drafter", None], signal.SIGKILL)
-        assert engine.generate(PROMPT, max_tokens=30, temperature=0).token_ids == oracle_greedy(tiny, PROMPT, 30)
-        assert engine.stats()["drafting"] == "drafter lost"
-        assert "Requests go on without drafts" in caplog.text
-
-        os.kill(processes["verifier", 1], signal.SIGKILL)
-        for _ in range(2):
-            with pytest.raises(EngineError, match="Verifier rank 1 ended"):
-                engine.generate(PROMPT)
-        del processes["controller", None]
-        assert_gone(processes)
-
-
 def test_a_killed_controller_fails_its_callers_and_takes_its_workers_along(tiny):
     with start(tiny, executor="ray") as engine:
         processes = pids(engine)
@@ -52,15 +33,6 @@ def test_a_killed_controller_fails_its_callers_and_takes_its_workers_along(tiny)
         with pytest.raises(EngineError, match="controller is gone"):
             engine.generate(PROMPT)
         assert_gone(processes)
-
-
-def test_a_stuck_rank_meets_the_watchdog(tiny):
-    with start(tiny, executor="ray", watchdog_timeout=1) as engine:
-        processes = pids(engine)
-        os.kill(processes["verifier", 0], signal.SIGSTOP)
-        with pytest.raises(EngineError, match="--watchdog-timeout"):
-            engine.generate(PROMPT)
-    assert_gone(processes)
 
 
 def test_a_mistake_that_a_worker_finds_arrives_without_a_traceback(tiny, tmp_path):
@@ -77,7 +49,7 @@ def test_a_drafter_that_raises_is_left_off(tiny, caplog):
 
 
 def test_late_trees_are_dropped_and_drafting_comes_back(tiny, monkeypatch):
-    monkeypatch.setattr("draftwood.workers.verifier.DRAFT_DEADLINE_SECONDS", 0.2)
+    monkeypatch.setattr("draftwood.workers.feed.DRAFT_DEADLINE_SECONDS", 0.2)
     expected = oracle_greedy(tiny, PROMPT, 30)
     with start(tiny, drafter=Scripted(texts=[PROMPT + expected], stall_seconds=3)) as engine:
 

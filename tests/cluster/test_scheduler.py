@@ -27,13 +27,10 @@ def next_token(tokens):
     return hash(tuple(tokens)) % 200
 
 
-def make_policy(device="cpu", **settings):
-    return BudgetPolicy(SimpleNamespace(config=EngineConfig(**settings), drafter=Scripted(tree_size=7), device=device))
-
-
 def make_scheduler(pages, share=True, max_running=6, prefill_size=24, states=0):
-    policy, pool = make_policy(speculative_fixed_budget=True), StatePool(states, share) if states else None
-    return Scheduler(PagePool(pages, share), policy, max_running, prefill_size, pool)
+    blueprint = SimpleNamespace(config=EngineConfig(speculative_fixed_budget=True), drafter=Scripted(tree_size=7))
+    pool = StatePool(states, share) if states else None
+    return Scheduler(PagePool(pages, share), BudgetPolicy(blueprint), max_running, prefill_size, pool)
 
 
 def add(scheduler, prompt, max_tokens, ends=(END,)):
@@ -151,12 +148,3 @@ def test_eviction_takes_the_least_recently_used_prefix_from_its_end():
         add(scheduler, prompt, 1)
         drain(scheduler, worker)
     assert [len(scheduler.pool.match(prompt)) for prompt in (old, new)] == [2, 3]
-
-
-def test_the_budget_shrinks_to_nothing_under_load_and_says_why():
-    policy = make_policy()
-    assert [policy.decide(rows).nodes for rows in (1, 2, 6)] == [6, 10, 6]
-    assert policy.decide(16) == "batch fills the pass"
-    policy = make_policy(speculative_disable_batch_threshold=16, speculative_fixed_budget=True)
-    assert policy.decide(16).nodes == 16 * 6
-    assert policy.decide(17) == "batch above threshold"

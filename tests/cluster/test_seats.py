@@ -4,7 +4,6 @@ import contextlib
 import os
 import sys
 from collections import Counter
-from pathlib import Path
 
 import ray
 

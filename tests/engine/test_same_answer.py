@@ -4,7 +4,7 @@ import pytest
 
 from tests.support.checkpoints import random_prompts
 from tests.support.drafters import Scripted
-from tests.support.engines import accepted, assert_drains, start, tokens_of
+from tests.support.engines import accepted, assert_drains, granting_at_random, start, tokens_of
 
 PROMPTS = [*random_prompts([1, 16, 31, 70]), [5, 6, 7, 8] * 9]
 # A few favoured tokens make the text repeat itself, as n-grams need.
@@ -49,8 +49,8 @@ def test_alone_in_a_batch_and_on_a_prefix_hit(tiny, fields, expected, drafting, 
     assert accepted(together) > 0 and accepted(alone) > 0
 
 
-def test_with_a_budget_that_the_rows_share(tiny, fields, expected, drafting):
-    with start(tiny, speculative_fixed_budget=False, **drafting) as engine:
+def test_whatever_the_policy_grants(tiny, fields, expected, drafting):
+    with granting_at_random(), start(tiny, speculative_fixed_budget=False, **drafting) as engine:
         results = engine.generate(PROMPTS, **fields)
     assert tokens_of(results) == expected
     assert accepted(results) > 0

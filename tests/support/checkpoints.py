@@ -3,6 +3,7 @@
 import copy
 import functools
 import itertools
+import json
 
 import torch
 import transformers
@@ -156,13 +157,13 @@ def oracle(model):
 
 
 def oracle_greedy(model, prompt, count, **settings):
-    return list(_greedy(str(model), tuple(prompt), count, **settings))
+    return list(_greedy(str(model), tuple(prompt), count, json.dumps(settings)))
 
 
 @functools.cache
 @torch.no_grad()
-def _greedy(model, prompt, count, **settings):
-    tokens = torch.tensor([prompt])
+def _greedy(model, prompt, count, settings_text):
+    tokens, settings = torch.tensor([prompt]), json.loads(settings_text)
     found = oracle(model).generate(
         tokens, attention_mask=torch.ones_like(tokens), max_new_tokens=count, do_sample=False, **settings
     )

@@ -1,5 +1,7 @@
+import contextlib
 import itertools
 import logging
+import random
 import signal
 import socket
 import threading
@@ -11,8 +13,10 @@ import torch
 
 import draftwood
 from draftwood.cluster import head, local
+from draftwood.cluster.economy import Economy, Grant
 from draftwood.kernels.group import Group
 from draftwood.launch.cli import main
+from draftwood.messages import Budget
 from draftwood.workers.channel import Channel
 from draftwood.workers.wiring import Wiring
 
@@ -63,6 +67,21 @@ def start_on_threads(model, tp_size, **settings):
     wire = local._wirings
     with mock.patch.object(local, "_wirings", wirings):
         return start(model, edit=sharded, **settings)
+
+
+@contextlib.contextmanager
+def granting_at_random():
+    """In place of the measured policy, which follows the clock: no drafts, a few rows' or all, at any price."""
+    rng = random.Random(0)
+
+    def decide(economy, load):
+        nodes = rng.randint(1, economy._row_nodes)
+        prices = rng.choice([(), ((1, 0.01), (nodes + 1, 0.02 * nodes))])
+        grant = Grant(Budget(nodes, economy._row_nodes, 0.02, prices, 1e-3, economy._ways[0].uses_model))
+        return rng.choice([None, grant, grant, grant._replace(rows=1)])
+
+    with mock.patch.object(Economy, "decide", decide):
+        yield
 
 
 def run_command(*arguments):

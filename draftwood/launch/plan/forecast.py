@@ -7,7 +7,7 @@ import psutil
 import torch
 
 from draftwood.cluster.capacity import size_cache
-from draftwood.cluster.crew import Rank
+from draftwood.cluster.line import Rank
 from draftwood.cluster.placement import place
 from draftwood.cluster.resolve import resolve
 from draftwood.config import PAGE_SIZE, EngineConfig

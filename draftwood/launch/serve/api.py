@@ -28,6 +28,7 @@ from draftwood.launch.serve import sglang_format
 from draftwood.launch.serve.transport import Endpoint, EventStream, http_error, json_response, read_json
 
 _QUEUED_PER_RUNNING = 8
+_SWITCHES = ("enabled", "disable_batch_threshold", "fixed_budget")
 
 
 def with_bounded_queue(config: EngineConfig) -> EngineConfig:
@@ -90,7 +91,7 @@ class Api:
         return json_response(card if request.path_params else {"object": "list", "data": [card]})
 
     async def _health(self, _: Request) -> Response:
-        await self._call("stats")
+        await self._call("health")
         return json_response({"status": "ok"})
 
     async def _stats(self, _: Request) -> Response:
@@ -113,8 +114,8 @@ class Api:
         changes: dict[str, Any] = {}
         for name, value in (await read_json(request)).items():
             with blaming(name):
-                if name not in ("enabled", "disable_batch_threshold"):
-                    raise RequestError(f"Unsupported field {name}; the fields are enabled and disable_batch_threshold.")
+                if name not in _SWITCHES:
+                    raise RequestError(f"Unsupported field {name}; the fields are {', '.join(_SWITCHES)}.")
                 try:
                     changes |= speculation_changes(**{name: value})
                 except ConfigError as error:

@@ -48,6 +48,7 @@ class Replica:
         return self._api.app
 
     async def check_health(self) -> None:
+        """Unlike /health, it passes while the ranks restart: replacing the replica would end the streams."""
         await asyncio.wrap_future(self._engine._dispatcher.head.call("stats"))
 
     async def chat(self, messages: Any, **fields: Any) -> Any:

@@ -14,7 +14,7 @@ from starlette.requests import Request
 from starlette.responses import Response
 from starlette.types import Message, Receive, Scope, Send
 
-from draftwood.errors import EngineError, QueueFullError, RequestError
+from draftwood.errors import EngineError, GenerationError, QueueFullError, RequestError
 from draftwood.launch.json_lines import parse_object
 from draftwood.launch.openai_format import error_body
 
@@ -131,6 +131,8 @@ def _explain(error: Exception) -> tuple[int, dict[str, Any]]:
             return error.status_code, error_body(error.detail)
         case QueueFullError():
             return 429, error_body(str(error), kind="rate_limit_error", code="queue_full")
+        case GenerationError():
+            return 500, error_body(str(error), kind="server_error")
         case EngineError():
             return 503, error_body(str(error), kind="server_error")
     logger.error("A request failed.", exc_info=error)
