@@ -45,7 +45,7 @@ class Controller:
     def __init__(self, blueprint: Blueprint, make_executor: Callable[[Blueprint], Executor]) -> None:
         self._blueprint, self._executor = blueprint, make_executor(blueprint)
         self._timeline = Timeline()
-        self._crew = Crew(blueprint.config.watchdog_timeout, self._timeline)
+        self._crew = Crew(blueprint, self._timeline)
         self._supervisor = Supervisor(
             blueprint, self._executor, self._crew, lambda text: self._outbox.notify(Notice(text))
         )

@@ -8,7 +8,7 @@ from draftwood.cluster.guide import Guide
 from draftwood.cluster.line import Line
 from draftwood.cluster.timeline import Timeline
 from draftwood.messages import Offer, Pruned, Spans, StepOutcome, StepPlan, Trees
-from draftwood.workers import feed
+from draftwood.workers.blueprint import Blueprint
 from draftwood.workers.channel import frame
 
 STUCK_DRAFTER_SECONDS = 30.0
@@ -18,11 +18,12 @@ _PULSE_SECONDS = 1.0
 class Crew:
     _guide: Guide
 
-    def __init__(self, timeout: float, timeline: Timeline) -> None:
+    def __init__(self, blueprint: Blueprint, timeline: Timeline) -> None:
         self.ranks: list[Line] = []
         self.drafter: Line | None = None
         self.plan: StepPlan | None = None  # The one in flight.
-        self._timeout, self._timeline = timeout, timeline
+        self._timeout, self._draft_deadline = blueprint.config.watchdog_timeout, blueprint.draft_deadline
+        self._timeline = timeline
         self._briefing = Briefing()
         self._outcome: asyncio.Future[StepOutcome] | None = None
 
@@ -67,7 +68,7 @@ class Crew:
                     line.end(f"did not answer for {self._timeout:g} seconds, which --watchdog-timeout allows.")
             if (drafter := self.drafter) and not (self.plan and self.plan.needs_drafter):
                 drafter.ping()
-                drafter.is_late |= drafter.silence > feed.DRAFT_DEADLINE_SECONDS
+                drafter.is_late |= drafter.silence > self._draft_deadline
                 if drafter.silence > (limit := min(STUCK_DRAFTER_SECONDS, self._timeout)):
                     drafter.end(f"did not answer for {limit:g} seconds.")
 

@@ -50,7 +50,8 @@ def place_in(blueprint: "Blueprint", bundles: Sequence[Bundle]) -> Placement:
         raise ConfigError(f"--tp-size {ranks} needs as many GPUs, and placement_group_bundles holds {len(seats)}.")
     workers: dict[int | None, Seat] = dict(enumerate(seats[:ranks]))
     if not _drafts_on_gpu(blueprint):
-        return Placement(list(bundles), workers | ({None: Seat(0)} if blueprint.drafter else {}), False)
+        spare = Seat(ranks if blueprint.device == "cpu" and len(bundles) > ranks else 0)
+        return Placement(list(bundles), workers | ({None: spare} if blueprint.drafter else {}), False)
     if len(seats) > ranks:
         workers[None] = seats[ranks]
     else:  # The last rank's GPU, which is not rank 0's unless there is only one.

@@ -21,7 +21,7 @@ import ray
 from ray._private import ray_constants
 from ray.exceptions import RayError
 
-from draftwood.cluster import directory
+from draftwood.cluster import directory, janitor
 from draftwood.errors import ConfigError
 
 _OBJECT_STORE_BYTES = 128 << 20  # Only requests and events pass through it.
@@ -129,6 +129,7 @@ def _private_cluster(gpus: int, logs: bool) -> Iterator[None]:
         tempfile.TemporaryDirectory(prefix="draftwood-ray-") as home,
         ThreadPoolExecutor(1, "draftwood-ray") as keeper,
         _overridden(vars(ray_constants), _LOOPBACK),
+        contextlib.ExitStack() as afterwards,
     ):
         (Path(home) / "ray_bootstrap_config.yaml").write_text("{}")
         real_home = str(Path.home())
@@ -166,6 +167,8 @@ def _private_cluster(gpus: int, logs: bool) -> Iterator[None]:
                     keeper.submit(start).result()
             finally:
                 daemons = {child for child in set(psutil.Process().children()) - strangers if _is_ray(child)}
+            sockets = Path(ray._private.worker.global_worker.node.get_session_dir_path()) / "sockets"
+            afterwards.enter_context(janitor.watching(_family(daemons), [home, str(sockets)]))
             address = ray.get_runtime_context().gcs_address
             _private.append(directory.Listing(address, environment.get("RAY_AUTH_TOKEN"), os.getpid()))
             yield
@@ -200,12 +203,17 @@ def _is_ray(process: psutil.Process) -> bool:
     return False
 
 
-def _stop(daemons: set[psutil.Process]) -> None:
-    """Ray waits for its daemons, but not for the workers and agents that they started."""
+def _family(daemons: set[psutil.Process]) -> set[psutil.Process]:
     processes = set(daemons)
     for daemon in daemons:
         with contextlib.suppress(psutil.Error):
             processes |= set(daemon.children(recursive=True))
+    return processes
+
+
+def _stop(daemons: set[psutil.Process]) -> None:
+    """Ray waits for its daemons, but not for the workers and agents that they started."""
+    processes = _family(daemons)
     ray.shutdown()
     for process in processes:
         with contextlib.suppress(psutil.Error):

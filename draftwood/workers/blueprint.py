@@ -7,6 +7,8 @@ from draftwood.drafters.base import DrafterSpec
 from draftwood.models.checkpoint import Checkpoint
 from draftwood.models.registry import ModelSpec
 
+DRAFT_DEADLINE_SECONDS = 5.0
+
 
 @dataclass(frozen=True, kw_only=True)
 class Blueprint:
@@ -30,3 +32,8 @@ class Blueprint:
     @property
     def graph_rows(self) -> int:
         return min(self.config.cuda_graph_max_bs or self.config.max_running_requests, self.config.max_running_requests)
+
+    @property
+    def draft_deadline(self) -> float:
+        """The seconds for which a step waits for its trees."""
+        return min(DRAFT_DEADLINE_SECONDS, self.config.watchdog_timeout / 2)

@@ -13,13 +13,11 @@ from draftwood.workers.proposals import unpack_trees
 from draftwood.workers.window import HiddenWindow
 from draftwood.workers.wiring import Wiring
 
-DRAFT_DEADLINE_SECONDS = 5.0
-
 
 class Feed:
-    def __init__(self, wiring: Wiring, window: HiddenWindow | None) -> None:
+    def __init__(self, wiring: Wiring, window: HiddenWindow | None, patience: float) -> None:
         """There is a window if the drafter has taps."""
-        self._wiring, self._window = wiring, window
+        self._wiring, self._window, self._patience = wiring, window, patience
         self._link: Link | None = None
 
     def begin(self, plan: StepPlan, requests: Sequence[RequestView]) -> None:
@@ -40,7 +38,7 @@ class Feed:
     def await_trees(
         self, plan: StepPlan, roots: tuple[TokenTree | None, ...]
     ) -> tuple[tuple[TokenTree | None, ...], Proposal | None]:
-        deadline = time.monotonic() + DRAFT_DEADLINE_SECONDS
+        deadline = time.monotonic() + self._patience
         while self._link and (parcel := self._link.receive(max(deadline - time.monotonic(), 0))):
             proposal, packed = parcel
             if (proposal.epoch, proposal.step) == (plan.epoch, plan.step):

@@ -46,7 +46,7 @@ class Verifier:
         if self._taps:
             shape = len(self._taps), blueprint.target.architecture.hidden_size
             window = HiddenWindow(size.num_pages, shape, self.kernels.activation_dtype, device)
-        self._feed, self._mirror = Feed(wiring, window), Mirror()
+        self._feed, self._mirror = Feed(wiring, window, blueprint.draft_deadline), Mirror()
         self._trace = Tracer(controller.send if config.trace_file else None)
         notes = [*self.kernels.notes]
         if group.size > 1:

@@ -1,38 +1,30 @@
-"""A lost process ends in a clear error or in plain decoding, never in a hang."""
+"""Faults that end one request, the drafting or the engine, and nothing more than they must."""
 
+import asyncio
 import json
-import os
 import shutil
-import signal
+import socket
 
-import psutil
 import pytest
 
-from draftwood import ConfigError, EngineError
-from tests.support.checkpoints import oracle_greedy
+from draftwood import ConfigError, EngineError, GenerationError
+from draftwood.launch.prompts import build_requests
+from draftwood.workers.channel import connect
+from tests.support.checkpoints import oracle_greedy, random_prompts
 from tests.support.drafters import Scripted
-from tests.support.engines import start, wait_until
+from tests.support.engines import assert_drains, processes_of, start, start_on_threads, tokens_of, wait_until
+from tests.support.servers import samples_in, total
+from tests.support.targets import faulty
 
-pytestmark = pytest.mark.usefixtures("ray_cluster")
-
-PROMPT = [1, 2, 3, 1, 2, 3]
-
-
-def pids(engine):
-    return {(process["role"], process["rank"]): process["pid"] for process in engine.stats()["processes"]}
+PROMPT, BAD = [1, 2, 3, 1, 2, 3], 257
+FIELDS = {"max_tokens": 30, "seed": 1, "logit_bias": {BAD: -100}}
 
 
-def assert_gone(processes):
-    wait_until(lambda: not any(psutil.pid_exists(pid) for pid in processes.values()))
+def together(engine, prompts, **fields):
+    async def run():
+        return await asyncio.gather(*(engine.agenerate(p, **fields) for p in prompts), return_exceptions=True)
 
-
-def test_a_killed_controller_fails_its_callers_and_takes_its_workers_along(tiny):
-    with start(tiny, executor="ray") as engine:
-        processes = pids(engine)
-        os.kill(processes["controller", None], signal.SIGKILL)
-        with pytest.raises(EngineError, match="controller is gone"):
-            engine.generate(PROMPT)
-        assert_gone(processes)
+    return asyncio.run(run())
 
 
 def test_a_mistake_that_a_worker_finds_arrives_without_a_traceback(tiny, tmp_path):
@@ -42,14 +34,22 @@ def test_a_mistake_that_a_worker_finds_arrives_without_a_traceback(tiny, tmp_pat
         start(path.parent, tp_size=2)
 
 
-def test_a_drafter_that_raises_is_left_off(tiny, caplog):
-    with start(tiny, drafter=Scripted(crashes=True)) as engine:
-        assert engine.generate(PROMPT, max_tokens=30, temperature=0).token_ids == oracle_greedy(tiny, PROMPT, 30)
-        wait_until(lambda: "ZeroDivisionError: scripted crash" in caplog.text)
+def test_a_drafter_that_keeps_dying_is_left_off(tiny, caplog):
+    expected = oracle_greedy(tiny, PROMPT, 30)
+    with start(tiny, drafter=Scripted(crashes=True), max_restarts=2) as engine:
+
+        def is_given_up():
+            assert engine.generate(PROMPT, max_tokens=30, temperature=0).token_ids == expected
+            return engine.stats()["drafting"] == "drafter lost"
+
+        wait_until(is_given_up)
+        wait_until(lambda: "scripted crash Requests go on without drafts from now on" in caplog.text)
+        samples = samples_in(engine.metrics())
+    assert (total(samples, "restarts_total", role="drafter"), total(samples, "drafter_lost")) == (2, 1)
 
 
 def test_late_trees_are_dropped_and_drafting_comes_back(tiny, monkeypatch):
-    monkeypatch.setattr("draftwood.workers.feed.DRAFT_DEADLINE_SECONDS", 0.2)
+    monkeypatch.setattr("draftwood.workers.blueprint.DRAFT_DEADLINE_SECONDS", 0.2)
     expected = oracle_greedy(tiny, PROMPT, 30)
     with start(tiny, drafter=Scripted(texts=[PROMPT + expected], stall_seconds=3)) as engine:
 
@@ -60,3 +60,54 @@ def test_late_trees_are_dropped_and_drafting_comes_back(tiny, monkeypatch):
 
         assert answer().drafted == 0
         wait_until(lambda: answer().accepted > 0)
+        assert processes_of(engine.stats())["drafter"]["restarts"] == 0
+
+
+def test_a_request_that_keeps_killing_the_ranks_is_failed_alone(tiny):
+    prompts = random_prompts([20, 5, 33, 8])
+    with start(tiny, speculative_algorithm="NGRAM", edit=faulty(fatal_token=BAD, pass_seconds=0.005)) as engine:
+        expected = tokens_of(engine.generate(prompts, **FIELDS))
+        results = together(engine, [*prompts[:2], [4, BAD], *prompts[2:]], **FIELDS)
+        error = results.pop(2)
+        assert isinstance(error, GenerationError) and "ran out of memory" in str(error)
+        assert tokens_of(results) == expected
+        assert isinstance(together(engine, [[BAD]])[0], GenerationError)
+        assert engine.generate(prompts[0], **FIELDS).token_ids == expected[0]
+        assert processes_of(engine.stats())[0]["restarts"] == 6
+        assert_drains(engine)
+
+
+def test_restarts_are_bounded(tiny):
+    with start(tiny, edit=faulty(fatal_token=BAD), max_restarts=1) as engine:
+        for _ in range(2):
+            with pytest.raises(EngineError, match=r"rank 0 failed: OutOfMemoryError.*--max-restarts"):
+                engine.generate([BAD])
+
+
+@pytest.mark.parametrize("fields", [{}, {"top_p": 0.8, "logprobs": True}, {"top_k": 5, "regex": "[a-z]{30}"}], ids=str)
+@pytest.mark.parametrize(("backend", "tp_size"), [("auto", 1), ("reference", 2)])
+def test_nan_logits_end_their_own_request_and_spoil_no_page(tiny_chat, backend, tp_size, fields):
+    prompts, fields = random_prompts([20, 5, 33]), FIELDS | fields
+    settings = {"kernel_backend": backend, "max_total_tokens": 256, "grammar_backend": "llguidance"}
+    settings |= {"speculative_algorithm": "NGRAM", "disable_radix_cache": True}
+    with start_on_threads(tiny_chat, tp_size, edit=faulty(nan_token=BAD), **settings) as engine:
+        expected = tokens_of(engine.generate(prompts, **fields))
+        error, *results = together(engine, [[BAD] * 100, *prompts], **fields)
+        assert isinstance(error, GenerationError) and "NaN" in str(error)
+        assert tokens_of(results) == tokens_of(engine.generate(prompts, **fields)) == expected
+        assert_drains(engine)
+
+
+def test_a_client_that_does_not_read_holds_up_nobody_and_is_dropped(tiny, monkeypatch):
+    monkeypatch.setattr("draftwood.cluster.outbox.MOST_UNREAD_BYTES", 10_000)
+    with start(tiny) as engine:
+        call, outbox = engine._head.call, engine._head._controller._outbox
+        deaf = connect(*call("invite", "deaf").result(), 30)
+        deaf.receive()
+        outbox._clients["deaf"].get_extra_info("socket").setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, 4096)
+        fields = {"n": 100, "logprobs": True, "top_logprobs": 20}
+        call("submit", "deaf", build_requests([PROMPT], fields, chat=False, stream=True)).result()
+        assert engine.generate(PROMPT, max_tokens=30, temperature=0).token_ids == oracle_greedy(tiny, PROMPT, 30)
+        assert_drains(engine)
+        assert total(samples_in(engine.metrics()), "requests_total", outcome="aborted") == 100
+        deaf.close()

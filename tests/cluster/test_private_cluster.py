@@ -64,7 +64,7 @@ def test_it_binds_and_contacts_loopback_only(tiny_chat, tmp_path):
     [(signal.SIGINT, 130), (signal.SIGTERM, None), (signal.SIGKILL, None)],
     ids=["int", "term", "kill"],
 )
-def test_no_process_outlives_it(endless, ending, status):
+def test_no_process_or_socket_outlives_it(endless, ending, status):
     with subprocess.Popen(
         command(endless, "--seed", "0"),
         stdout=subprocess.PIPE,
@@ -80,14 +80,16 @@ def test_no_process_outlives_it(endless, ending, status):
             assert len(actors) == 3
             listening = [c.laddr.ip for member in family for c in member.net_connections() if c.status == "LISTEN"]
             assert listening and all(map(is_loopback, listening))
+            files = {c.laddr for member in family for c in member.net_connections("unix") if c.laddr.startswith("/")}
+            files |= {member.environ()["HOME"] for member in family if member.name() == "raylet"}
+            assert len(files) >= 3 and all(map(os.path.exists, files))
             # A terminal sends Ctrl-C to the whole process group.
             (os.killpg if ending == signal.SIGINT else os.kill)(process.pid, ending)
             errors = process.communicate(timeout=60)[1].decode()
         finally:
             process.kill()
     if ending == signal.SIGKILL:
-        wait_until(lambda: not alive(actors))
-        wait_until(lambda: not alive(family), seconds=180)  # Ray's agents first try to report the loss, for a minute.
-    assert not alive(family)
+        wait_until(lambda: not alive(family), seconds=30)
+    assert not alive(family) and not any(map(os.path.exists, files))
     assert process.returncode == status if status else process.returncode != 0
     assert "Traceback" not in errors

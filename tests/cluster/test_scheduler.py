@@ -8,6 +8,7 @@ import pytest
 
 from draftwood import EngineConfig
 from draftwood.cluster.answer import Answer
+from draftwood.cluster.briefing import Briefing
 from draftwood.cluster.budget import BudgetPolicy
 from draftwood.cluster.pages import PagePool
 from draftwood.cluster.scheduler import Scheduler
@@ -19,6 +20,7 @@ from draftwood.text.reasoning import Thinking
 from draftwood.text.tokenizer import Tokenizer
 from draftwood.workers.mirror import Mirror
 from tests.support.drafters import Scripted
+from tests.support.engines import granting_at_random
 
 END = 0
 
@@ -110,6 +112,71 @@ def test_random_arrivals_and_aborts_leak_no_page_and_change_no_answer(seed, stat
         assert made == [next_token(answer.tokens[:n]) for n in range(answer.num_prompt_tokens, len(answer.tokens))]
         assert END not in made[:-1]
         assert (answer.finish_reason, answer.room * (made[-1] != END)) == ("stop" if made[-1] == END else "length", 0)
+
+
+@pytest.mark.parametrize("seed", range(24))
+def test_random_faults_lose_no_token_and_fail_only_the_request_that_causes_them(seed):
+    rng, poison = random.Random(seed), 250
+    scheduler = make_scheduler(rng.choice([9, 12, 40]), states=[0, 8][seed % 2])
+    scheduler.policy.is_fixed = False
+    ranks, drafter, briefing = Worker(rng), Mirror(), Briefing()
+    streams, aborted, blamed, faults, calm = {}, set(), set(), Counter(), 0
+    with granting_at_random():
+        while len(streams) < 50 or scheduler.running or scheduler.waiting:
+            if len(streams) < 50 and rng.random() < 0.3:
+                prompt = [3] * rng.choice([1, 35]) + [
+                    poison if len(streams) % 16 == 7 else rng.randrange(9)
+                ] * rng.randint(1, 30)
+                streams[add(scheduler, prompt, rng.randint(1, 60))] = []
+            if not (scheduler.running or scheduler.waiting):
+                continue
+            plan, calm = scheduler.plan(), calm + 1
+            assert plan.rows and plan.epoch == faults["ranks"]
+            texts = {row.request_id: list(scheduler.running[row.request_id].answer.tokens) for row in plan.rows}
+            if plan.needs_drafter:
+                views = drafter.apply(briefing.tell(plan))
+                assert [(view.tokens, list(view.pages)) for view in views] == [
+                    (text, scheduler.running[key].pages) for key, text in texts.items()
+                ]
+                assert drafter._requests.keys() <= scheduler.running.keys()
+            else:
+                briefing.skip(plan)
+            if rng.random() < 0.01:
+                aborted.add(entry := rng.choice([*scheduler.running.values(), *scheduler.waiting.values()]))
+                scheduler.abort(entry)
+
+            is_poisoned = any(poison in texts[row.request_id][row.start : row.end] for row in plan.rows)
+            if is_lost := is_poisoned or (calm > 150 and rng.random() < 0.05):
+                ranks, calm, faults["ranks"] = Worker(rng), 0, faults["ranks"] + 1
+                if culprit := scheduler.restart(plan):
+                    blamed.add(culprit)
+                    scheduler.abort(culprit)
+                assert scheduler.pool.free == scheduler.pool.total and not scheduler.pool._children
+            else:
+                for entry, make_delta in scheduler.commit(plan, ranks.run(plan)):
+                    streams[entry] += make_delta().token_ids
+            if is_lost or rng.random() < 0.03:
+                drafter, briefing = Mirror(), Briefing()
+                briefing.skip(scheduler.recap())
+            held = Counter(page for entry in scheduler.running.values() for page in entry.pages)
+            assert held == scheduler.pool._holders and not scheduler.running.keys() & scheduler.waiting.keys()
+
+    assert blamed and blamed == {entry for entry in streams.keys() - aborted if poison in entry.answer.tokens}
+    assert scheduler.pool.free == scheduler.pool.total
+    for entry in streams.keys() - aborted - blamed:
+        tokens, first = entry.answer.tokens, entry.answer.num_prompt_tokens
+        assert streams[entry] == [next_token(tokens[:n]) for n in range(first, len(tokens))]
+        assert entry.answer.finish_reason
+
+
+def test_a_stream_of_short_prompts_does_not_starve_a_long_one():
+    scheduler, worker = make_scheduler(12), Worker(random.Random(0))
+    for step in range(200):
+        add(scheduler, [step] * 3, 10, ends=())
+        if step == 5:
+            long = add(scheduler, [1] * 170, 10, ends=())
+        scheduler.commit(plan := scheduler.plan(), worker.run(plan))
+    assert long.answer.finish_reason == "length"
 
 
 @pytest.mark.parametrize("keeps_answers", [True, False], ids=["whole history", "thinking dropped"])

@@ -11,8 +11,9 @@ from transformers import AutoTokenizer
 
 from draftwood.kernels.noise import choice_seed, gumbel, position_key
 from tests.support.checkpoints import SMOL, local_folder, oracle, oracle_greedy, random_prompts, write_model
-from tests.support.drafters import Scripted, dissenting
+from tests.support.drafters import Scripted
 from tests.support.engines import accepted, assert_drains, start, tokens_of, user, wait_until
+from tests.support.targets import faulty
 
 pytestmark = pytest.mark.usefixtures("ray_cluster")
 
@@ -118,7 +119,10 @@ class TestTwoRanksWithADraftModel:
 def test_ranks_share_one_decision_when_one_sees_other_logits(tiny):
     bias = dict.fromkeys(range(128), -100)  # So that every token comes from rank 1's shard.
     (prompt,) = random_prompts([20])
-    with start(tiny) as plain, start(tiny, tp_size=2, speculative_draft_model_path=tiny, edit=dissenting) as engine:
+    with (
+        start(tiny) as plain,
+        start(tiny, tp_size=2, speculative_draft_model_path=tiny, edit=faulty(dissents=True)) as engine,
+    ):
         expected = plain.generate(prompt, max_tokens=40, temperature=0, logit_bias=bias).token_ids
         result = engine.generate(prompt, max_tokens=40, temperature=0, logit_bias=bias)
         swap = next(n for n in range(40) if result.token_ids[n] != expected[n])

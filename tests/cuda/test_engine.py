@@ -50,7 +50,7 @@ def test_each_kind_of_drafter_runs_its_passes_as_graphs(
     settings = SETTINGS | {"speculative_algorithm": algorithm, "speculative_num_draft_tokens": 3}
     settings |= {"speculative_draft_model_path": (random_drafters | {"STANDALONE": tiny}).get(algorithm)}
     results, fields = [], {"max_tokens": 6, "seed": 3, "temperature": 1, "logit_bias": {64: 20, 65: 20}}
-    with mock.patch("draftwood.workers.feed.DRAFT_DEADLINE_SECONDS", 300):
+    with mock.patch("draftwood.workers.blueprint.DRAFT_DEADLINE_SECONDS", 300):
         for backend in "reference", "triton":
             with start(model, kernel_backend=backend, **settings) as engine:
                 results.append(engine.generate(PROMPT, **fields))

@@ -1,6 +1,7 @@
 """Trained EAGLE-3 and DFlash drafters in a running engine."""
 
 import json
+from unittest import mock
 
 import jsonschema
 import pytest
@@ -67,15 +68,26 @@ def test_acceptance_survives_chunks_prefix_hits_and_preemption(tiny_chat, distil
 
 
 @pytest.mark.parametrize("algorithm", ["EAGLE3", "DDTREE"])
-def test_drafting_resumes_on_text_that_passed_while_it_was_off(tiny_chat, distilled, plain, algorithm):
-    (prompt,), fields = random_prompts([70]), FREE | {"temperature": 0}
-    with drafting(tiny_chat, distilled, algorithm) as engine:
-        engine.set_speculation(enabled=False)
-        engine.generate(prompt, max_tokens=1)
-        engine.set_speculation(enabled=True)
-        result = engine.generate(prompt, **fields)
-    assert result.cached_tokens == 64 and result.speculation.accepted > 0
-    assert result.token_ids == plain.generate(prompt, **fields).token_ids
+def test_drafting_resumes_as_if_it_had_never_paused(tiny_chat, distilled, algorithm):
+    """First on a prompt that was cached meanwhile, and then in mid-answer."""
+    prompts, fields = random_prompts([70, 45]), FREE | {"temperature": 0}
+    with drafting(tiny_chat, distilled, algorithm, chunked_prefill_size=24) as engine:
+
+        def steps(prompt, pause):
+            scheduler = engine._head._controller._scheduler
+            with mock.patch.object(scheduler.policy, "_obstacle", lambda load: pause(load.context)):
+                deltas = list(engine.stream(prompt, **fields))
+            return [delta.token_ids for delta in deltas], deltas[-1].result.cached_tokens
+
+        (whole, _), (other, _) = (steps(prompt, lambda context: None) for prompt in prompts)
+        assert len(whole) < 48 and len(other) < 48
+
+    with drafting(tiny_chat, distilled, algorithm, chunked_prefill_size=24) as engine:
+        steps(prompts[0], lambda context: "paused")
+        assert steps(prompts[0], lambda context: None) == (whole, 64)
+        paused = sum(map(len, other[:6]))
+        resumed, _ = steps(prompts[1], lambda context: "paused" if context < 45 + paused - 1 else None)
+        assert resumed[paused:] == other[6:]
 
 
 @pytest.mark.parametrize("algorithm", ALGORITHMS)

@@ -1,12 +1,17 @@
+import itertools
 import json
 import subprocess
 import sys
 import tracemalloc
+from unittest import mock
 
 import pytest
 
+from draftwood.cluster import head
+from draftwood.cluster.controller import Controller
 from draftwood.launch import json_lines
 from tests.support.engines import start, user, wait_until
+from tests.support.targets import faulty
 
 FLAGS = ["--max-tokens", 12, "--seed", 1]
 
@@ -182,6 +187,44 @@ def test_after_kill_9_a_rerun_loses_and_doubles_nothing(job, tiny_chat):
     assert 10 < (kept := job.output.read_bytes().count(b"\n")) < 400
     assert job(content) == 0 and f"{kept} kept" in job.errors
     assert job.answers() == expected and [row["custom_id"] for row in job.rows()] == list(range(400))
+
+
+def test_after_a_lost_controller_a_rerun_goes_on(job):
+    content = "".join(json.dumps(chat_line(number, str(number))) + "\n" for number in range(40))
+    assert job(content) == 0
+    expected, report, steps = job.answers(), Controller._report, itertools.count()
+    with mock.patch.object(Controller, "_report", lambda *call: report(*call) if next(steps) < 60 else 1 / 0):
+        assert job(content, "--overwrite", "--max-running-requests", 2) == 1 and "controller failed" in job.errors
+    assert 0 < (kept := len(job.rows())) < 40
+    assert job(content) == 0 and f"{kept} kept" in job.errors and job.answers() == expected
+
+
+def test_a_full_disk_is_named_and_loses_no_row(job, tiny_chat, tmp_path):
+    content = "".join(json.dumps(chat_line(number, str(number))) + "\n" for number in range(60))
+    assert job(content) == 0
+    expected, disk = job.answers(), tmp_path / "disk"
+    disk.mkdir()
+    script = (
+        f'mount -t tmpfs -o size=12k none {disk} || exit 77; "$@"; status=$?; cp {disk}/o {job.output}; exit $status'
+    )
+    flags = ["--model", tiny_chat, "--executor", "local", "--device", "cpu", "--input", job.source, *FLAGS]
+    command = ["unshare", "--map-root-user", "--mount", "sh", "-c", script, "sh", sys.executable, "-m", "draftwood"]
+    done = subprocess.run(
+        map(str, [*command, "generate", *flags, "--output", disk / "o"]), capture_output=True, text=True
+    )
+    if done.returncode == 77 or done.stderr.startswith("unshare"):
+        pytest.skip("needs mount namespaces")
+    assert done.returncode == 1 and "No space left" in done.stderr and "Traceback" not in done.stderr
+    assert 0 < (kept := job.output.read_bytes().count(b"\n")) < 60
+    assert job(content) == 0 and f"{kept} kept" in job.errors and job.answers() == expected
+
+
+def test_a_request_that_the_engine_fails_gets_an_error_row_which_a_rerun_redoes(job):
+    content = "".join(json.dumps({"prompt": [token]}) + "\n" for token in (1, 257, 2))
+    with mock.patch.object(head, "resolve", lambda *call, resolve=head.resolve: faulty(nan_token=257)(resolve(*call))):
+        assert job(content, "--temperature", 0, "--max-tokens", 2) == 1
+    assert [row["response"]["status_code"] for row in job.rows()] == [200, 500, 200]
+    assert job(content, "--temperature", 0, "--max-tokens", 2) == 0 and "2 kept" in job.errors
 
 
 @pytest.mark.parametrize("layout", ["{}", "[{}]"], ids=["lines", "array"])

@@ -1,6 +1,7 @@
 import json
 import re
 import threading
+from collections import Counter
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 
@@ -8,8 +9,8 @@ import pytest
 
 from draftwood import Speculation
 from draftwood.constraints import Constraint
-from draftwood.launch.bench.contenders import Timing
-from draftwood.launch.bench.measure import Round, summarize, turns
+from draftwood.launch.bench.contenders import Timing, token_gaps
+from draftwood.launch.bench.measure import Level, Round, summarize, turns
 from draftwood.launch.bench.workload import judge, load_tasks
 
 
@@ -60,8 +61,24 @@ def test_our_cases_and_a_peer_get_the_same_prompts(draftwood, tiny_chat, peer, t
     assert results["plain", 2]["cached_tokens"] == 0
     assert set(results["plain", 1]["categories"]) == {"o", "t"}
     assert "other answered parts of prompts from its cache" in err
-    assert len(out.splitlines()) == 7
+    assert len(out.splitlines()) == 1 + 6 + 2 and "speculative, 2 at once: (" in out
     assert (tmp_path / "b.png").read_bytes().startswith(b"\x89PNG")
+
+
+def test_arrival_rates_a_fixed_case_and_more_clients_than_prompts(draftwood, tiny_chat, tmp_path):
+    status, out, _ = draftwood(
+        "bench",
+        *["--every", 4, "--max-tokens", 12, "--rounds", 1, "--concurrency", 5, "--request-rate", 50],
+        *["--cases", "plain", "fixed", "--speculative-draft-model-path", tiny_chat, "--output", tmp_path / "b.json"],
+    )
+    results = json.loads((tmp_path / "b.json").read_text())["results"]
+    assert status == 0 and "fixed, 50 a second: (" in out
+    assert [(r["concurrency"], r["request_rate"], r["tokens"]) for r in results[1::2]] == [
+        (5, None, 60),
+        (None, 50, 24),
+    ]
+    assert [result["accept_length"] > 2 for result in results] == [False, True] * 2
+    assert draftwood("bench", "--request-rate", 0)[0] == 2
 
 
 def test_a_wrong_peer_is_found_before_any_weights_load(draftwood, peer, tmp_path):
@@ -70,22 +87,29 @@ def test_a_wrong_peer_is_found_before_any_weights_load(draftwood, peer, tmp_path
 
 
 def test_figures_follow_their_definitions():
+    parts = {"draft_seconds": 0.125, "verify_seconds": 0.75}
+
     def one_round(scale):
         timings = [
             Timing("a", 11, 0.5, 1 * scale, 0, Speculation(5, emitted=10), "yes"),
             Timing("b", 21, 0.7, 5 * scale, 0, Speculation(20, emitted=20), None),
         ]
-        return Round(timings, seconds=8 * scale, steps=25, overhead_seconds=0.05)
+        return Round(timings, 8 * scale, Counter(steps=25, tokens=30, seconds=1, pass_seconds=0.95, **parts))
 
     summary = summarize([one_round(9), one_round(1), one_round(0.5)], lambda text: True)
     assert (summary["usable"], summary["usable_per_second"]) == (1, 1 / 8)
-    assert [summary[name] for name in ("decode_speed", "throughput", "accept_length", "overhead_ms")] == [5, 4, 1.2, 2]
+    assert [summary[name] for name in ("decode_speed", "throughput", "accept_length", "overhead_ms")] == pytest.approx(
+        [5, 4, 1.2, 2]
+    )
+    assert [summary[f"{part}_ms"] for part in ("draft", "verify", "other")] == [5, 30, 5]
+    assert (summary["first_token_seconds"], summary["first_token_p99_seconds"]) == pytest.approx((0.6, 0.698))
+    assert token_gaps([1, 2, 2, 2.0001, 2.0002, 5]) == (0.25, 0.25, 0.25, 0.25, 3)
     assert summary["categories"]["a"] == {"decode_speed": 10, "accept_length": 2}
 
 
 def test_contenders_alternate():
-    assert list(turns(["a", "b"], [1, 2], 1, 0)) == [("a", [1]), ("b", [1]), ("b", [2]), ("a", [2])]
-    assert list(turns(["a", "b"], [1, 2], 4, 1)) == [("b", [1, 2]), ("a", [1, 2])]
+    assert list(turns(["a", "b"], [1, 2], Level(1), 0)) == [("a", [1]), ("b", [1]), ("b", [2]), ("a", [2])]
+    assert list(turns(["a", "b"], [1, 2], Level(4), 1)) == [("b", [1, 2]), ("a", [1, 2])]
 
 
 def test_four_cases_share_a_cached_system_prompt_and_nothing_else(draftwood, peer, tmp_path):

@@ -1,16 +1,19 @@
 """Scripted drafters. Ray workers import this module too, so it stays light."""
 
+import os
 import random
+import signal
 import time
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from pathlib import Path
 
 import torch
 
 from draftwood.drafters.base import Drafter, DrafterSpec
-from draftwood.models.llama import LlamaArchitecture
 from draftwood.tree import Candidates, Source, merge
+from draftwood.workers import link
+from draftwood.workers.channel import Channel
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -31,7 +34,9 @@ class Scripted(DrafterSpec):
     vocab_size: int = 258
     record: str | None = None
     stall_seconds: float = 0.0
+    pass_seconds: float = 0.0
     crashes: bool = False
+    dies_while_file_exists: str | None = None  # Between announcing its trees and sending them. It removes the file.
 
     def load(self, kernels):
         return _ScriptedDrafter(self)
@@ -54,7 +59,11 @@ class _ScriptedDrafter(Drafter):
     def propose(self, rows, budget):
         if self.spec.crashes:
             raise ZeroDivisionError("scripted crash")
-        time.sleep(self.stall)
+        if self.spec.dies_while_file_exists and os.path.exists(self.spec.dies_while_file_exists):
+            os.remove(self.spec.dies_while_file_exists)
+            link._INLINE_INTEGERS = -1
+            Channel.send = lambda *call, send=Channel.send: (send(*call), os.kill(os.getpid(), signal.SIGKILL))
+        time.sleep(self.stall + self.spec.pass_seconds)
         self.stall = 0.0
         return [self._tree(row.request.tokens) for row in rows]
 
@@ -80,28 +89,3 @@ class _ScriptedDrafter(Drafter):
             for branch in branches
         ]
         return merge(tokens[-1], chains)
-
-
-@dataclass(frozen=True, kw_only=True)
-class Dissenting(LlamaArchitecture):
-    """A model whose rank 1 swaps the root's two best logits in its third pass."""
-
-    def build(self, loader):
-        model, passes = super().build(loader), []
-        forward = model.forward
-
-        def dissent(batch, taps=()):
-            logits, hidden = forward(batch, taps)
-            passes.append(batch)
-            if loader.group.rank == 1 and len(passes) == 3:
-                best = logits[0].topk(2)
-                logits[0, best.indices.flip(0)] = best.values
-            return logits, hidden
-
-        model.forward = dissent
-        return model
-
-
-def dissenting(blueprint):
-    architecture = Dissenting(**vars(blueprint.target.architecture))
-    return replace(blueprint, target=replace(blueprint.target, architecture=architecture))

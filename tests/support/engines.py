@@ -52,7 +52,7 @@ class _ThreadGroup(Group):
         return self.all_gather(tensor).sum(dim=0)
 
 
-def start_on_threads(model, tp_size, **settings):
+def start_on_threads(model, tp_size, edit=lambda blueprint: blueprint, **settings):
     """Several ranks in this process, which saves the ten seconds that their own take to start."""
 
     def wirings(blueprint):
@@ -62,7 +62,7 @@ def start_on_threads(model, tp_size, **settings):
         return wired | {n: Wiring(_ThreadGroup(n, offers, barrier), [far]) for n, (_, far) in enumerate(pairs, 1)}
 
     def sharded(blueprint):
-        return replace(blueprint, config=replace(blueprint.config, executor="ray", tp_size=tp_size))
+        return replace(edit(blueprint), config=replace(blueprint.config, executor="ray", tp_size=tp_size))
 
     wire = local._wirings
     with mock.patch.object(local, "_wirings", wirings):
@@ -125,3 +125,8 @@ def assert_drains(engine):
     stats = {}
     wait_until(lambda: stats.update(engine.stats()) or stats["running"] == stats["queued"] == 0)
     assert stats["free_pages"] == stats["total_pages"]
+
+
+def processes_of(stats):
+    """By rank, with the drafter as "drafter" and the controller as "controller"."""
+    return {process["role"] if process["rank"] is None else process["rank"]: process for process in stats["processes"]}

@@ -44,7 +44,8 @@ def test_only_those_who_know_the_secret_are_admitted(threads):
         connect(listener.address, b"wrong", 30)
     with socket.create_connection(listener.address) as stranger:
         stranger.sendall(b"GET / HTTP/1.1\r\n" * 8)
-    channel = connect(listener.address, listener.secret, 30)
+    with socket.create_connection(listener.address):  # One who says nothing holds up nobody.
+        channel = connect(listener.address, listener.secret, 5)
     delta = Delta(0, [5], [("é", "model")], [Logprob(5, "é", -0.5, (Logprob(6, "e", -1.0),))], None)
     for message in Trees(1, 2, (TokenTree((1, 2), (-1, 0), (0, 1)), None)), News((("id", delta),)):
         channel.send(message)

@@ -4,6 +4,7 @@ import argparse
 import contextlib
 import json
 import logging
+import math
 import os
 import sys
 from collections.abc import Iterator
@@ -17,7 +18,7 @@ from draftwood.constraints import Constraint
 from draftwood.errors import ConfigError
 from draftwood.launch.bench import report
 from draftwood.launch.bench.contenders import Contender, Ours, Peer
-from draftwood.launch.bench.measure import Round, summarize, turns
+from draftwood.launch.bench.measure import Level, Round, summarize, turns
 from draftwood.launch.bench.workload import WARM_UPS, Task, ask, judge, load_tasks
 from draftwood.launch.client import Client
 from draftwood.launch.files import read_text, require_lasting
@@ -38,13 +39,17 @@ _CASES = {  # name: (drafts, constrained)
     "constrained": (False, True),
     "speculative": (True, False),
     "both": (True, True),
+    "fixed": (True, False),
 }
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add(
-        "--cases", nargs="+", choices=_CASES, help="With or without drafts and the constraint. Default: all that apply."
+        "--cases",
+        nargs="+",
+        choices=_CASES,
+        help="With or without drafts and the constraint; `fixed` always takes the largest tree. Default: the rest.",
     )
     add("--peer", action="append", default=[], metavar="NAME=URL", help="Another server to time. Repeatable.")
     add("--peer-fields", default="{}", metavar="JSON", help="Added to each request to a peer, such as its model.")
@@ -57,7 +62,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--system", type=Path, metavar="FILE", help="A system prompt for all of them. It alone may come from a cache.")
     add("--max-prompt-chars", type=positive, metavar="N", help="Keep only prompts shorter than this.")
     add("--every", type=positive, default=1, metavar="N", help="Then keep every N-th.")
-    add("--concurrency", type=positive, nargs="+", default=[1], metavar="N", help="Requests in flight. Default: 1.")
+    add("--concurrency", type=positive, nargs="+", default=[], metavar="N", help="Requests in flight. Default: 1.")
+    add("--request-rate", type=float, nargs="+", default=[], metavar="R", help="Requests that arrive each second.")
     add("--rounds", type=positive, default=3, metavar="N", help="Figures are medians over them. Default: 3.")
     add("--max-tokens", type=int, default=96, metavar="N", help="Default: 96.")
     add("--temperature", type=float, default=0.0, metavar="T", help="Default: 0.")
@@ -71,7 +77,11 @@ def run(arguments: argparse.Namespace) -> int:
     settings, constraint = engine_settings(arguments), constraint_fields(arguments)
     fields = {name: getattr(arguments, name) for name in ("max_tokens", "temperature", "seed")}
     params = SamplingParams.from_fields(fields | constraint)
-    cases = list(dict.fromkeys(arguments.cases or [case for case in _CASES if constraint or not _CASES[case][1]]))
+    usual = [case for case in _CASES if case != "fixed" and (constraint or not _CASES[case][1])]
+    cases = list(dict.fromkeys(arguments.cases or usual))
+    if not all(0 < rate < math.inf for rate in arguments.request_rate):
+        raise ConfigError("--request-rate takes requests a second, above 0.")
+    levels = [*map(Level, arguments.concurrency), *(Level(None, rate) for rate in arguments.request_rate)] or [Level(1)]
     if not constraint and any(_CASES[case][1] for case in cases):
         raise ConfigError("The cases constrained and both need --json-schema, --regex or --ebnf.")
     system = read_text(arguments.system, "--system") if arguments.system else None
@@ -89,21 +99,22 @@ def run(arguments: argparse.Namespace) -> int:
         settings["speculative_algorithm"] = "NONE"
     # Rounds repeat their prompts, which a prefix cache would answer.
     settings["disable_radix_cache"] = system is None or settings.get("disable_radix_cache", False)
-    with open_engine(arguments.connect, settings) as engine, _leaving_speculation(engine):
+    with open_engine(arguments.connect, settings) as engine, _leaving_speculation(engine) as is_fixed:
         # What two unlike questions share is the system prompt.
         shared = [engine.chat(task.messages, max_tokens=1, **constraint).cached_tokens for task in warm_ups][-1] * bool(
             system
         )
         for case in cases:
             drafts, constrained = _CASES[case]
+            switches = {"enabled": drafts, "fixed_budget": is_fixed or case == "fixed"}
             contenders[case] = Ours(
-                engine, drafts, {"max_cached_tokens": shared, **(constraint if constrained else {})}
+                engine, switches, {"max_cached_tokens": shared, **(constraint if constrained else {})}
             )
-            Round().run(contenders[case], warm_ups[:1], fields, 1)
+            Round().run(contenders[case], warm_ups[:1], fields, Level(1))
         results = [
-            {"contender": name, "concurrency": concurrency, **summarize(rounds, judge(params.constraint))}
-            for concurrency in dict.fromkeys(arguments.concurrency)
-            for name, rounds in _measure(contenders, tasks, fields, concurrency, arguments.rounds).items()
+            {"contender": name, **level._asdict(), **summarize(rounds, judge(params.constraint))}
+            for level in dict.fromkeys(levels)
+            for name, rounds in _measure(contenders, level.fill(tasks), fields, level, arguments.rounds).items()
         ]
         workers = list(report.processes(engine.stats()))
 
@@ -114,12 +125,12 @@ def run(arguments: argparse.Namespace) -> int:
     }
     setup = {"machine": report.machine(), "settings": settings, "sampling": fields | constraint, "prompts": len(tasks)}
     output.write_text(json.dumps(setup | {"results": results, "processes": workers}, indent=2) + "\n")
-    print(report.table(results))
+    print(report.table(results), *report.break_even(results), sep="\n")
     report.chart(results, engine.config.model, output.with_suffix(".png"))
     for name in {
         result["contender"]
         for result in results
-        if result["cached_tokens"] > (shared + PAGE_SIZE * bool(system)) * len(tasks)
+        if result["cached_tokens"] > (shared + PAGE_SIZE * bool(system)) * max(len(tasks), result["concurrency"] or 0)
     }:
         logger.warning(f"{name} answered parts of prompts from its cache; switch that off for a fair comparison.")
     print(f"Wrote {output} and {output.with_suffix('.png')}.", file=sys.stderr)
@@ -127,13 +138,13 @@ def run(arguments: argparse.Namespace) -> int:
 
 
 @contextlib.contextmanager
-def _leaving_speculation(engine: Client) -> Iterator[None]:
-    """As it was found, since the engine may run on."""
-    enabled = engine.stats()["drafting"] != "switched off"
+def _leaving_speculation(engine: Client) -> Iterator[bool]:
+    """As it was found, since the engine may run on. Gives whether its budget is fixed."""
+    stats = engine.stats()
     try:
-        yield
+        yield stats["fixed_budget"]
     finally:
-        engine.set_speculation(enabled=enabled)
+        engine.set_speculation(enabled=stats["drafting"] != "switched off", fixed_budget=stats["fixed_budget"])
 
 
 def _peers(specs: list[str], fields_text: str, constraint: Constraint | None) -> dict[str, Contender]:
@@ -156,12 +167,12 @@ def _peers(specs: list[str], fields_text: str, constraint: Constraint | None) ->
 
 
 def _measure(
-    contenders: dict[str, Contender], tasks: list[Task], fields: dict[str, Any], concurrency: int, rounds: int
+    contenders: dict[str, Contender], tasks: list[Task], fields: dict[str, Any], level: Level, rounds: int
 ) -> dict[str, list[Round]]:
     measured = {name: [Round() for _ in range(rounds)] for name in contenders}
-    with tqdm(total=rounds * len(tasks) * len(contenders), desc=f"concurrency {concurrency}", disable=None) as bar:
+    with tqdm(total=rounds * len(tasks) * len(contenders), desc=report.load_of(level._asdict()), disable=None) as bar:
         for number in range(rounds):
-            for name, portion in turns(list(contenders), tasks, concurrency, number):
-                measured[name][number].run(contenders[name], portion, fields, concurrency)
+            for name, portion in turns(list(contenders), tasks, level, number):
+                measured[name][number].run(contenders[name], portion, fields, level)
                 bar.update(len(portion))
     return measured

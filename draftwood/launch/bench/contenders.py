@@ -1,10 +1,11 @@
 """What is timed: one of our engines, or any server with OpenAI's chat route."""
 
+import itertools
 import json
 import time
 import urllib.error
 import urllib.request
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from http.client import HTTPException
 from typing import Any, Protocol
@@ -15,6 +16,7 @@ from draftwood.launch.client import Client
 from draftwood.requests import Speculation
 
 _PEER_TIMEOUT_SECONDS = 600
+_BURST_SECONDS = 5e-4
 
 
 @dataclass(frozen=True, slots=True)
@@ -28,6 +30,17 @@ class Timing:
     cached_tokens: int
     speculation: Speculation
     finished_text: str | None  # None if it was cut off.
+    token_gaps: tuple[float, ...] = ()
+
+
+def token_gaps(arrivals: Sequence[float]) -> tuple[float, ...]:
+    """Tokens that arrive together share the wait before them, whether they come in one chunk or in several."""
+    bursts: list[list[float]] = []
+    for arrival in arrivals:
+        if not bursts or arrival - bursts[-1][0] > _BURST_SECONDS:
+            bursts.append([])
+        bursts[-1].append(arrival)
+    return tuple((burst[0] - before[0]) / len(burst) for before, burst in itertools.pairwise(bursts) for _ in burst)
 
 
 class Contender(Protocol):
@@ -35,35 +48,37 @@ class Contender(Protocol):
 
     def answer(self, task: Task, fields: Mapping[str, Any]) -> Timing: ...
 
-    def overhead(self) -> tuple[int, float]:
-        """Decoding steps so far and their seconds outside the models' passes, or zeros where that is not known."""
+    def totals(self) -> Mapping[str, float]:
+        """The `decode_timing` of an engine's stats, or nothing where that is not known."""
 
 
 class Ours:
     """The cases share an engine: two would not fit the same GPUs."""
 
-    def __init__(self, engine: Client, drafts: bool, fields: Mapping[str, Any]) -> None:
-        self._engine, self._drafts, self._fields = engine, drafts, fields
+    def __init__(self, engine: Client, switches: Mapping[str, Any], fields: Mapping[str, Any]) -> None:
+        self._engine, self._switches, self._fields = engine, switches, fields
 
     def take_turn(self) -> None:
-        self._engine.set_speculation(enabled=self._drafts)
+        self._engine.set_speculation(**self._switches)
 
     def answer(self, task: Task, fields: Mapping[str, Any]) -> Timing:
         began, arrivals = time.perf_counter(), []
         for delta in self._engine.stream(task.messages, **fields, **self._fields):
-            arrivals.append(time.perf_counter())
+            arrivals += [time.perf_counter()] * len(delta.token_ids)
             result = delta.result
         assert result
         waits = arrivals[0] - began, arrivals[-1] - arrivals[0]
         text = result.text if result.finish_reason == "stop" else None
-        return Timing(task.category, result.completion_tokens, *waits, result.cached_tokens, result.speculation, text)
+        counts = result.cached_tokens, result.speculation
+        return Timing(task.category, result.completion_tokens, *waits, *counts, text, token_gaps(arrivals))
 
-    def overhead(self) -> tuple[int, float]:
+    def totals(self) -> Mapping[str, float]:
         stats = self._engine.stats()
         if any(process["device"] != "cpu" for process in stats["processes"]):
-            return 0, 0.0  # The host's clock sees a GPU's pass being launched, not running.
-        timing = stats["decode_timing"]
-        return timing["steps"], timing["seconds"] - timing["pass_seconds"]
+            del stats["decode_timing"][
+                "pass_seconds"
+            ]  # The host's clock sees a GPU's pass being launched, not running.
+        return stats["decode_timing"]
 
 
 class Peer:
@@ -89,13 +104,15 @@ class Peer:
         cached = (usage.get("prompt_tokens_details") or {}).get("cached_tokens") or 0
         waits = arrivals[0] - began, arrivals[-1] - arrivals[0]
         finished = text if finish_reason == "stop" else None
-        return Timing(task.category, usage["completion_tokens"], *waits, cached, Speculation(), finished)
+        return Timing(
+            task.category, usage["completion_tokens"], *waits, cached, Speculation(), finished, token_gaps(arrivals)
+        )
 
     def take_turn(self) -> None:
         pass
 
-    def overhead(self) -> tuple[int, float]:
-        return 0, 0.0
+    def totals(self) -> Mapping[str, float]:
+        return {}
 
     def _chunks(self, body: dict[str, Any]) -> Iterator[dict[str, Any]]:
         request = urllib.request.Request(self._url, json.dumps(body).encode(), {"Content-Type": "application/json"})

@@ -1,15 +1,31 @@
 """Runs the rounds. Contenders take turns, so that a machine's drifting speed falls on all of them alike."""
 
+import itertools
+import random
 import statistics
 import time
+from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
+
+import numpy as np
 
 from draftwood.launch.bench.contenders import Contender, Timing
 from draftwood.launch.bench.workload import Task
 from draftwood.requests import Speculation
+
+
+class Level(NamedTuple):
+    """A load: so many requests in flight, or so many arriving each second whatever is in flight."""
+
+    concurrency: int | None = None
+    request_rate: float | None = None
+
+    def fill(self, tasks: Sequence[Task]) -> list[Task]:
+        """Repeats the tasks if they are too few to reach it."""
+        return list(itertools.islice(itertools.cycle(tasks), max(len(tasks), self.concurrency or 0)))
 
 
 @dataclass
@@ -18,44 +34,64 @@ class Round:
 
     timings: list[Timing] = field(default_factory=list)
     seconds: float = 0.0
-    steps: int = 0  # Of decoding alone, with the time that they spent outside the models' passes.
-    overhead_seconds: float = 0.0
+    totals: Counter[str] = field(default_factory=Counter)  # Of an engine's steps without prompts.
 
-    def run(self, contender: Contender, tasks: Sequence[Task], fields: Mapping[str, Any], concurrency: int) -> None:
+    def run(self, contender: Contender, tasks: Sequence[Task], fields: Mapping[str, Any], level: Level) -> None:
         contender.take_turn()
-        before, began = contender.overhead(), time.perf_counter()
-        clients = ThreadPoolExecutor(concurrency)
+        before, began = contender.totals(), time.perf_counter()
+        clients, answers = ThreadPoolExecutor(level.concurrency or len(tasks)), []
+        due, arrivals = began, random.Random(0)  # Poisson arrivals, the same for all.
         try:
-            self.timings += clients.map(lambda task: contender.answer(task, fields), tasks)
+            for task in tasks:
+                time.sleep(max(due - time.perf_counter(), 0))
+                answers.append(clients.submit(contender.answer, task, fields))
+                due += arrivals.expovariate(level.request_rate) if level.request_rate else 0
+            self.timings += [answer.result() for answer in answers]
         finally:
             clients.shutdown(wait=False, cancel_futures=True)
         self.seconds += time.perf_counter() - began
-        after = contender.overhead()
-        self.steps += after[0] - before[0]
-        self.overhead_seconds += after[1] - before[1]
+        self.totals.update({name: total - before[name] for name, total in contender.totals().items()})
 
     def figures(self, is_usable: Callable[[str], bool] | None) -> dict[str, float | None]:
         finished = [timing.finished_text for timing in self.timings if timing.finished_text is not None]
         usable = sum(map(is_usable, finished)) if is_usable else None
+        firsts = [timing.first_token_seconds for timing in self.timings]
+        gaps = [1e3 * gap for timing in self.timings for gap in timing.token_gaps]
         return {
             "usable": usable,
             "usable_per_second": None if usable is None else usable / self.seconds,
             "decode_speed": _decode_speed(self.timings),
             "throughput": sum(timing.tokens for timing in self.timings) / self.seconds,
-            "first_token_seconds": statistics.median(timing.first_token_seconds for timing in self.timings),
+            "first_token_seconds": _percentile(firsts, 50),
+            "first_token_p99_seconds": _percentile(firsts, 99),
+            "between_tokens_ms": _percentile(gaps, 50),
+            "between_tokens_p99_ms": _percentile(gaps, 99),
             "accept_length": _accept_length(self.timings),
             "forced_tokens": sum(timing.speculation.forced for timing in self.timings),
-            "overhead_ms": 1e3 * self.overhead_seconds / self.steps if self.steps else None,
+            **self._parts(),
             "tokens": sum(timing.tokens for timing in self.timings),
             "cached_tokens": sum(timing.cached_tokens for timing in self.timings),
         }
 
+    def _parts(self) -> dict[str, float | None]:
+        """Of an average step."""
+        totals = self.totals
 
-def turns(
-    names: Sequence[str], tasks: Sequence[Task], concurrency: int, number: int
-) -> Iterator[tuple[str, list[Task]]]:
+        def each(seconds: float) -> float | None:
+            return 1e3 * seconds / totals["steps"] if totals["steps"] else None
+
+        return {
+            "draft_ms": each(totals["draft_seconds"]),
+            "verify_ms": each(totals["verify_seconds"]),
+            "other_ms": each(totals["seconds"] - totals["draft_seconds"] - totals["verify_seconds"]),
+            "tokens_per_step": totals["tokens"] / totals["steps"] if totals["steps"] else None,
+            "overhead_ms": each(totals["seconds"] - totals["pass_seconds"]) if "pass_seconds" in totals else None,
+        }
+
+
+def turns(names: Sequence[str], tasks: Sequence[Task], level: Level, number: int) -> Iterator[tuple[str, list[Task]]]:
     """Who runs which tasks in a round. One request at a time, they can swap after every task; and who leads rotates."""
-    portions = [[task] for task in tasks] if concurrency == 1 else [list(tasks)]
+    portions = [[task] for task in tasks] if level.concurrency == 1 else [list(tasks)]
     for index, portion in enumerate(portions):
         for offset in range(len(names)):
             yield names[(number + index + offset) % len(names)], portion
@@ -88,3 +124,7 @@ def _accept_length(timings: Sequence[Timing]) -> float | None:
 def _median(values: Sequence[float | None]) -> float | None:
     known = [value for value in values if value is not None]
     return statistics.median(known) if known else None
+
+
+def _percentile(values: Sequence[float], percent: int) -> float | None:
+    return float(np.percentile(values, percent)) if values else None

@@ -1,0 +1,38 @@
+"""A process that clears a private cluster away once its owner is gone, even by `kill -9`.
+
+Ray's daemons end with their parent, but its agents would linger for a minute, and its sockets for ever.
+"""
+
+import contextlib
+import json
+import shutil
+import subprocess
+import sys
+from collections.abc import Iterable, Iterator
+
+import psutil
+
+
+@contextlib.contextmanager
+def watching(processes: Iterable[psutil.Process], folders: Iterable[str]) -> Iterator[None]:
+    """It waits on a pipe, in a session of its own, so that the owner's signals do not reach it."""
+    orders = json.dumps([[(process.pid, process.create_time()) for process in processes], list(folders)])
+    quiet = subprocess.DEVNULL
+    command = [sys.executable, "-P", __file__, orders]
+    with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=quiet, stderr=quiet, start_new_session=True):
+        yield
+
+
+def _clear(processes: list[tuple[int, float]], folders: list[str]) -> None:
+    for pid, created in processes:
+        with contextlib.suppress(psutil.Error):
+            if (process := psutil.Process(pid)).create_time() == created:  # Or the id has gone to a stranger.
+                for member in process, *process.children(recursive=True):
+                    member.kill()
+    for folder in folders:
+        shutil.rmtree(folder, ignore_errors=True)
+
+
+if __name__ == "__main__":
+    sys.stdin.read()
+    _clear(*json.loads(sys.argv[1]))
