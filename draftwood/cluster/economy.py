@@ -15,12 +15,14 @@ from draftwood.messages import Budget, Proposal
 from draftwood.pricing import tally
 
 _LEAST_WORTH = 0.02
-_MARGIN_ON, _MARGIN_OFF = 1.02, 1.005  # By which another way must be faster to be taken.
-_DWELL, _URGENT = 48, 1.1  # For so many steps after a change, it must be this much faster.
+# Estimates wobble by a few percent. So another way is taken at once only if it is much faster, and otherwise when its
+# lead beyond a margin has added up to the time of so many steps.
+_URGENT, _MARGIN_ON, _MARGIN_OFF, _MOST_REGRET = 1.1, 1.02, 1.005, 4.0
 _REVIEW_STEPS = 4
 
 _PROBE_SHARE = 0.005  # Of the time, that each kind of probe may lose.
-_PROBE_STEPS, _PROBE_ROWS, _PROBE_GAP = 3, 4, 16
+_PROBE_STEPS, _PROBE_ROWS = 3, 4
+_SIZE_GAP, _WAY_GAP = 16, 48  # The fewest steps between two probes of a kind.
 _OPTIMISM = 1.5  # Standard deviations by which a size that is tried may be cheaper than it seems.
 
 
@@ -81,7 +83,7 @@ class Economy:
         self._way: _Way | None = self._ways[0]
         self._token_seconds = 0.0  # For the drafter to read a token.
         self._prompts, self._answers, self._finished = 0.0, 256.0, 1.0  # Decaying totals of finished requests.
-        self._step, self._changed = 0, -_DWELL
+        self._step, self._regret = 0, 0.0
         self._clock = 0.0
         self._probed: dict[_Way | None, tuple[int, float]] = {}  # The step and the clock; `None` is for sizes.
         self._probe: _Probe | None = None
@@ -133,16 +135,22 @@ class Economy:
 
     def _review(self, load: Load) -> dict[_Way | None, _Option]:
         options = self._options(load)
+        lead = max(
+            option.rate / options[self._way].rate - (_MARGIN_ON if way else _MARGIN_OFF)
+            for way, option in options.items()
+            if way is not self._way
+        )
+        steps = min(self._step - self._latest[1], _REVIEW_STEPS + _PROBE_STEPS) if self._latest else 0
+        self._regret = max(self._regret + steps * lead, 0.0)
         if (chosen := self._choose(options)).way is not self._way:
-            self._way, self._changed = chosen.way, self._step
+            self._way, self._regret = chosen.way, 0.0
         grant = Grant(self._price(load, chosen)) if chosen.way else None
         self._latest = load[:3], self._step, grant
         return options
 
     def _choose(self, options: dict[_Way | None, _Option]) -> _Option:
         current, best = options[self._way], max(options.values(), key=lambda option: option.rate)
-        margin = _URGENT if self._step - self._changed < _DWELL else _MARGIN_ON if best.way else _MARGIN_OFF
-        return best if best.rate > margin * current.rate else current
+        return best if best.rate > _URGENT * current.rate or self._regret > _MOST_REGRET else current
 
     def _options(self, load: Load) -> dict[_Way | None, _Option]:
         """Each way at its best size, for steps without prompts."""
@@ -218,7 +226,7 @@ class Economy:
         """Let a few rows draft in a way that is not in use, to see whether it has become better or cheaper."""
         current, rows = options[self._way], min(load.rows, _PROBE_ROWS)
         for way in self._ways:
-            if way is self._way or self._step - way.step < _PROBE_GAP:
+            if way is self._way or self._step - way.step < _WAY_GAP:
                 continue
             forgone = options[None].seconds * max(1 - options[None].rate / current.rate, 0)
             loss = _PROBE_STEPS * (way.seconds(rows, load.context) + forgone)
@@ -232,4 +240,4 @@ class Economy:
 
     def _may_probe(self, kind: _Way | None, loss: float) -> bool:
         step, clock = self._probed.get(kind, (0, 0.0))
-        return self._step - step >= _PROBE_GAP and loss <= _PROBE_SHARE * (self._clock - clock)
+        return self._step - step >= (_WAY_GAP if kind else _SIZE_GAP) and loss <= _PROBE_SHARE * (self._clock - clock)
