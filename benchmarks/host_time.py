@@ -6,6 +6,7 @@ The engine is real and runs on Ray, with a tokenizer and streams. In place of a 
 import argparse
 import asyncio
 import json
+import os
 import statistics
 import tempfile
 import time
@@ -43,7 +44,8 @@ class Absent(Architecture):
 
         def replay(graph):
             if graph.role == "_sample":
-                time.sleep(max(launched.pop() + PASS_SECONDS - time.perf_counter(), 0))
+                while time.perf_counter() < launched[-1] + PASS_SECONDS:  # CUDA spins too, when the host waits.
+                    os.sched_yield()
                 done.append(time.perf_counter())
             elif graph.role != "_commit":
                 launched.append(time.perf_counter())

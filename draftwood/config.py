@@ -26,6 +26,11 @@ def pages_for(positions: int) -> int:
     return -(-positions // PAGE_SIZE)
 
 
+def mask_words(vocab_size: int) -> int:
+    """Of 32 bits, with room for one token past the vocabulary."""
+    return vocab_size // 32 + 1
+
+
 def flag(name: str) -> str:
     return "--" + name.replace("_", "-")
 
@@ -61,7 +66,7 @@ class EngineConfig:
     )
     kernel_backend: str = _setting(
         "auto",
-        "`reference` is plain torch, and `triton` takes no other library's kernels.",
+        "`reference` is plain torch, and `triton` takes none of vLLM's kernels.",
         choices=("auto", "reference", "triton"),
     )
     disable_cuda_graph: bool = _setting(False, "Launch each kernel by itself.")

@@ -40,3 +40,11 @@ def blaming(field: str) -> Iterator[None]:
     except RequestError as error:
         error.field = error.field or field
         raise
+
+
+def first_line(error: BaseException) -> str:
+    return str(error).strip().partition("\n")[0][:300] or type(error).__name__
+
+
+def last_line(error: BaseException) -> str:
+    return str(error).strip().rpartition("\n")[2][:300] or type(error).__name__

@@ -10,6 +10,7 @@ import msgpack
 
 from draftwood.constraints import Constraint
 from draftwood.requests import Choice, Delta, Logprob, Result, Speculation, ToolCall
+from draftwood.speed import record
 from draftwood.tree import Candidates, TokenTree
 
 NO_TOKEN = -1
@@ -20,7 +21,7 @@ _TYPES: list[Any] = [TokenTree, Candidates, Constraint, Choice, Delta, Logprob, 
 
 @dataclass_transform(frozen_default=True)
 def _record(cls: type[_T]) -> type[_T]:
-    _TYPES.append(dataclass(frozen=True, slots=True)(cls))
+    _TYPES.append(record(cls))
     return _TYPES[-1]
 
 
@@ -248,8 +249,6 @@ class Trees:
 class Masks:
     """The tokens that may follow each node of a step's trees. Nodes inside strings mostly share one mask."""
 
-    epoch: int
-    step: int
     table: tuple[bytes, ...]  # A bit for each token, the lowest first.
     choices: tuple[int, ...]  # For each node of each tree, its mask in the table, or -1 for none.
 
@@ -353,7 +352,7 @@ class Compiled:
 
 
 def _getter(names: list[str]) -> Callable[[Any], tuple[Any, ...]]:
-    return attrgetter(*names) if len(names) > 1 else lambda record: tuple(getattr(record, name) for name in names)
+    return attrgetter(*names) if len(names) > 1 else lambda value: tuple(getattr(value, name) for name in names)
 
 
 _FIELDS = {cls: (tag, _getter([field.name for field in fields(cls)])) for tag, cls in enumerate(_TYPES)}
@@ -361,9 +360,9 @@ _FIELDS = {cls: (tag, _getter([field.name for field in fields(cls)])) for tag, c
 _LIST_FIELDS = [[i for i, field in enumerate(fields(cls)) if str(field.type).startswith("list[")] for cls in _TYPES]
 
 
-def _flatten(record: Any) -> dict[int, tuple[Any, ...]]:
-    tag, values_of = _FIELDS[type(record)]
-    return {tag: values_of(record)}
+def _flatten(value: Any) -> dict[int, tuple[Any, ...]]:
+    tag, values_of = _FIELDS[type(value)]
+    return {tag: values_of(value)}
 
 
 def _rebuild(pairs: Any) -> Any:

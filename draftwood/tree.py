@@ -1,13 +1,15 @@
 """Token trees, and the pure functions that walk, merge, prune and select them."""
 
+import functools
 import operator
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass
 from enum import IntEnum
+
+from draftwood.speed import record
 
 
 class Source(IntEnum):
-    """Who proposed a token first."""
+    """Who proposed a token. Of several, the surest."""
 
     TARGET = 0
     MODEL = 1
@@ -16,9 +18,10 @@ class Source(IntEnum):
 
 
 ORIGINS = tuple(source.name.lower() for source in Source)  # As users see them.
+_ROOT_SOURCES = (int(Source.TARGET),)
 
 
-@dataclass(frozen=True, slots=True)
+@record
 class TokenTree:
     """Node 0 is the root: a request's newest token, with parent -1. Parents precede their children."""
 
@@ -38,27 +41,18 @@ class TokenTree:
 
     @staticmethod
     def root(token: int) -> "TokenTree":
-        return TokenTree((token,), (-1,), (Source.TARGET,))
+        return TokenTree((token,), (-1,), _ROOT_SOURCES)
 
-    def paths(self) -> list[tuple[int, ...]]:
+    def paths(self) -> Sequence[tuple[int, ...]]:
         """For each node, the nodes below the root that lead to it, itself last. A path's length is its depth."""
-        return self._lineages(range(len(self)))
+        return _shape(self.parents)[0]
 
-    def depths(self) -> list[int]:
-        depths = [0]
-        for parent in self.parents[1:]:
-            depths.append(depths[parent] + 1)
-        return depths
+    def depths(self) -> Sequence[int]:
+        return _shape(self.parents)[1]
 
     def branches(self) -> list[tuple[int, ...]]:
         """`paths`, with each node as its token."""
-        return self._lineages(self.tokens)
-
-    def _lineages(self, labels: Sequence[int]) -> list[tuple[int, ...]]:
-        lineages: list[tuple[int, ...]] = [()]
-        for node, parent in enumerate(self.parents[1:], 1):
-            lineages.append((*lineages[parent], labels[node]))
-        return lineages
+        return _lineages(self.parents, self.tokens)
 
     def take(self, nodes: Sequence[int]) -> "TokenTree":
         """The tree of these nodes, in this order, which must put each after its parent."""
@@ -72,6 +66,19 @@ class TokenTree:
         )
 
 
+def _lineages(parents: Sequence[int], labels: Sequence[int]) -> list[tuple[int, ...]]:
+    lineages: list[tuple[int, ...]] = [()]
+    for node in range(1, len(parents)):
+        lineages.append((*lineages[parents[node]], labels[node]))
+    return lineages
+
+
+@functools.lru_cache(1024)
+def _shape(parents: tuple[int, ...]) -> tuple[Sequence[tuple[int, ...]], Sequence[int]]:
+    paths = tuple(_lineages(parents, range(len(parents))))
+    return paths, tuple(map(len, paths))
+
+
 def walk(tree: TokenTree, target_tokens: Sequence[int]) -> list[int]:
     """The accepted path, root first: descend while a child carries the token that the target drew at its parent."""
     path = [0]
@@ -81,7 +88,7 @@ def walk(tree: TokenTree, target_tokens: Sequence[int]) -> list[int]:
     return path
 
 
-@dataclass(frozen=True, slots=True)
+@record
 class Candidates:
     """A tree with each node's estimated chance of being accepted, which never exceeds its parent's."""
 
@@ -131,6 +138,9 @@ def prune(candidates: Candidates, keep: Callable[[int], bool]) -> Candidates:
 
 def select(rows: Sequence[Candidates], budget: int, row_budget: int) -> list[TokenTree]:
     """Keep the `budget` worthiest nodes of a batch, at most `row_budget` in a row. Roots are free."""
+    sizes = [len(candidates.worths) - 1 for candidates in rows]
+    if sum(sizes) <= budget and max(sizes, default=0) <= row_budget:
+        return [candidates.tree for candidates in rows]
     # A parent is at least as worthy as its children and comes before them, so it is always taken first.
     ranked = [
         (-worth, node, row)

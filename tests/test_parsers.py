@@ -131,7 +131,7 @@ def test_messages_come_back_as_they_were_and_damage_builds_nothing_foreign(seed)
     admission = Admission(1, 2, Sampling(numbers[1], rng.random(), logit_bias=((3, -1.5),)))
     delta = Delta(0, [5], [("\ud800é", "model")], [Logprob(5, "é", -0.5, (Logprob(6, "e", -1.0),))], "stop")
     samples = [StepPlan(1, 2, numbers, (admission,), (row,), Budget(3, 4, 0.1, ((1, 0.5),))), News((("id", delta),))]
-    samples += [Trees(1, 2, (random_candidates(rng, 9).tree, None)), Masks(1, 2, (rng.randbytes(9),), (0, -1))]
+    samples += [Trees(1, 2, (random_candidates(rng, 9).tree, None)), Masks((rng.randbytes(9),), (0, -1))]
     for message in samples:
         data = encode(message)
         assert decode(data) == message

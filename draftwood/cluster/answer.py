@@ -52,6 +52,7 @@ class Answer:
         self._tokenizer = tokenizer
         self._detokenizer = Detokenizer(tokenizer, prompt, starts_afresh=self.constraint is not None)
         self._stops = StopStrings(params.stop)
+        self._end_tokens = frozenset(sampling.end_tokens)
         self._may_end_by_text = bool(params.stop or self.constraint or tools)
         self._written: list[str] = []  # With its tool calls, which `_pieces` leaves out.
         self._pieces: list[str] = []
@@ -88,12 +89,12 @@ class Answer:
 
     def take(self, run: Run) -> Callable[[], Delta]:
         """Add a run's tokens. If it cannot end the answer, its text waits for the call, which must precede the next."""
-        tokens, ends = run.tokens, self.sampling.end_tokens
+        tokens = run.tokens
         if (
             self._may_end_by_text
             or len(tokens) >= self.room
             or tokens[-1] == NO_TOKEN
-            or not set(tokens).isdisjoint(ends)
+            or not self._end_tokens.isdisjoint(tokens)
         ):
             delta = self.extend(run)
             return lambda: delta

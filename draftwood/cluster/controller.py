@@ -29,6 +29,7 @@ from draftwood.config import PAGE_SIZE, EngineConfig
 from draftwood.errors import DraftwoodError, EngineError, QueueFullError, RequestError
 from draftwood.messages import Notice, StepOutcome, StepPlan
 from draftwood.requests import Delta, Request
+from draftwood.speed import calm_collector
 from draftwood.text.grammar.backends.base import Grammar
 from draftwood.workers.blueprint import Blueprint
 from draftwood.workers.channel import Address, Listener
@@ -240,6 +241,8 @@ class Controller:
             )
         if states and states.free < config.max_running_requests:
             warnings.append(f"The cache holds {states.free} recurrent states, so no more requests run at once.")
+        if config.executor == "ray":
+            calm_collector()
         return warnings
 
     async def _serve(self) -> None:
@@ -291,8 +294,10 @@ class Controller:
         self._timeline.trace.flush()
 
     async def _recover(self, cause: str) -> None:
+        for entry in [each for each in self._scheduler.running.values() if each.answer.problem]:
+            self._refuse(entry, str(entry.answer.problem))  # Its grammar failed in the step that was lost.
         if culprit := self._scheduler.restart(self._crew.plan):
             problem = f"The ranks were lost {culprit.strikes} times in this request's steps, the last time alone."
             self._refuse(culprit, f"{problem} {cause}", is_fault=True)
-            self._supervisor.excuse(culprit.strikes - 1)
+            self._supervisor.excuse(culprit.strikes)
         await self._supervisor.restart(cause)

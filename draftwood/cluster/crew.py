@@ -6,12 +6,14 @@ from typing import Any
 from draftwood.cluster.briefing import Briefing
 from draftwood.cluster.guide import Guide
 from draftwood.cluster.line import Line
+from draftwood.cluster.states import BLANK
 from draftwood.cluster.timeline import Timeline
-from draftwood.messages import Offer, Pruned, Spans, StepOutcome, StepPlan, Trees
+from draftwood.messages import Admission, Offer, Pruned, Row, Sampling, Spans, StepOutcome, StepPlan, Trees
 from draftwood.workers.blueprint import Blueprint
 from draftwood.workers.channel import frame
 
 STUCK_DRAFTER_SECONDS = 30.0
+_MOST_MISSES = 3  # In a row, by a drafter that does answer pings. Its link may be broken.
 _PULSE_SECONDS = 1.0
 
 
@@ -23,13 +25,13 @@ class Crew:
         self.drafter: Line | None = None
         self.plan: StepPlan | None = None  # The one in flight.
         self._timeout, self._draft_deadline = blueprint.config.watchdog_timeout, blueprint.draft_deadline
-        self._timeline = timeline
-        self._briefing = Briefing()
+        self._blueprint, self._timeline = blueprint, timeline
+        self._briefing, self._misses = Briefing(), 0
         self._outcome: asyncio.Future[StepOutcome] | None = None
 
     def add_drafter(self, line: Line, recap: StepPlan | None) -> None:
         """`recap` tells it of the requests that are running already."""
-        self.drafter, self._briefing = line, Briefing()
+        self.drafter, self._briefing, self._misses = line, Briefing(), 0
         if recap:
             self._briefing.skip(recap)
 
@@ -52,11 +54,22 @@ class Crew:
             outcome = await self._outcome
         finally:
             timer.cancel()
-        if self.drafter and self.plan.wants_trees and outcome.proposal is None:
-            self.drafter.is_late = True
-            self.drafter.ping()
+        if self.drafter and self.plan.wants_trees:
+            self._misses = 0 if outcome.proposal else self._misses + 1
+            if self._misses >= _MOST_MISSES:
+                self.drafter.end(f"was too late with its trees {self._misses} times in a row.")
+            elif self._misses:
+                self.drafter.is_late = True
+                self.drafter.ping(again=True)  # An earlier ping would be answered before this step's work.
         self.plan = None
         return outcome
+
+    async def rehearse(self) -> None:
+        """A step of one token, on ranks that hold no request. If it fails, no request is to blame."""
+        states = (BLANK, BLANK + 1) if self._blueprint.target.architecture.is_recurrent else None
+        plan = StepPlan(-1, -1, (), (Admission(-1, 1, Sampling(), states),), (Row(-1, (0,), 0, (0,), 0, 1, 0),), None)
+        self.send(plan, Guide(plan, {}, self._blueprint.config))
+        await self.outcome()
 
     async def take_pulses(self) -> None:
         """Of the workers that no step is waiting for. Never returns."""

@@ -12,6 +12,8 @@ from pathlib import Path
 
 import psutil
 
+from draftwood.environment import cache_folder
+
 
 @dataclass(frozen=True)
 class Listing:
@@ -44,6 +46,5 @@ def look_up(name: str) -> Listing | None:
 
 
 def _path(name: str) -> Path:
-    cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
     key = f"{socket.gethostname()}/{name}".encode(errors="replace")  # Several hosts may share a home folder.
-    return cache / "draftwood" / "engines" / f"{sha256(key).hexdigest()[:32]}.json"
+    return cache_folder() / "engines" / f"{sha256(key).hexdigest()[:32]}.json"

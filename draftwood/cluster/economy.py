@@ -23,6 +23,7 @@ _REVIEW_STEPS = 4
 _PROBE_SHARE = 0.005  # Of the time, that each kind of probe may lose.
 _PROBE_STEPS, _PROBE_ROWS = 3, 4
 _SIZE_GAP, _WAY_GAP = 16, 48  # The fewest steps between two probes of a kind.
+_READING_HALF_LIFE = 300.0  # Seconds. While the model reads no prompts, what that once cost is doubted more and more.
 _OPTIMISM = 1.5  # Standard deviations by which a size that is tried may be cheaper than it seems.
 
 
@@ -69,10 +70,15 @@ class _Option(NamedTuple):
 
 @dataclass
 class _Probe:
-    way: _Way
     grant: Grant
     rows: int
     steps: int = _PROBE_STEPS
+
+    def suits(self, load: Load) -> bool:
+        """A size needs the very batch that it was chosen for. A way only needs its few rows."""
+        if self.grant.rows:
+            return self.steps > 0 and load.decoding >= self.grant.rows
+        return self.steps > 0 and load.rows == self.rows and not load.prompt_tokens
 
 
 class Economy:
@@ -81,9 +87,9 @@ class Economy:
         self._ways = [_Way(True, np.array(tally([0.1, 0.2, 0.35, 0.65])))] * has_model
         self._ways += [_Way(False, np.array(tally([0.1, 0.2]), float) * (0.5 if has_model else 2))] * has_lookups
         self._way: _Way | None = self._ways[0]
-        self._token_seconds = 0.0  # For the drafter to read a token.
+        self._token_seconds = self._reported = 0.0  # For the drafter to read a token.
         self._prompts, self._answers, self._finished = 0.0, 256.0, 1.0  # Decaying totals of finished requests.
-        self._step, self._regret = 0, 0.0
+        self._step, self._prepared, self._regret = 0, 0, 0.0
         self._clock = 0.0
         self._probed: dict[_Way | None, tuple[int, float]] = {}  # The step and the clock; `None` is for sizes.
         self._probe: _Probe | None = None
@@ -94,7 +100,7 @@ class Economy:
         return self._answers / self._finished
 
     def decide(self, load: Load) -> Grant | None:
-        if self._probe and self._probe.steps and self._probe.rows == load.rows and not load.prompt_tokens:
+        if self._probe and self._probe.suits(load):
             self._probe.steps -= 1
             return self._probe.grant
         self._probe = None
@@ -111,19 +117,22 @@ class Economy:
         """A step, with its time apart from and for drafting."""
         self._verifying.observe(tokens, Shape(rows, load.context, load.prompt_tokens > 0), seconds)
         self._step += 1
-        self._clock += 0 if load.prompt_tokens else seconds + draft_seconds
+        self._clock += seconds + draft_seconds
+        if not (self._way and self._way.uses_model):
+            self._token_seconds *= 0.5 ** (seconds / _READING_HALF_LIFE)
 
     def prepare(self, load: Load) -> None:
         """Bring the decision up to date for the next step, while this one runs."""
-        if self._latest and self._step - self._latest[1] >= _REVIEW_STEPS and not (self._probe or load.prompt_tokens):
-            options = self._review(load)
+        if load.decoding and self._step - self._prepared >= _REVIEW_STEPS and not self._probe:
+            self._prepared, options = self._step, self._review(load)
             if self._verifying.is_known:
                 self._probe = self._probe_size(load, options[self._way]) or self._probe_way(load, options)
 
     def observe_drafts(self, load: Load, uses_model: bool, rows: int, proposal: Proposal, seconds: float) -> None:
         way = next(way for way in self._ways if way.uses_model == uses_model)
         way.cost.observe(rows, Shape(rows, load.context), seconds)
-        self._token_seconds = proposal.token_seconds
+        if proposal.token_seconds != self._reported:
+            self._token_seconds = self._reported = proposal.token_seconds
         if proposal.tally:
             way.weight = way.weight * 0.5 ** ((self._step - way.step) / 64 + rows / 256) + rows
             way.tally += (np.array(proposal.tally) - rows * way.tally) / way.weight
@@ -196,7 +205,7 @@ class Economy:
 
     def _probe_size(self, load: Load, current: _Option) -> _Probe | None:
         """Try a size that would be faster if its cost were as low as it still may be."""
-        if not self._may_probe(None, 0):
+        if load.prompt_tokens or not self._may_probe(None, 0):
             return None
         shape, now = Shape(load.rows, load.context), load.rows + current.nodes
         nodes = self._sizes(load.rows, load.rows)
@@ -220,11 +229,11 @@ class Economy:
         self._probed[None] = self._step, self._clock
         budget = self._price(load, _Option(way, int(nodes[best]), total[best], expected[best]))
         budget = replace(budget, nodes=int(nodes[best]), prices=(), min_worth=min(budget.min_worth, 0.1))
-        return _Probe(way, Grant(budget), load.rows)
+        return _Probe(Grant(budget), load.rows)
 
     def _probe_way(self, load: Load, options: dict[_Way | None, _Option]) -> _Probe | None:
         """Let a few rows draft in a way that is not in use, to see whether it has become better or cheaper."""
-        current, rows = options[self._way], min(load.rows, _PROBE_ROWS)
+        current, rows = options[self._way], min(load.decoding, _PROBE_ROWS)
         for way in self._ways:
             if way is self._way or self._step - way.step < _WAY_GAP:
                 continue
@@ -235,7 +244,7 @@ class Economy:
                 budget = self._price(load, options[way], rows)
                 # As deep as it would go for a whole batch.
                 budget = replace(budget, min_worth=min(budget.min_worth, 0.1), rate=budget.rate * rows / load.rows)
-                return _Probe(way, Grant(budget, rows), load.rows)
+                return _Probe(Grant(budget, rows), load.rows)
         return None
 
     def _may_probe(self, kind: _Way | None, loss: float) -> bool:

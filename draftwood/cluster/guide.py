@@ -29,7 +29,7 @@ class Guide:
             if tree is not None:
                 masks = self._node_masks(row, tree)
                 choices += [-1 if mask is None else table.setdefault(mask.tobytes(), len(table)) for mask in masks]
-        return Masks(self._plan.epoch, self._plan.step, tuple(table), tuple(choices))
+        return Masks(tuple(table), tuple(choices))
 
     def _root(self, row: Row) -> TokenTree | None:
         """`None` for a chunk that does not end its prompt."""

@@ -5,6 +5,8 @@ Ray's daemons end with their parent, but its agents would linger for a minute, a
 
 import contextlib
 import json
+import os
+import select
 import shutil
 import subprocess
 import sys
@@ -15,12 +17,17 @@ import psutil
 
 @contextlib.contextmanager
 def watching(processes: Iterable[psutil.Process], folders: Iterable[str]) -> Iterator[None]:
-    """It waits on a pipe, in a session of its own, so that the owner's signals do not reach it."""
+    """It has a session of its own, so that the owner's signals do not reach it."""
     orders = json.dumps([[(process.pid, process.create_time()) for process in processes], list(folders)])
     quiet = subprocess.DEVNULL
-    command = [sys.executable, "-P", __file__, orders]
-    with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=quiet, stderr=quiet, start_new_session=True):
-        yield
+    command = [sys.executable, "-P", __file__, str(os.getpid()), orders]
+    with subprocess.Popen(
+        command, stdin=subprocess.PIPE, stdout=quiet, stderr=quiet, start_new_session=True
+    ) as janitor:
+        try:
+            yield
+        finally:
+            janitor.communicate(b"\n")
 
 
 def _clear(processes: list[tuple[int, float]], folders: list[str]) -> None:
@@ -34,5 +41,7 @@ def _clear(processes: list[tuple[int, float]], folders: list[str]) -> None:
 
 
 if __name__ == "__main__":
-    sys.stdin.read()
-    _clear(*json.loads(sys.argv[1]))
+    # The pipe's end alone would not do: a child that the owner has forked holds it open.
+    while os.getppid() == int(sys.argv[1]) and not select.select([sys.stdin], [], [], 1)[0]:
+        pass
+    _clear(*json.loads(sys.argv[2]))

@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import socket
 import time
+from collections import deque
 from collections.abc import Callable
 from typing import Any, Self
 
@@ -26,7 +27,7 @@ class Line:
         self.inbox: asyncio.Queue[Any] = asyncio.Queue()
         self.ended: asyncio.Future[Failure] = asyncio.get_running_loop().create_future()
         self.is_late = False  # It has missed a deadline, and not answered since.
-        self._pinged: float | None = None
+        self._pings: deque[float] = deque()  # When each unanswered one was sent.
         self._reading = asyncio.create_task(self._read(reader))
 
     @classmethod
@@ -36,15 +37,15 @@ class Line:
     @property
     def silence(self) -> float:
         """For how many seconds a ping has gone unanswered."""
-        return 0.0 if self._pinged is None else time.monotonic() - self._pinged
+        return time.monotonic() - self._pings[0] if self._pings else 0.0
 
     def write(self, data: bytes) -> None:
         if not self.ended.done():
             self._writer.write(data)
 
-    def ping(self) -> None:
-        if self._pinged is None:
-            self._pinged = time.monotonic()
+    def ping(self, *, again: bool = False) -> None:
+        if again or not self._pings:
+            self._pings.append(time.monotonic())
             self.write(frame(Ping()))
 
     def end(self, cause: str, is_config_error: bool = False) -> None:
@@ -58,7 +59,8 @@ class Line:
         with contextlib.suppress(asyncio.IncompleteReadError, OSError):
             while not isinstance(message := await read_message(reader), Failure):
                 if isinstance(message, Ping):
-                    self._pinged, self.is_late = None, False
+                    self._pings.popleft()
+                    self.is_late &= bool(self._pings)
                 elif isinstance(message, Loading):
                     self.share = message.share
                 elif not self._handle(self, message):

@@ -1,7 +1,4 @@
-"""Open requests, and the sockets on which their clients hear of them.
-
-Events do not go through Ray: a call for each step took 3.7 ms of processor time from the ranks' cores.
-"""
+"""Open requests, and the sockets on which their clients hear of them."""
 
 import asyncio
 import contextlib

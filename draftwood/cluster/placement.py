@@ -26,7 +26,6 @@ class Placement:
     bundles: list[Bundle]
     workers: dict[int | None, Seat]  # By rank; None is the drafter.
     links_gpus: bool  # Whether the drafter has a GPU other than rank 0's, so that their link can use NCCL.
-    controller: Seat = Seat(0)
 
 
 def bundles_for(count: int, on_gpu: bool) -> list[Bundle]:

@@ -5,7 +5,7 @@ from typing import Any
 from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
 from draftwood.cluster.placement import Seat
-from draftwood.errors import EngineError
+from draftwood.errors import EngineError, last_line
 
 START_SECONDS = 240.0  # For a process to import torch. Ray would retry one that cannot for ever.
 
@@ -20,7 +20,3 @@ def did_not_start(who: str, error: Exception) -> EngineError:
         f"{who} did not start ({last_line(error)}). Every node needs Draftwood installed, free memory, "
         "and a route to the others."
     )
-
-
-def last_line(error: BaseException) -> str:
-    return str(error).strip().rpartition("\n")[2][:300] or type(error).__name__

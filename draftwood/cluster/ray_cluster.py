@@ -1,41 +1,21 @@
-"""Joins a Ray cluster, or starts a private one that listens on and contacts loopback only."""
+"""This process's connection to a Ray cluster: the one that it is told to join, or a private one."""
 
 import contextlib
-import functools
 import logging
 import os
-import secrets
-import site
 import socket
-import tempfile
 import threading
-import time
-from collections.abc import Iterator, Mapping, MutableMapping
-from concurrent.futures import ThreadPoolExecutor
-from pathlib import Path
-from typing import Any
+from collections.abc import Iterator
 from urllib.parse import urlsplit
 
-import psutil
 import ray
-from ray._private import ray_constants
 from ray.exceptions import RayError
 
-from draftwood.cluster import directory, janitor
+from draftwood.cluster import directory
+from draftwood.cluster.private_cluster import joining, private_cluster
 from draftwood.errors import ConfigError
 
-_OBJECT_STORE_BYTES = 128 << 20  # Only requests and events pass through it.
-_REACH_SECONDS = _EXIT_SECONDS = 10.0
-# This switch makes 127.0.0.1 the node's address. Ray read it from the environment when it was imported.
-_LOOPBACK = {"ENABLE_RAY_CLUSTER": False}
-_PREFERENCES = {
-    "PYTHONWARNINGS": "ignore::DeprecationWarning",  # Ray's own.
-    # These halve the processor time that Serve takes to pass on a chunk of a stream.
-    "RAY_SERVE_PROXY_USE_GRPC": "1",
-    "RAY_SERVE_REPLICA_GRPC_MAX_MESSAGE_LENGTH": str(1 << 30),
-    "RAY_SERVE_RUN_ROUTER_IN_SEPARATE_LOOP": "0",
-    "RAY_SERVE_RUN_USER_CODE_IN_SEPARATE_THREAD": "0",
-}
+_REACH_SECONDS = 10.0
 
 _lock = threading.Lock()
 _users = 0
@@ -89,8 +69,7 @@ def join_for(name: str, address: str | None) -> None:
         if address := address_to_join(address):
             _join(address)
         elif listing := directory.look_up(name):
-            token = {"RAY_AUTH_TOKEN": listing.token} if listing.token else {}
-            with _overridden(os.environ, token), _overridden(vars(ray_constants), _LOOPBACK):
+            with joining(listing):
                 _join(listing.address)
         else:
             try:
@@ -103,7 +82,8 @@ def join_for(name: str, address: str | None) -> None:
 
 def _connect(address: str | None, gpus: int, logs: bool) -> None:
     if address is None:
-        _cleanup.enter_context(_private_cluster(gpus, logs))
+        _private.append(_cleanup.enter_context(private_cluster(gpus, logs)))
+        _cleanup.callback(_private.clear)
     else:
         _join(address)
         _cleanup.callback(ray.shutdown)
@@ -119,107 +99,3 @@ def _join(address: str) -> None:
             f"Cannot join the Ray cluster at {address} ({error}). Check --ray-address and RAY_ADDRESS, "
             "or leave both unset for a private cluster."
         ) from None
-
-
-@contextlib.contextmanager
-def _private_cluster(gpus: int, logs: bool) -> Iterator[None]:
-    # Ray's dashboard process asks cloud metadata addresses where it runs, even with usage statistics and the dashboard
-    # off, unless the home folder holds a cluster config. So Ray's daemons get a home that does.
-    with (
-        tempfile.TemporaryDirectory(prefix="draftwood-ray-") as home,
-        ThreadPoolExecutor(1, "draftwood-ray") as keeper,
-        _overridden(vars(ray_constants), _LOOPBACK),
-        contextlib.ExitStack() as afterwards,
-    ):
-        (Path(home) / "ray_bootstrap_config.yaml").write_text("{}")
-        real_home = str(Path.home())
-        environment = {
-            "HOME": home,
-            "PYTHONUSERBASE": site.getuserbase(),
-            **{name: value for name, value in _PREFERENCES.items() if name not in os.environ},
-            "RAY_USAGE_STATS_ENABLED": "0",
-            "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",
-        }
-        if not {"RAY_AUTH_TOKEN", "RAY_AUTH_TOKEN_PATH"} & os.environ.keys():
-            environment["RAY_AUTH_TOKEN"] = _auth_token()
-
-        def start() -> None:
-            with _overridden(os.environ, environment):
-                ray.init(
-                    address="local",
-                    num_cpus=1,
-                    num_gpus=gpus,
-                    include_dashboard=False,
-                    object_store_memory=_OBJECT_STORE_BYTES,
-                    log_to_driver=logs,
-                    logging_level=logging.ERROR,
-                    runtime_env={"env_vars": {"HOME": real_home, "NCCL_SOCKET_IFNAME": "lo"}},
-                )
-
-        strangers = set(psutil.Process().children())
-        daemons: set[psutil.Process] = set()
-        try:
-            try:
-                # Linux kills the daemons when the thread that started them ends, and the caller's might end early.
-                if threading.current_thread() is threading.main_thread():
-                    start()
-                else:
-                    keeper.submit(start).result()
-            finally:
-                daemons = {child for child in set(psutil.Process().children()) - strangers if _is_ray(child)}
-            sockets = Path(ray._private.worker.global_worker.node.get_session_dir_path()) / "sockets"
-            afterwards.enter_context(janitor.watching(_family(daemons), [home, str(sockets)]))
-            address = ray.get_runtime_context().gcs_address
-            _private.append(directory.Listing(address, environment.get("RAY_AUTH_TOKEN"), os.getpid()))
-            yield
-        finally:
-            _private.clear()
-            _stop(daemons)
-
-
-@contextlib.contextmanager
-def _overridden(values: MutableMapping[str, Any], changes: Mapping[str, Any]) -> Iterator[None]:
-    before = {name: values[name] for name in changes if name in values}
-    values.update(changes)
-    try:
-        yield
-    finally:
-        for name in changes.keys() - before.keys():
-            values.pop(name, None)
-        values.update(before)
-
-
-@functools.cache
-def _auth_token() -> str:
-    """What keeps this machine's other users out. Ray reads one token a process, so the user's own comes first."""
-    with contextlib.suppress(OSError):
-        return (Path.home() / ".ray" / "auth_token").read_text().strip()
-    return secrets.token_hex(32)
-
-
-def _is_ray(process: psutil.Process) -> bool:
-    with contextlib.suppress(psutil.Error):
-        return str(Path(ray.__file__).parent) in " ".join(process.cmdline())
-    return False
-
-
-def _family(daemons: set[psutil.Process]) -> set[psutil.Process]:
-    processes = set(daemons)
-    for daemon in daemons:
-        with contextlib.suppress(psutil.Error):
-            processes |= set(daemon.children(recursive=True))
-    return processes
-
-
-def _stop(daemons: set[psutil.Process]) -> None:
-    """Ray waits for its daemons, but not for the workers and agents that they started."""
-    processes = _family(daemons)
-    ray.shutdown()
-    for process in processes:
-        with contextlib.suppress(psutil.Error):
-            process.kill()
-    deadline = time.monotonic() + _EXIT_SECONDS
-    for process in processes:
-        with contextlib.suppress(psutil.Error):
-            while process.is_running() and process.status() != psutil.STATUS_ZOMBIE and time.monotonic() < deadline:
-                time.sleep(0.01)

@@ -20,7 +20,7 @@ from draftwood.messages import Hello
 from draftwood.workers.blueprint import Blueprint
 from draftwood.workers.channel import Address, Channel, Listener, connect
 from draftwood.workers.main import run_worker
-from draftwood.workers.wiring import MEETING_SECONDS, Host, Meeting, Topology, join
+from draftwood.workers.meeting import MEETING_SECONDS, Host, Meeting, Topology, join
 
 
 class WorkerActor:

@@ -11,9 +11,9 @@ import ray
 from ray.exceptions import RayError, RayTaskError
 from ray.util.placement_group import placement_group, remove_placement_group
 
-from draftwood.cluster.placement import Placement, place, place_in
-from draftwood.cluster.ray_actors import START_SECONDS, did_not_start, last_line, seated
-from draftwood.errors import ConfigError, DraftwoodError, EngineError
+from draftwood.cluster.placement import Placement, Seat, place, place_in
+from draftwood.cluster.ray_actors import START_SECONDS, did_not_start, seated
+from draftwood.errors import ConfigError, DraftwoodError, EngineError, last_line
 
 if TYPE_CHECKING:
     from draftwood.workers.blueprint import Blueprint
@@ -70,7 +70,7 @@ class RayHead(ActorHead):
                 group, placement = resources.enter_context(reserved(blueprint))
             else:
                 placement = place_in(blueprint, group.bundle_specs)
-            options = seated(group, placement.controller) | {"name": name, "namespace": NAMESPACE}
+            options = seated(group, Seat(0)) | {"name": name, "namespace": NAMESPACE}
             executor = functools.partial(RayExecutor, group, placement)
             try:
                 actor = ray.remote(Controller).options(**options).remote(blueprint, executor)

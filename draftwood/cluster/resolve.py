@@ -1,6 +1,5 @@
 """Settles every default and finds every mistake that can be found before weights load."""
 
-import os
 from dataclasses import replace
 from pathlib import Path
 
@@ -9,6 +8,7 @@ import jinja2
 from draftwood.config import EngineConfig
 from draftwood.drafters.base import DrafterSpec
 from draftwood.drafters.registry import choose_drafter
+from draftwood.environment import nccl_settings
 from draftwood.errors import ConfigError
 from draftwood.models.checkpoint import Checkpoint
 from draftwood.models.registry import ModelSpec
@@ -60,7 +60,7 @@ def resolve(config: EngineConfig, gpus: int, drafter: DrafterSpec | None = None,
         tokenizer=tokenizer,
         context_length=context_length,
         prefill_size=prefill_size,
-        nccl_settings=tuple((name, value) for name, value in os.environ.items() if name.startswith("NCCL_")),
+        nccl_settings=tuple(nccl_settings().items()),
     )
     if not hollow:  # Downloads happen here, where the user sees their progress.
         tokenizer.small_files()

@@ -39,7 +39,7 @@ class Entry:
 
     @property
     def decodes(self) -> bool:
-        return self.pending == 1 and self.answer.generated > 0
+        return self.computed + 1 == len(self.answer.tokens) > self.answer.num_prompt_tokens
 
 
 class Scheduler:
@@ -89,7 +89,9 @@ class Scheduler:
         rows, places = [], (grant.rows or len(shares)) if grant else 0
         for entry, count, decodes in shares:
             depth = self._reserve_depth(entry) if decodes and places > 0 else 0
-            rows.append(self._row(entry, count, depth, bool(grant and grant.budget.uses_model and places > 0)))
+            will_draft = decodes or entry.answer.room > 2 or self.policy.is_fixed
+            shown = bool(grant and grant.budget.uses_model and places > 0 and will_draft)
+            rows.append(self._row(entry, count, depth, shown))
             places -= 1
         released, self._released = tuple(self._released), []
         return StepPlan(

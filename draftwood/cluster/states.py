@@ -29,7 +29,7 @@ class _Holder:
 
 class StatePool:
     def __init__(self, total: int, takes_snapshots: bool) -> None:
-        self.total, self._takes_snapshots = total, takes_snapshots
+        self._takes_snapshots = takes_snapshots
         self._unused = list(range(total - 1, BLANK, -1))
         self._snapshots: OrderedDict[int, int] = OrderedDict()  # By page, the least recently used first.
         self._holders: dict[int, _Holder] = {}
@@ -56,10 +56,11 @@ class StatePool:
     def offer(self, request: int, start: int, end: int, depth: int) -> tuple[tuple[int, int], ...]:
         """For a row: positions that it may reach, each with the state in which to save what it has there."""
         holder = self._holders[request]
-        positions = [position for position in holder.wanted if start < position <= end]
+        positions = [at for at in holder.wanted if start < at <= end] if start < holder.prompt_end else []
         if end >= holder.prompt_end and (boundary := end + -end % PAGE_SIZE) <= end + depth:
             positions.append(boundary)
-        holder.offers = tuple((position, self._take()) for position in positions if self._takes_snapshots and self.free)
+        if positions and self._takes_snapshots:
+            holder.offers = tuple((position, self._take()) for position in positions if self.free)
         return holder.offers
 
     def settle(self, request: int, pages: Sequence[int], computed: int) -> None:

@@ -97,8 +97,8 @@ class Supervisor:
         raise AssertionError("the loops do not end")
 
     def excuse(self, restarts: int) -> None:
-        """A request has taken the blame for them."""
-        self._group.failures = max(self._group.failures - restarts, 0)
+        """A request has taken the blame for them, the coming one included."""
+        self._group.failures = max(self._group.failures - restarts, -1)
 
     async def restart(self, cause: str) -> None:
         """The ranks. A drafter joins them later, so that the streams need not wait for it."""
@@ -109,6 +109,7 @@ class Supervisor:
             await asyncio.sleep(min(max(self._group.failures - 3, 0), 5))
             try:
                 await self._launch(self._ranks)
+                await _unless_lost(self._crew.ranks, self._crew.rehearse())
             except (WorkerLostError, EngineError) as error:
                 cause = str(error)
             else:

@@ -37,10 +37,12 @@ class _Index:
                 if size <= end:
                     self._ends[tuple(tokens[end - size : end])].append(end)
         self._size = len(tokens)
-        found = []
-        for end in {end for size in _SUFFIXES for end in self._ends.get(tuple(tokens[-size:]), [])[-_RECENT:]}:
-            length = 1
-            while length < min(end, _LONGEST_MATCH) and tokens[end - 1 - length] == tokens[-1 - length]:
+        found, newest = [], tokens[-_LONGEST_MATCH:]
+        for end in {end for size in _SUFFIXES for end in self._ends.get(tuple(tokens[-size:]), ())[-_RECENT:]}:
+            length, most = 1, min(end, _LONGEST_MATCH)
+            if tokens[end - most : end] == newest:
+                length = most
+            while length < most and tokens[end - 1 - length] == tokens[-1 - length]:
                 length += 1
             found.append((length, end))
         return sorted(found, reverse=True)
@@ -63,7 +65,9 @@ class NgramDrafter(Drafter):
         chains: dict[tuple[int, ...], Candidates] = {}
         for length, end in self._indexes[request.id].matches(tokens):
             # A match that runs into the present is a repeating pattern, which is taken to go on.
-            continuation = tuple(tokens[end + offset % (len(tokens) - end)] for offset in range(depth))
+            continuation = tuple(tokens[end : end + depth])
+            if len(continuation) < depth:
+                continuation = (continuation * depth)[:depth]
             if continuation in chains:
                 continue
             worth, worths = 0.5 ** len(chains), []

@@ -57,7 +57,7 @@ class Recordings:
         if not is_known:
             raise ConfigError(f"{folder / _MANIFEST} is damaged or from a later Draftwood; name a new folder.")
         if found.model != model or not set(taps) <= set(found.taps):
-            layers = ",".join(str(tap - 1) for tap in found.taps)
+            layers = layer_ids(found.taps)
             raise ConfigError(f"{folder} holds layers {layers} of {found.model}; choose among those, or a new folder.")
         return found
 
@@ -92,3 +92,8 @@ class Recordings:
             raise ConfigError(f"Cannot read the recording {path} ({error}); delete it and run again.") from None
         hidden = torch.stack(parts, dim=1) if parts else torch.empty(len(tokens) - 1, 0, 0)
         return Recording(tokens, hidden, int(facts["prompt"]), Sampling(**json.loads(facts["sampling"])))
+
+
+def layer_ids(taps: Sequence[int]) -> str:
+    """As --speculative-target-layer-ids takes them."""
+    return ",".join(str(tap - 1) for tap in taps)

@@ -1,11 +1,13 @@
 """Runs each operation of a back end on small seeded inputs, to compare it with the reference at start-up."""
 
+import copy
 import math
 from collections.abc import Callable
 
 import torch
 from torch import Tensor
 
+from draftwood.errors import last_line
 from draftwood.kernels.delta_net import DeltaRule, DeltaStates
 from draftwood.kernels.layout import Batch, Query, RowInput, build_batch, build_queries
 from draftwood.kernels.reference import Draw, Experts, Filters, Kernels, Norm, QuantizedMatrix, TokenMasks
@@ -30,7 +32,10 @@ def errors(kernels: Kernels) -> dict[str, float | str]:
     """For each trial of operations that the back end replaces: its error, or what it raised."""
     reference, found = Kernels(kernels.device, kernels.dtype), {}
     reference.activation_dtype = reference.cache_dtype = kernels.activation_dtype
+    kernels = copy.copy(kernels)
     for name, (trial, operations) in TRIALS.items():
+        for each in operations:  # Plain torch may have been put in the place of one that failed.
+            vars(kernels).pop(each, None)
         if any(getattr(type(kernels), each) is not getattr(Kernels, each) for each in operations):
             found[name] = _compare(trial, kernels, reference)
     return found
@@ -46,7 +51,7 @@ def _compare(trial: "Trial", kernels: Kernels, reference: Kernels) -> float | st
     try:
         return max(map(error_of, trial(Inputs(kernels)), expected))
     except Exception as error:  # A kernel that does not compile here is as useless as a wrong one.
-        return f"{type(error).__name__}: {str(error).strip().rpartition(chr(10))[2][:200]}"
+        return f"{type(error).__name__}: {last_line(error)}"
 
 
 class Inputs:

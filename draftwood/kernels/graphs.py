@@ -16,7 +16,8 @@ from draftwood.kernels.reference import Kernels
 
 _SIZES = (1, 2, 4, 8, 12, 16, 24, 32, 48, 64, 96, 128, 192, 256, 384, 512)
 
-_capturing = threading.Lock()  # Under the local executor two workers share a process.
+# Under the local executor two workers share a process. A contest records graphs of its own inside a warm-up.
+_capturing = threading.RLock()
 
 
 class Graph:
@@ -29,9 +30,9 @@ class Graph:
             return
         with _capturing:
             function()  # Compiles kernels, holds their contests and connects NCCL, none of which can be recorded.
-            self._graph, stream = torch.cuda.CUDAGraph(), torch.cuda.Stream()
+            self._graph = torch.cuda.CUDAGraph()
             # The link's threads go on using CUDA meanwhile.
-            with torch.cuda.graph(self._graph, pool=pool, stream=stream, capture_error_mode="thread_local"):
+            with torch.cuda.graph(self._graph, pool=pool, capture_error_mode="thread_local"):
                 self.outputs = function()
 
     def replay(self) -> Sequence[Tensor]:

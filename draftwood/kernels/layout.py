@@ -3,7 +3,7 @@
 import itertools
 from array import array
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -12,6 +12,7 @@ from numpy.typing import ArrayLike, NDArray
 from torch import Tensor
 
 from draftwood.config import PAGE_SIZE
+from draftwood.speed import record
 
 HOST = torch.device("cpu")
 
@@ -43,7 +44,7 @@ def slot_of(pages: Sequence[int], position: int) -> int:
     return pages[position // PAGE_SIZE] * PAGE_SIZE + position % PAGE_SIZE
 
 
-@dataclass(frozen=True, slots=True)
+@record
 class RowInput:
     """Tokens that continue a request's pages from `start`, then tree nodes that hang below the last of them."""
 
@@ -66,7 +67,7 @@ class Query(NamedTuple):
     path: Sequence[int]
 
 
-@dataclass(frozen=True, slots=True)
+@record
 class Recurrence:
     """What recurrent layers need to know of each row."""
 
@@ -77,7 +78,7 @@ class Recurrence:
     snapshots: Tensor  # [tokens], the state that is to be a copy of its row's after it, or -1
 
 
-@dataclass(frozen=True, slots=True)
+@record
 class Batch:
     """One forward pass. All tensors are int32.
 
@@ -126,21 +127,30 @@ def build_batch(rows: Sequence[RowInput], outputs: Sequence[int], device: torch.
     prefix_lengths: list[int] = []
     paths: list[int] = []
     extents = []
-    depth = max((len(path) for row in rows for path in row.node_paths), default=0)
+    depth = max([len(path) for row in rows for path in row.node_paths], default=0)
+    padding = [[-1] * (depth - length) for length in range(depth + 1)]
 
     for row in rows:
-        first, end = len(tokens), row.start + len(row.tokens)
+        first, start, end = len(tokens), row.start, row.start + len(row.tokens)
         tokens += row.tokens
-        positions += range(row.start, end)
-        slots += [slot_of(row.pages, position) for position in range(row.start, end)]
-        prefix_lengths += range(row.start + 1, end + 1)
-        paths += [-1] * (depth * len(row.tokens))
-        for token, path in zip(row.node_tokens, row.node_paths, strict=True):
-            tokens.append(token)
-            positions.append(end - 1 + len(path))
-            slots.append(path[-1])
+        if end - start == 1:  # As in most rows of most steps.
+            positions.append(start)
+            slots.append(slot_of(row.pages, start))
             prefix_lengths.append(end)
-            paths += (*path, *[-1] * (depth - len(path)))
+            paths += padding[0]
+        else:
+            positions += range(start, end)
+            slots += [slot_of(row.pages, position) for position in range(start, end)]
+            prefix_lengths += range(start + 1, end + 1)
+            paths += padding[0] * (end - start)
+        if row.node_paths:
+            tokens += row.node_tokens
+            prefix_lengths += [end] * len(row.node_paths)
+            for path in row.node_paths:
+                positions.append(end - 1 + len(path))
+                slots.append(path[-1])
+                paths += path
+                paths += padding[len(path)]
         extents.append((first, len(tokens), end))
 
     columns = (tokens, positions, slots, prefix_lengths, paths)
@@ -183,11 +193,12 @@ def _assemble(
     page_table, width = array("i"), max(1, *map(len, pages))
     for row in pages:
         page_table.extend(row)  # One memory copy for an array, however long the context.
-        page_table.frombytes(bytes(page_table.itemsize * (width - len(row))))
+        if len(row) < width:
+            page_table.frombytes(bytes(page_table.itemsize * (width - len(row))))
     parts = (page_table, *columns, [0, *(end for _, end, _ in extents)], [length for *_, length in extents], outputs)
-    whole = array("i")  # Splitting one tensor is quicker than making each.
-    for part in parts:
-        whole.extend(part)
+    whole = page_table + array(
+        "i", list(itertools.chain(*parts[1:]))
+    )  # Splitting one tensor is quicker than making each.
     tensors: list[Any] = list(upload(whole, np.int32, HOST).split_with_sizes([len(part) for part in parts]))
     tensors[0], tensors[5] = tensors[0].view(len(pages), width), tensors[5].view(len(columns[0]), depth)
     return Batch(tuple(extents), max(end - first for first, end, _ in extents), *tensors)

@@ -6,6 +6,7 @@ import time
 from pathlib import Path
 from typing import Any
 
+from draftwood.config import flag
 from draftwood.errors import ConfigError
 from draftwood.launch.batch import run_batch
 from draftwood.launch.client import Client
@@ -34,7 +35,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_connect_flag(parser)
     sampling = parser.add_argument_group("sampling", "For a batch file, the defaults of each line.")
     for name, kind in _SAMPLING_FLAGS.items():
-        sampling.add_argument("--" + name.replace("_", "-"), type=kind, metavar="N")
+        sampling.add_argument(flag(name), type=kind, metavar="N")
     add_constraint_flags(parser)
 
 

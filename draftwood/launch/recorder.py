@@ -18,7 +18,7 @@ from tqdm import tqdm
 
 from draftwood.drafters.listener import ListenerSpec
 from draftwood.drafters.recordings import Recordings
-from draftwood.errors import ConfigError, EngineError, RequestError
+from draftwood.errors import ConfigError, EngineError, GenerationError, RequestError
 from draftwood.kernels.noise import choice_seed
 from draftwood.launch.batch import read_call
 from draftwood.launch.engine import Engine
@@ -124,7 +124,7 @@ async def _answer(
             try:
                 found = await (engine.achat if call.chat else engine.agenerate)(call.prompt, **call.fields)
                 tokens += found.completion_tokens
-            except RequestError as error:
+            except (RequestError, GenerationError) as error:
                 logger.warning(f"Skipping line {number}: {error}")
             _require_listener(engine)
             recordings.note_seconds(time.monotonic() - began)

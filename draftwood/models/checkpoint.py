@@ -12,7 +12,7 @@ from typing import Any
 import huggingface_hub as hub
 from huggingface_hub.errors import HFValidationError
 
-from draftwood.errors import ConfigError
+from draftwood.errors import ConfigError, first_line
 
 _INDEX = "model.safetensors.index.json"
 _SINGLE = "model.safetensors"
@@ -45,7 +45,7 @@ class Checkpoint:
             if isinstance(cached, str):
                 return Checkpoint(name, _files_in(Path(cached).parent), Path(cached).parent.name)
             raise ConfigError(
-                f"{name!r} is not a folder, and the Hub did not provide it ({_first_line(error)}). Check the name, "
+                f"{name!r} is not a folder, and the Hub did not provide it ({first_line(error)}). Check the name, "
                 "--revision and the network; for a gated model run `hf auth login`."
             ) from None
 
@@ -70,7 +70,7 @@ class Checkpoint:
             return Path(hub.hf_hub_download(self.name, file, revision=self.commit))
         except Exception as error:
             raise ConfigError(
-                f"Could not download {file} of {self.name} ({_first_line(error)}). Check the network and the disk."
+                f"Could not download {file} of {self.name} ({first_line(error)}). Check the network and the disk."
             ) from None
 
     def read_json(self, file: str) -> dict[str, Any]:
@@ -120,7 +120,3 @@ class _LoneConfig(Checkpoint):
 
 def _files_in(folder: Path) -> frozenset[str]:
     return frozenset(name for name in os.listdir(folder) if (folder / name).is_file())
-
-
-def _first_line(error: Exception) -> str:
-    return str(error).strip().partition("\n")[0] or type(error).__name__

@@ -3,7 +3,7 @@
 import functools
 from collections.abc import Mapping, Sequence
 
-from draftwood.errors import ConfigError, RequestError
+from draftwood.errors import ConfigError, RequestError, first_line
 from draftwood.models.checkpoint import Checkpoint
 from draftwood.requests import Chat
 from draftwood.text.conversation import plain_messages, rename_calls, spell_out_tools
@@ -62,7 +62,7 @@ class PretrainedTokenizer(Tokenizer):
             self._inner = AutoTokenizer.from_pretrained(checkpoint.small_files(), trust_remote_code=trust_remote_code)
         except Exception as error:  # Each tokenizer class fails in its own way.
             remedy = "pass --trust-remote-code" if "trust_remote_code" in str(error) else "set --tokenizer-path"
-            cause = str(error).strip().partition("\n")[0]
+            cause = first_line(error)
             raise ConfigError(f"Cannot load the tokenizer of {checkpoint.name} ({cause}); {remedy}.") from None
         self._decode = functools.partial(self._inner.decode, clean_up_tokenization_spaces=False)
         if type(self._inner)._decode is TokenizersBackend._decode:  # Its wrappers cost more than the decoding.

@@ -1,1 +1,1 @@
-"""The loops of a verifier rank and of the drafter, and the links between them. They decide nothing."""
+"""The loops of a verifier rank and of the drafter, and the links between them."""

@@ -1,6 +1,8 @@
 """The drafter's loop."""
 
+import statistics
 import time
+from collections import deque
 from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
@@ -14,13 +16,12 @@ from draftwood.drafters.calibration import Calibration
 from draftwood.kernels.choose import choose_kernels
 from draftwood.kernels.reference import Kernels
 from draftwood.messages import Backlog, Budget, Offer, Ping, Proposal, Ready, RequestView, StepPlan
-from draftwood.pricing import best_size, tally
 from draftwood.tree import Candidates, prune, select
 from draftwood.workers.blueprint import Blueprint
 from draftwood.workers.channel import Channel
 from draftwood.workers.host import describe, usable_cores
 from draftwood.workers.mirror import Mirror
-from draftwood.workers.proposals import pack_trees
+from draftwood.workers.proposals import choose_size, pack_trees
 from draftwood.workers.trace import Tracer
 from draftwood.workers.wiring import Wiring
 
@@ -48,7 +49,7 @@ class DrafterLoop:
         self._has_taps, self._chunk_size = bool(spec.taps), blueprint.prefill_size
         self._mirror, self._calibration = Mirror(), Calibration()
         self._trace = Tracer(controller.send if config.trace_file else None)
-        self._read_tokens, self._read_seconds = float(_LEAST_PROMPT), 0.0  # Of recent prompts.
+        self._token_seconds: deque[float] = deque(maxlen=5)  # Of recent prompts.
         controller.send(Ready(tuple(self.kernels.notes)))
 
     def serve(self) -> None:
@@ -98,7 +99,12 @@ class DrafterLoop:
             size, tallied = choose_size(found, budget)
             packed = pack_trees(dict(zip(scored, select(found, size, budget.row_nodes), strict=True)))
             seconds = None if self._drafter.is_catching_up else time.perf_counter() - began
-            report = self._drafter.pass_seconds - before, seconds, tallied, self._read_seconds / self._read_tokens
+            report = (
+                self._drafter.pass_seconds - before,
+                seconds,
+                tallied,
+                statistics.median_low(self._token_seconds or [0.0]),
+            )
             self._link.send(Proposal(plan.epoch, plan.step, *report), packed)
         if budget.rate:
             with self._trace("calibrate"):
@@ -118,10 +124,10 @@ class DrafterLoop:
 
     def _await_pruned(self) -> tuple[Candidates, ...]:
         """A ping is answered only afterwards, or the next plan could overtake the reply."""
-        is_pinged = False
+        pings = 0
         while isinstance(reply := self._controller.receive(), Ping):
-            is_pinged = True
-        if is_pinged:
+            pings += 1
+        for _ in range(pings):
             self._controller.send(Ping())
         return reply.candidates
 
@@ -158,13 +164,4 @@ class DrafterLoop:
         if any(span.end - span.start >= _LEAST_PROMPT for span in spans):
             if self.kernels.device.type == "cuda":
                 torch.cuda.current_stream().synchronize()
-            self._read_tokens = 0.9 * self._read_tokens + sum(span.end - span.start for span in spans)
-            self._read_seconds = 0.9 * self._read_seconds + time.perf_counter() - began
-
-
-def choose_size(found: Sequence[Candidates], budget: Budget) -> tuple[int, tuple[float, ...]]:
-    """How many of these candidates to verify, and their tally."""
-    if not budget.rate:
-        return budget.nodes, ()
-    worths = sorted(worth for each in found for worth in sorted(each.worths[1:])[-budget.row_nodes :])
-    return best_size(worths, budget.prices) if budget.prices else budget.nodes, tally(worths)
+            self._token_seconds.append((time.perf_counter() - began) / sum(span.end - span.start for span in spans))

@@ -36,14 +36,14 @@ class Feed:
             self._link.send(Backlog(plan.epoch, plan.step, spans), hidden)
 
     def await_trees(
-        self, plan: StepPlan, roots: tuple[TokenTree | None, ...]
+        self, plan: StepPlan, roots: Sequence[TokenTree | None]
     ) -> tuple[tuple[TokenTree | None, ...], Proposal | None]:
         deadline = time.monotonic() + self._patience
         while self._link and (parcel := self._link.receive(max(deadline - time.monotonic(), 0))):
             proposal, packed = parcel
             if (proposal.epoch, proposal.step) == (plan.epoch, plan.step):
                 return unpack_trees(packed, roots), proposal
-        return roots, None
+        return tuple(roots), None
 
     def finish(self, plan: StepPlan, requests: Sequence[RequestView], outcome: StepOutcome, hidden: Tensor) -> None:
         """`hidden` has each row's tokens, and then its accepted nodes."""

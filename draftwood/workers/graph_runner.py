@@ -11,7 +11,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from draftwood.config import pages_for
+from draftwood.config import mask_words, pages_for
 from draftwood.kernels.graphs import Buffers, Graph, Limits, Passes
 from draftwood.kernels.group import Group
 from draftwood.kernels.layout import HOST, Batch
@@ -67,7 +67,7 @@ class GraphRunner(StepRunner):
         self._running: _Bucket | None = None
         self.passes = Passes(kernels, lambda batch: [each for each in self.forward(batch, taps) if each is not None])
         self.passes.capture(limits)
-        mask_bytes = 4 * (model.head.vocab_size // 32 + 1)
+        mask_bytes = 4 * mask_words(model.head.vocab_size)
         self._mask_table = torch.zeros(limits.sizes[-1], mask_bytes, dtype=torch.uint8, device=kernels.device)
         self.buckets = {
             size: self._capture(padded.batch, forward.outputs[0])

@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from contextlib import closing
 
+from draftwood.speed import calm_collector
 from draftwood.workers.blueprint import Blueprint
 from draftwood.workers.channel import Channel
 from draftwood.workers.drafter import DrafterLoop
@@ -14,4 +15,7 @@ from draftwood.workers.wiring import Wiring
 def run_worker(blueprint: Blueprint, rank: int | None, controller: Channel, wire: Callable[[], Wiring]) -> None:
     """Load, then follow plans until the controller hangs up. The drafter has no rank."""
     with reporting_to(controller), closing(wire()) as wiring:
-        (DrafterLoop if rank is None else Verifier)(blueprint, controller, wiring).serve()
+        worker = (DrafterLoop if rank is None else Verifier)(blueprint, controller, wiring)
+        if blueprint.config.executor == "ray":
+            calm_collector()
+        worker.serve()

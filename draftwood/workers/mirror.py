@@ -20,5 +20,6 @@ class Mirror:
         requests = [self._requests[row.request_id] for row in plan.rows]
         for row, request in zip(plan.rows, requests, strict=True):
             request.tokens += row.new_tokens
-            request.pages[row.first_page :] = array("i", row.pages)
+            if row.pages or row.first_page < len(request.pages):
+                request.pages[row.first_page :] = array("i", row.pages)
         return requests

@@ -1,8 +1,18 @@
-"""The drafter's trees as the one flat array that crosses the link."""
+"""What the drafter sends: how many of its candidates, as the one flat array that crosses the link."""
 
 from collections.abc import Mapping, Sequence
 
-from draftwood.tree import TokenTree
+from draftwood.messages import Budget
+from draftwood.pricing import best_size, tally
+from draftwood.tree import Candidates, TokenTree
+
+
+def choose_size(found: Sequence[Candidates], budget: Budget) -> tuple[int, tuple[float, ...]]:
+    """How many of these candidates to verify, and their tally."""
+    if not budget.rate:
+        return budget.nodes, ()
+    worths = sorted(worth for each in found for worth in sorted(each.worths[1:])[-budget.row_nodes :])
+    return best_size(worths, budget.prices) if budget.prices else budget.nodes, tally(worths)
 
 
 def pack_trees(trees: Mapping[int, TokenTree]) -> tuple[int, ...]:

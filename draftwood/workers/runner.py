@@ -2,7 +2,6 @@
 
 import time
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
 
 import numpy as np
 from torch import Tensor
@@ -10,17 +9,18 @@ from torch import Tensor
 from draftwood.config import PAGE_SIZE
 from draftwood.kernels.group import Group
 from draftwood.kernels.layout import HOST, Batch, RowInput, build_batch, slot_of, upload
-from draftwood.kernels.reference import Kernels, TokenMasks
+from draftwood.kernels.reference import Kernels
 from draftwood.messages import Admission, Allocate, Masks, RequestView, Row, Run
 from draftwood.models.base import Model
 from draftwood.models.caches import AcceptedPaths, StateMoves
-from draftwood.tree import Source, TokenTree, walk
-from draftwood.workers.sampler import Sampler, SamplingBatch, Scores
+from draftwood.speed import record
+from draftwood.tree import TokenTree, walk
+from draftwood.workers.sampler import Sampler, Scores
 
 _Move = tuple[int, int, Sequence[int]]  # A recurrent state, where it goes, and the scratch slots that it passes.
 
 
-@dataclass(frozen=True, slots=True)
+@record
 class PlacedTree:
     """Where a row's tree lies in a pass."""
 
@@ -32,7 +32,7 @@ class PlacedTree:
     scratch: int  # Node n writes to the slot scratch + n. The root writes to the request's pages.
 
 
-@dataclass(frozen=True, slots=True)
+@record
 class Decision:
     """What the device has been asked for, and the host has not read yet."""
 
@@ -42,7 +42,7 @@ class Decision:
     pass_seconds: float
 
 
-@dataclass(frozen=True, slots=True)
+@record
 class Verdict:
     """A step that is decided and not yet committed."""
 
@@ -55,7 +55,7 @@ class Verdict:
 
 
 class StepRunner:
-    """`forward`, `sample` and `commit` read no tensor value on the host, so that CUDA graphs can capture them."""
+    """`forward`, the sampler and `commit` read no tensor value on the host, so that CUDA graphs can capture them."""
 
     def __init__(self, model: Model, kernels: Kernels, group: Group, size: Allocate, max_nodes: int) -> None:
         self._model, self._device = model, kernels.device
@@ -91,13 +91,17 @@ class StepRunner:
             drawn, scored = decision.tokens.tolist(), decision.scores.read() if decision.scores else {}
             for place in placed:
                 tree, root = place.tree, place.root_output
-                path = walk(tree, drawn[root : root + len(tree)])
-                paths.append((place, path))
+                if (size := len(tree.tokens)) == 1 and not scored:
+                    paths.append((place, [0]))
+                    runs[place.row] = Run((drawn[root],), tree.sources)
+                    continue
+                targets = drawn[root : root + size]
+                paths.append((place, path := walk(tree, targets)))
                 runs[place.row] = Run(
-                    tuple(drawn[root + node] for node in path),
-                    (*(tree.sources[node] for node in path[1:]), Source.TARGET),
-                    len(tree) - 1,
-                    tuple(scored[root + node] for node in path if root in scored),
+                    tuple([targets[node] for node in path]),
+                    tuple([tree.sources[node] for node in (*path[1:], 0)]),
+                    size - 1,
+                    tuple([scored[root + node] for node in path]) if root in scored else (),
                 )
         return Verdict(rows, requests, tuple(runs), decision.pass_seconds, paths, decision.hidden)
 
@@ -117,7 +121,7 @@ class StepRunner:
             return Decision(None, None, hidden, seconds)
         sampling = self.sampler.prepare([(place.request, place.tree) for place in placed], self._device)
         masks = self.sampler.upload_masks(await_masks()) if await_masks else None
-        return Decision(*self.sample(logits, sampling, masks), hidden, seconds)
+        return Decision(*self.sampler.sample(logits, sampling, masks), hidden, seconds)
 
     def commit_paths(self, verdict: Verdict) -> None:
         sources, destinations = [], []
@@ -144,11 +148,6 @@ class StepRunner:
     def forward(self, batch: Batch, taps: Sequence[int]) -> tuple[Tensor, Tensor | None]:
         return self._model.forward(batch, taps)
 
-    def sample(
-        self, logits: Tensor, sampling: SamplingBatch, masks: TokenMasks | None = None
-    ) -> tuple[Tensor, Scores | None]:
-        return self.sampler.sample(logits, sampling, masks)
-
     def commit(self, paths: AcceptedPaths) -> None:
         for cache in self._model.caches:
             cache.commit(paths)
@@ -163,11 +162,11 @@ class StepRunner:
         for index, (row, request, tree) in enumerate(zip(rows, requests, trees, strict=True)):
             tokens = request.tokens[row.start : row.end]
             count += len(tokens)
-            snapshots = tuple((at - row.start, state) for at, state in row.snapshots if at < row.end)
+            snapshots = row.snapshots and tuple((at - row.start, state) for at, state in row.snapshots if at < row.end)
             if tree is None:
                 inputs.append(RowInput(request.pages, row.start, tokens, (), (), request.state, snapshots))
                 continue
-            paths = [[scratch + node for node in path] for path in tree.paths()[1:]]
+            paths = [[scratch + node for node in path] for path in tree.paths()[1:]] if len(tree.parents) > 1 else []
             inputs.append(RowInput(request.pages, row.start, tokens, tree.tokens[1:], paths, request.state, snapshots))
             placed.append(PlacedTree(index, request, tree, count - 1, len(outputs), scratch))
             outputs += range(count - 1, count + len(paths))

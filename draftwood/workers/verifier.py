@@ -88,10 +88,10 @@ class Verifier:
         self, plan: StepPlan, requests: Sequence[RequestView]
     ) -> tuple[Sequence[TokenTree | None], Proposal | None]:
         """The trees that every rank verifies, and on rank 0 what the drafter said of them."""
-        roots = tuple(
+        roots = [
             TokenTree.root(request.tokens[-1]) if row.end == len(request.tokens) else None
             for row, request in zip(plan.rows, requests, strict=True)
-        )
+        ]
         if not plan.wants_trees:
             return roots, None
         if not self._leads:

@@ -7,7 +7,7 @@ import sys
 
 import ray
 
-from draftwood.cluster.ray_cluster import _auth_token
+from draftwood.cluster.private_cluster import _auth_token
 from tests.support.engines import wait_until
 
 

@@ -49,7 +49,7 @@ def test_different_trees_in_one_bucket_issue_the_same_operations_on_the_same_buf
     spec, traces = spec_of(families[family]), []
     with Trace():  # Only for speed.
         runner, _ = graph_runner(spec, "cpu", LoneRank(0, 2), rows=3, row_tokens=12, sizes=(12,), taps=(1,))
-    for lengths, sizes, masks in ([5], [12], None), ([16, 1, 40], [1, 7, 2], Masks(0, 0, (bytes(36),), (0, -1) * 5)):
+    for lengths, sizes, masks in ([5], [12], None), ([16, 1, 40], [1, 7, 2], Masks((bytes(36),), (0, -1) * 5)):
         trees = [random_candidates(random.Random(1), size).tree for size in sizes]
         with mock.patch.object(Graph, "replay", lambda graph: graph.outputs):
             runner.verify(
@@ -94,7 +94,7 @@ def test_a_padded_step_leaves_what_an_eager_one_does_and_no_other_page(families,
     # The second child of the root and its child are accepted, across a page boundary.
     rows, requests = decoding([15, 20], 4, recurrent)
     trees = [TokenTree((7, 1, 2, 2), (-1, 0, 0, 2), (Source.MODEL,) * 4), TokenTree.root(7)]
-    masks = Masks(0, 0, (b"\4" + bytes(35),), (0, 0, 0, -1, -1))
+    masks = Masks((b"\4" + bytes(35),), (0, 0, 0, -1, -1))
     verdicts = [runner.verify(rows, requests, trees, (1,), lambda: masks) for runner in (graphed, eager)]
     assert verdicts[0].runs == verdicts[1].runs and len(walk(trees[0], [2] * 4)) == len(verdicts[0].runs[0].tokens) == 3
     torch.testing.assert_close(graphed.settle(verdicts[0]), eager.settle(verdicts[1]), atol=1e-4, rtol=1e-4)

@@ -16,7 +16,7 @@ from draftwood.drafters.calibration import Calibration
 from draftwood.drafters.ddtree import grow_ddtree
 from draftwood.messages import Proposal, RequestView, Row, Sampling, StepOutcome, StepPlan
 from draftwood.tree import Candidates, Source, TokenTree
-from draftwood.workers.drafter import choose_size
+from draftwood.workers.proposals import choose_size
 from tests.support.drafters import Scripted
 
 ROW_NODES, CONTEXT, NOISE, PHASE_SECONDS = 15, 1000, 0.1, 60
@@ -60,7 +60,7 @@ def _bucket(tokens):
 
 
 def _as_reported():
-    """72 tokens/s for one request. At 32, 773 plain and 354 with whole trees."""
+    """SGLang on 8 RTX PRO 6000 cards: 72 tokens/s for one request. At 32, 773 plain and 354 with whole trees."""
     whole = 1e3 * 32 * (1 + chances(GOOD).sum(axis=1).mean()) / 354 - 10
     times = [1e3 / 72, 1e3 * 32 / 773, whole, 2 * whole]
     return Machine(lambda tokens: float(np.interp(tokens, [1, 32, 512, 1024], times)), lambda rows: 2 + rows / 4)
@@ -108,7 +108,7 @@ def _rows(count, drafting):
     return tuple(Row(row, (), 0, (), 0, 1, int(row < drafting)) for row in range(count))
 
 
-def simulate(machine, seed, phases=PHASES):
+def simulate(machine, seed):
     """Tokens are counted at their expected value, which takes the luck out of the comparison."""
     rng, calibration, step, was_on, results = random.Random(seed), Calibration(), 0, True, []
     policy = BudgetPolicy(SimpleNamespace(config=EngineConfig(), drafter=Scripted(tree_size=ROW_NODES + 1)))
@@ -117,7 +117,7 @@ def simulate(machine, seed, phases=PHASES):
     def noisy(milliseconds):
         return milliseconds / 1e3 * rng.lognormvariate(-(NOISE**2) / 2, NOISE)
 
-    for rows, quality in phases:
+    for rows, quality in PHASES:
         results.append(phase := Phase(rows, quality))
         load = Load(rows, rows, 0, CONTEXT, 0, 200 * rows)
         while phase.seconds < PHASE_SECONDS:

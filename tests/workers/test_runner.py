@@ -54,8 +54,8 @@ def test_forward_sample_and_commit_run_on_meta_tensors(families, family, group):
     sampling = runner.sampler.prepare([(place.request, place.tree) for place in placed], batch.tokens.device)
     assert sampling.edits and sampling.filtered and sampling.scored
     logits, hidden = runner.forward(batch, (0, 2))
-    tokens, scores = runner.sample(
-        logits, sampling, runner.sampler.upload_masks(Masks(0, 0, (bytes(36),), (0, -1) * 16))
+    tokens, scores = runner.sampler.sample(
+        logits, sampling, runner.sampler.upload_masks(Masks((bytes(36),), (0, -1) * 16))
     )
     tensors = [upload(slots, "int32", torch.device("meta")) for slots in ([128, 130], [3, 4], [3], [3], [[128, 130]])]
     runner.commit(AcceptedPaths(*tensors[:2], [StateMoves(*tensors[2:])]))

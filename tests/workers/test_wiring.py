@@ -15,7 +15,7 @@ from draftwood.kernels.cpu.shared_memory import SharedMemoryGroup, share_memory
 from draftwood.messages import News, Proposal, StepOutcome, Trees
 from draftwood.tree import TokenTree
 from draftwood.workers.channel import Listener, connect
-from draftwood.workers.wiring import Host, Topology, join, probe
+from draftwood.workers.meeting import Host, Topology, join, probe
 
 CPU, LOOPBACK = torch.device("cpu"), "127.0.0.1"
 
@@ -99,7 +99,7 @@ def test_a_collective_that_nobody_joins_ends(wirings, threads):
 
 @pytest.mark.parametrize(("problem", "hangs"), [("did not finish in 0.1 seconds", True), ("gave wrong values", False)])
 def test_a_first_exchange_that_hangs_or_is_garbled_gets_the_remedy(monkeypatch, problem, hangs):
-    monkeypatch.setattr("draftwood.workers.wiring.PROBE_SECONDS", 0.1 if hangs else 60)
+    monkeypatch.setattr("draftwood.workers.meeting.PROBE_SECONDS", 0.1 if hangs else 60)
     never = threading.Event()
     with pytest.raises(ConfigError, match=f"{problem}.*NCCL_P2P_DISABLE=1"):
         probe("It", torch.device("cuda"), lambda: (hangs and never.wait()) or torch.zeros(3), 8)

@@ -18,6 +18,8 @@ from typing import Any
 
 import torch
 
+from draftwood.environment import cache_folder
+
 _SOURCES = Path(__file__).parent
 _FLAGS = ["-std=gnu11", "-O3", "-ffp-contract=off", "-fno-strict-aliasing", "-fno-math-errno", "-shared", "-fPIC"]
 _AVX2 = ["-mavx2", "-mfma", "-mf16c"]
@@ -97,7 +99,7 @@ def load(target: str) -> ctypes.CDLL:
     digest = hashlib.sha256(repr((flags, platform.libc_ver())).encode())
     for source in sorted(_SOURCES.glob("*.[ch]")):
         digest.update(source.read_bytes())
-    folder = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "draftwood"
+    folder = cache_folder()
     path = folder / f"kernels-{target}-{digest.hexdigest()[:16]}.so"
     try:
         if not path.exists():

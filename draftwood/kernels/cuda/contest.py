@@ -6,6 +6,7 @@ from collections.abc import Callable, Hashable
 import torch
 from torch import Tensor
 
+from draftwood.errors import first_line
 from draftwood.kernels.check import error_of, tolerance
 from draftwood.kernels.graphs import Graph
 
@@ -36,7 +37,7 @@ class Contests:
                 raise ValueError(f"its error is {error:.2g}")
             times = [seconds_of(version, self._device) for version in (ours, rival)]
         except Exception as error:  # Another library's kernel can fail in any way.
-            self.notes.append(f"{name} is not used: {str(error).strip().partition(chr(10))[0][:200] or repr(error)}")
+            self.notes.append(f"{name} is not used: {first_line(error)}")
             logger.debug(self.notes[-1], exc_info=True)
             return False
         self.notes.append(f"{name} takes {times[1] * 1e6:.1f} us, and Triton {times[0] * 1e6:.1f} us")

@@ -3,6 +3,7 @@
 import argparse
 from pathlib import Path
 
+from draftwood.config import flag
 from draftwood.launch.files import require_lasting
 from draftwood.launch.flags import add_prompt_flags, amount, positive
 
@@ -26,7 +27,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--compact", action="store_true", help="Leave out the rows of the target's head. Only Draftwood loads that.")
     add = parser.add_argument_group("drafter", "Defaults depend on the target, and are smaller on a CPU.").add_argument
     for name, text in DIMENSIONS.items():
-        add("--" + name.replace("_", "-"), type=positive, metavar="N", help=text)
+        add(flag(name), type=positive, metavar="N", help=text)
     add("--learning-rate", type=amount, metavar="X")
     add("--seed", type=int, metavar="N")
 

@@ -8,7 +8,7 @@ from typing import Any
 
 from draftwood.drafters.base import DrafterSpec
 from draftwood.drafters.parts import TappedSpec
-from draftwood.drafters.recordings import Recordings
+from draftwood.drafters.recordings import Recordings, layer_ids
 from draftwood.drafters.replay import Agreement
 from draftwood.errors import ConfigError
 from draftwood.launch.offline import Offline
@@ -16,10 +16,6 @@ from draftwood.launch.recorder import Prompts, record
 
 _MARGIN = 0.02  # Of agreement at depth 1, below which two numberings count as alike.
 _POOR = 0.25
-
-
-def layer_ids(taps: Sequence[int]) -> str:
-    return ",".join(str(tap - 1) for tap in taps)
 
 
 def report_agreement(offline: Offline, prompts: Prompts, settings: Mapping[str, Any]) -> None:

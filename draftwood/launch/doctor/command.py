@@ -12,7 +12,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> int:
-    from draftwood.launch.doctor.agreement import layer_ids, report_agreement  # These bring in torch.
+    from draftwood.drafters.recordings import layer_ids  # These bring in torch.
+    from draftwood.launch.doctor.agreement import report_agreement
     from draftwood.launch.doctor.machine import describe_machine
     from draftwood.launch.doctor.trials import run_trials
     from draftwood.launch.offline import Offline
@@ -22,13 +23,16 @@ def run(arguments: argparse.Namespace) -> int:
     prompts = Prompts.from_flags(arguments, arguments.num_prompts) if arguments.prompts else None
     print(*describe_machine(), sep="\n", flush=True)
     offline = Offline(EngineConfig(**settings))
-    drafter, (kernels, warning) = offline.drafter(), offline.kernels(graphs=True)
-    if drafter:
+    config, (kernels, warning) = offline.config, offline.kernels(graphs=True)
+    wants_head = config.speculative_algorithm in ("auto", "MTP") and not config.speculative_draft_model_path
+    skips_head = wants_head and offline.target.architecture.mtp and not prompts  # It would fetch all the weights.
+    if drafter := None if skips_head else offline.drafter():
         drafter.load(kernels)  # Which checks every tensor.
     print(f"Device: {offline.device}, with the {kernels.name} kernels. {warning or ''}".rstrip())
     print(f"Target: {offline.config.model}")
     reads = f", reading the outputs of layers {layer_ids(drafter.taps)}" if drafter and drafter.taps else ""
-    print(f"Drafter: {drafter.name if drafter else 'none'}{reads}", flush=True)
+    name = drafter.name if drafter else "MTP, which is checked only with --prompts" if skips_head else "none"
+    print(f"Drafter: {name}{reads}", flush=True)
     if prompts:
         report_agreement(offline, prompts, settings)
         return 0

@@ -40,7 +40,9 @@ def run_trials(offline: Offline, kernels: Kernels) -> bool:
     with tempfile.TemporaryDirectory(prefix="draftwood-") as folder:
         _write_shortened(offline.target.checkpoint, Path(folder))
         spec = ModelSpec.read(Checkpoint.locate(folder), offline.config.dtype, "dummy")
-        return _try_kernels(spec, kernels, offline.config.tp_size) & _try_engine(folder, offline)
+        is_well = _try_kernels(spec, kernels, offline.config.tp_size)
+        torch.cuda.empty_cache()  # The engine's ranks need that memory.
+        return _try_engine(folder, offline) and is_well
 
 
 def _write_shortened(checkpoint: Checkpoint, folder: Path) -> None:

@@ -74,7 +74,7 @@ class Api:
             requests = call.requests()
             if not call.stream:
                 return json_response(sglang_format.response_body(call, await self._dispatcher.acomplete(requests)))
-        return EventStream(self._events(requests, sglang_format.Chunks(call, requests[0].params.n)))
+        return EventStream(self._events(requests, sglang_format.Chunks(requests[0].params.n)))
 
     async def _events(self, requests: Any, chunks: Chunks | sglang_format.Chunks) -> AsyncGenerator[list[Any], None]:
         async with contextlib.aclosing(self._dispatcher.arun(requests)) as deltas:

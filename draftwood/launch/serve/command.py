@@ -65,4 +65,5 @@ def _anchored(config: EngineConfig) -> EngineConfig:
     """A replica has another working directory."""
     paths = {name: Path(given).expanduser() for name in _PATHS if (given := getattr(config, name))}
     changes: dict[str, Any] = {name: path.absolute() for name, path in paths.items() if os.path.exists(path)}
+    changes["trace_file"] = config.trace_file and Path(config.trace_file).expanduser().absolute()
     return replace(config, served_model_name=config.served_model_name or config.model, **changes)

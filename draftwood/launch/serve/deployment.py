@@ -14,6 +14,7 @@ import draftwood
 from draftwood.cluster.placement import Bundle, bundles_for
 from draftwood.cluster.ray_head import find_heads
 from draftwood.config import EngineConfig, find_setting, parse_setting
+from draftwood.environment import nccl_settings
 from draftwood.errors import ConfigError
 from draftwood.launch.serve.api import Api, with_bounded_queue
 from draftwood.requests import Delta
@@ -94,7 +95,10 @@ def bind(config: EngineConfig, bundles: list[Bundle] | None = None, **options: A
         "health_check_timeout_s": config.watchdog_timeout,
         "max_constructor_retry_count": 1,  # A second try would load the weights again, to fail the same way.
     }
-    options["ray_actor_options"] = {"num_cpus": 0} | options.get("ray_actor_options", {})
+    actor = options["ray_actor_options"] = {"num_cpus": 0} | options.get("ray_actor_options", {})
+    if nccl := nccl_settings():  # The replica passes them on in its turn.
+        given = actor.get("runtime_env") or {}
+        actor["runtime_env"] = given | {"env_vars": nccl | given.get("env_vars", {})}
     return serve.deployment(serve.ingress()(Replica), **derived | options).bind(config)
 
 

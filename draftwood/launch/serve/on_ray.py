@@ -17,10 +17,9 @@ from ray.serve.schema import ServeDeploySchema
 from draftwood.cluster import ray_cluster
 from draftwood.cluster.head import on_cluster
 from draftwood.cluster.placement import place
-from draftwood.cluster.ray_actors import last_line
 from draftwood.cluster.ray_head import no_room
 from draftwood.config import EngineConfig, did_you_mean
-from draftwood.errors import ConfigError, EngineError
+from draftwood.errors import ConfigError, EngineError, last_line
 from draftwood.launch.config_file import IMPORT_PATH
 from draftwood.launch.serve.command import announcement, listen
 from draftwood.launch.serve.deployment import DEPLOYMENT, bind

@@ -14,7 +14,7 @@ from draftwood.requests import Choice, Delta, Logprob, Result
 
 _OURS = {"max_new_tokens": "max_tokens", "min_new_tokens": "min_tokens", "sampling_seed": "seed"}
 _THEIRS = {ours: theirs for theirs, ours in _OURS.items()} | {"top_logprobs": "top_logprobs_num", "prompt": "text"}
-_NEUTRAL = {"logprob_start_len": -1, "return_text_in_logprobs": False, "lora_path": None}
+_NEUTRAL = {"logprob_start_len": -1, "return_text_in_logprobs": False}
 _DEFAULT_TOKENS = 128
 
 
@@ -61,7 +61,7 @@ class _Progress:
 class Chunks:
     """Each holds its whole answer so far, as SGLang's do. The last of each comes once its prompt is finished."""
 
-    def __init__(self, call: Call, choices_per_prompt: int) -> None:
+    def __init__(self, choices_per_prompt: int) -> None:
         self._choices_per_prompt = choices_per_prompt
         self._answers: defaultdict[int, _Progress] = defaultdict(_Progress)
 

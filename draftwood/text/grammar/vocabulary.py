@@ -5,6 +5,8 @@ from collections.abc import Iterable, Sequence
 import numpy as np
 from numpy.typing import NDArray
 
+from draftwood.config import mask_words
+
 Mask = NDArray[np.uint32]  # Token t is legal if bit t % 32 of word t // 32 is set.
 
 
@@ -18,7 +20,7 @@ class Vocabulary:
     def __init__(self, tokens: Sequence[bytes]) -> None:
         self.tokens = [b"" if b"\xff" in token else token for token in tokens]  # No UTF-8 has it; llguidance uses it.
         self.size = len(tokens)
-        self.words = self.size // 32 + 1
+        self.words = mask_words(self.size)
         self.ids = {token: index for index, token in enumerate(self.tokens) if token}
 
     def mask_of(self, tokens: Iterable[int]) -> Mask:

@@ -7,7 +7,7 @@ from typing import Any
 
 from draftwood.requests import ToolCall
 from draftwood.text.tools.base import ToolFormat
-from draftwood.text.tools.scanner import MalformedError, Reading, Scanner
+from draftwood.text.tools.scanner import CutOffError, MalformedError, Reading, Scanner
 from draftwood.tools import FUNCTION_NAME, Tools
 
 
@@ -96,9 +96,9 @@ class ToolParser:
                 text.consumed[:] = [opener]
                 try:
                     yield from self._form.read(text, self)
-                except MalformedError:
+                except MalformedError as error:
                     # The arguments of a call that is cut off stay unfinished, so that nobody takes them for whole.
-                    if self.is_done or (self._is_open and text.has_ended):
+                    if self.is_done or (self._is_open and isinstance(error, CutOffError)):
                         return
                     self._say("".join(text.consumed))
 

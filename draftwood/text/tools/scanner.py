@@ -9,7 +9,11 @@ Sink = Callable[[str], object]
 
 
 class MalformedError(Exception):
-    """The text does not go on as its format says, or has ended."""
+    """The text does not go on as its format says."""
+
+
+class CutOffError(MalformedError):
+    """It has ended."""
 
 
 class Scanner:
@@ -87,7 +91,7 @@ class Scanner:
 
     def _more(self) -> Reading[None]:
         if self.has_ended:
-            raise MalformedError
+            raise CutOffError
         yield
 
 

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from draftwood.constraints import Constraint
 from draftwood.errors import RequestError
 from draftwood.text.grammar.ebnf import parse_ebnf
-from draftwood.text.grammar.expressions import NOTHING, Expression, Rules, either, literal
+from draftwood.text.grammar.expressions import NOTHING, Chars, Expression, Rules, either, literal
 from draftwood.text.grammar.regex import parse_regex
 from draftwood.text.grammar.schema.lowering import lower
 from draftwood.text.grammar.schema.reader import read_schema
@@ -14,6 +14,7 @@ from draftwood.text.grammar.schema.shapes import Union
 from draftwood.text.grammar.vocabulary import Mask, Vocabulary
 from draftwood.text.tools.grammar import frame_calls
 
+UNESCAPED = ~Chars.of([(0, 0x1F), (0x22, 0x22), (0x5C, 0x5C)])  # What a JSON string can hold as it is.
 MAX_WHITESPACE = 20  # Characters between two JSON tokens: a new line, and nine levels of indenting by two.
 
 

@@ -8,14 +8,13 @@ from dataclasses import dataclass, replace
 import outlines_core
 from outlines_core.json_schema import build_regex_from_schema
 
-from draftwood.text.grammar.backends.base import MAX_WHITESPACE, Backend, Grammar, Matcher
+from draftwood.text.grammar.backends.base import MAX_WHITESPACE, UNESCAPED, Backend, Grammar, Matcher
 from draftwood.text.grammar.expressions import Chars, Expression, Rule, Rules, either, literal, rewrite, to_regex
 from draftwood.text.grammar.schema.shapes import Array, Number, Object, Text, Union
 from draftwood.text.grammar.schema.writer import GapError, Json, SchemaWriter
 from draftwood.text.grammar.vocabulary import Mask, Vocabulary
 
 _ESCAPED = '"\\\b\f\n\r\t'
-_UNESCAPED = ~Chars.of([(0, 0x1F), (0x22, 0x22), (0x5C, 0x5C)])
 _FREE_DEPTH = 1  # Of arrays and objects within a value that the schema leaves free. Each level quadruples the table.
 _LEAD = "lead"  # A token of our own, after its end token, with which each text begins.
 _MASKS_KEPT = 256
@@ -133,7 +132,7 @@ class _Writer(SchemaWriter):
 
         def escaped(leaf: Chars | Rule) -> Expression:
             assert isinstance(leaf, Chars)
-            return either([leaf & _UNESCAPED, *(literal(_escape(c)) for c in _ESCAPED if c in leaf)])
+            return either([leaf & UNESCAPED, *(literal(_escape(c)) for c in _ESCAPED if c in leaf)])
 
         return super().pattern(rewrite(expression, escaped))
 

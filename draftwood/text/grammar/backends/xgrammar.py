@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 import xgrammar
 
-from draftwood.text.grammar.backends.base import MAX_WHITESPACE, Backend, Grammar, Matcher
+from draftwood.text.grammar.backends.base import MAX_WHITESPACE, UNESCAPED, Backend, Grammar, Matcher
 from draftwood.text.grammar.ebnf import regular_rules
 from draftwood.text.grammar.expressions import (
     EMPTY,
@@ -29,7 +29,6 @@ from draftwood.text.grammar.schema.shapes import Array, Number, Object, Text, Un
 from draftwood.text.grammar.schema.writer import GapError, Json, SchemaWriter
 from draftwood.text.grammar.vocabulary import Mask, Vocabulary, allows
 
-_UNESCAPED = ~Chars.of([(0, 0x1F), (0x22, 0x22), (0x5C, 0x5C)])
 # Its JSON strings admit bytes that are not UTF-8, and those of bounded length raw control characters too. JSON needs
 # none of the latter but the new line.
 _NOT_JSON = re.compile(
@@ -178,7 +177,7 @@ class _Writer(SchemaWriter):
         if len(shape.patterns) + is_bounded > 1:  # It keeps one and drops the others.
             raise self.gap(shape, "pattern", "format", "minLength", "maxLength")
         # It matches a pattern against the raw JSON, so what needs escaping has to be left out.
-        patterns = [restrict(pattern, _UNESCAPED) for pattern in shape.patterns]
+        patterns = [restrict(pattern, UNESCAPED) for pattern in shape.patterns]
         is_narrower = is_bounded or patterns != shape.patterns
         if NOTHING in patterns or (self._at_best and (is_narrower or any(map(_is_slow, patterns)))):
             raise self.gap(shape, "pattern", "format", "minLength", "maxLength")
