@@ -20,7 +20,9 @@ demo: $(VENV)/installed
 	@$(BIN)/draftwood generate "$$DEMO_PROMPT" --temperature 0 --max-tokens 200 $$(test -t 1 && echo --show-drafts) \
 		--tp-size $$($(BIN)/python -c 'import torch; print(1 if torch.cuda.device_count() == 1 else 2)')
 
+# The tests start some 200 processes, which would each compile the sources where Python may not write bytecode.
 test: $(VENV)/installed-dev
+	$(BIN)/python -m compileall -q draftwood tests/support
 	$(BIN)/python -m pytest -q --numprocesses 2 --dist loadfile
 
 # The tests that `make test` runs under Triton's interpreter, and those that need real GPUs.

@@ -119,7 +119,7 @@ class Economy:
         self._step += 1
         self._clock += seconds + draft_seconds
         if not (self._way and self._way.uses_model):
-            self._token_seconds *= 0.5 ** (seconds / _READING_HALF_LIFE)
+            self._token_seconds *= 0.5 ** ((seconds + draft_seconds) / _READING_HALF_LIFE)
 
     def prepare(self, load: Load) -> None:
         """Bring the decision up to date for the next step, while this one runs."""

@@ -106,7 +106,7 @@ class Supervisor:
             self.restarting = cause
             self._warn(f"{cause} Restarting the ranks; requests will go on.")
             await self.stop()
-            await asyncio.sleep(min(max(self._group.failures - 3, 0), 5))
+            await asyncio.sleep(min(max(self._group.failures - 3, 0), 2))  # A GPU frees its memory a little later.
             try:
                 await self._launch(self._ranks)
                 await _unless_lost(self._crew.ranks, self._crew.rehearse())

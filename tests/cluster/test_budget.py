@@ -66,6 +66,29 @@ def test_a_model_that_is_too_dear_leaves_the_drafting_to_ngrams():
     assert [settled(seconds).decide(Load(context=100)).budget.uses_model for seconds in (0.005, 0.05)] == [True, False]
 
 
+def test_drafting_comes_back_while_requests_come_and_go_in_every_step():
+    rng, economy, drafted = random.Random(0), Economy(3, has_model=True, has_lookups=False), []
+    for step in range(1200):
+        load = Load(rng.randint(60, 63), 64, rng.randint(10, 100), 100, 0, 2000)
+        grant = economy.decide(load)
+        rows = (grant.rows or load.decoding) if grant else 0
+        economy.observe_pass(load, load.decoding + load.prompt_tokens + 3 * rows, 64, 0.02, 0.005 * bool(grant))
+        if grant:
+            worths = sorted(([0.001] * 3 if step < 600 else [0.5, 0.7, 0.9]) * rows)
+            economy.observe_drafts(load, True, rows, Proposal(0, step, 0, 0.005, tally(worths)), 0.005)
+        economy.prepare(load)
+        drafted.append(rows > 4)
+    assert not any(drafted[300:600]) and all(drafted[900:])
+
+
+def test_one_slow_reading_of_a_prompt_does_not_keep_the_model_off_for_good():
+    economy, load, ways = settled(0.005, 1.0), Load(0, 1, 100, 0, unseen=100, remaining=100), []
+    for context in range(1, 60):
+        ways.append(economy.decide(load._replace(prompt_tokens=context)).budget.uses_model)
+        economy.observe_pass(Load(), 1, 1, 0.02, 60)
+    assert not ways[0] and ways[-1]
+
+
 def test_a_long_prompt_is_not_read_for_a_short_answer():
     loads = [Load(0, 1, 256, 0, unseen=8000, remaining=remaining) for remaining in (4000, 20)]
     assert [settled(0.005, 0.002).decide(load).budget.uses_model for load in loads] == [True, False]

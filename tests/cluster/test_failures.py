@@ -2,6 +2,7 @@
 
 import asyncio
 import json
+import re
 import shutil
 import socket
 
@@ -31,7 +32,7 @@ def test_a_mistake_that_a_worker_finds_arrives_without_a_traceback(tiny, tmp_pat
     path = shutil.copytree(tiny, tmp_path / "model") / "config.json"
     path.write_text(json.dumps(json.loads(path.read_text()) | {"num_hidden_layers": 4}))
     with pytest.raises(ConfigError, match=r"^The checkpoint lacks the tensor model\.layers\.3[^\n]*$"):
-        start(path.parent, tp_size=2)
+        start(path.parent)
 
 
 def test_a_drafter_that_keeps_dying_is_left_off(tiny, caplog):
@@ -71,17 +72,35 @@ def test_a_request_that_keeps_killing_the_ranks_is_failed_alone(tiny):
         error = results.pop(2)
         assert isinstance(error, GenerationError) and "ran out of memory" in str(error)
         assert tokens_of(results) == expected
-        assert isinstance(together(engine, [[BAD]])[0], GenerationError)
+        for _ in range(6):  # A client that tries again does not use up the engine's restarts.
+            assert isinstance(together(engine, [[BAD]])[0], GenerationError)
         assert engine.generate(prompts[0], **FIELDS).token_ids == expected[0]
-        assert processes_of(engine.stats())[0]["restarts"] == 6
+        assert processes_of(engine.stats())[0]["restarts"] == 21
         assert_drains(engine)
 
 
-def test_restarts_are_bounded(tiny):
-    with start(tiny, edit=faulty(fatal_token=BAD), max_restarts=1) as engine:
-        for _ in range(2):
-            with pytest.raises(EngineError, match=r"rank 0 failed: OutOfMemoryError.*--max-restarts"):
-                engine.generate([BAD])
+def test_ranks_that_fail_every_step_are_given_up_and_no_request_is_blamed(tiny):
+    with start(tiny, edit=faulty(fatal_token=0), max_restarts=3) as engine:
+        for error in *together(engine, [[0]] * 4), *together(engine, [[1]]):
+            assert isinstance(error, EngineError)
+            assert re.search(r"rank 0 failed: OutOfMemoryError.*--max-restarts", str(error))
+
+
+def test_a_recurrent_model_goes_on_after_a_restart(families):
+    model = families["qwen3_5"]
+    with start(model) as engine:
+        stream = engine.stream(PROMPT, max_tokens=200, temperature=0)
+        tokens = next(stream).token_ids
+        engine._head._controller._crew.ranks[0]._writer.get_extra_info("socket").shutdown(socket.SHUT_RDWR)
+        assert tokens + [token for delta in stream for token in delta.token_ids] == oracle_greedy(model, PROMPT, 200)
+        assert processes_of(engine.stats())[0]["restarts"] == 1
+
+
+def test_a_drafter_that_is_always_late_is_replaced(tiny, monkeypatch, caplog):
+    monkeypatch.setattr("draftwood.workers.blueprint.DRAFT_DEADLINE_SECONDS", 0.05)
+    with start(tiny, drafter=Scripted(pass_seconds=0.3), max_restarts=0) as engine:
+        wait_until(lambda: engine.generate(PROMPT, max_tokens=4) and engine.stats()["drafting"] == "drafter lost")
+        wait_until(lambda: "too late with its trees 3 times in a row" in caplog.text)
 
 
 @pytest.mark.parametrize("fields", [{}, {"top_p": 0.8, "logprobs": True}, {"top_k": 5, "regex": "[a-z]{30}"}], ids=str)

@@ -93,3 +93,15 @@ def test_no_process_or_socket_outlives_it(endless, ending, status):
     assert not alive(family) and not any(map(os.path.exists, files))
     assert process.returncode == status if status else process.returncode != 0
     assert "Traceback" not in errors
+
+
+def test_a_forked_child_does_not_hold_up_the_clearing(tmp_path):
+    code = f"""
+import os, sys
+from draftwood.cluster.janitor import watching
+with watching([], [{str(tmp_path)!r}]):
+    if not os.fork():
+        os._exit(len(sys.stdin.read()))
+"""
+    with subprocess.Popen([sys.executable, "-c", code], stdin=subprocess.PIPE) as owner:
+        assert owner.wait(60) == 0 and not tmp_path.exists()

@@ -215,3 +215,11 @@ def test_eviction_takes_the_least_recently_used_prefix_from_its_end():
         add(scheduler, prompt, 1)
         drain(scheduler, worker)
     assert [len(scheduler.pool.match(prompt)) for prompt in (old, new)] == [2, 3]
+
+
+def test_the_drafter_does_not_read_a_prompt_whose_answer_has_no_room_for_a_draft():
+    scheduler = make_scheduler(20)
+    scheduler.policy.is_fixed = False
+    for max_tokens in 1, 2, 3:
+        add(scheduler, [max_tokens] * 5, max_tokens)
+    assert [row.shown for row in scheduler.plan().rows] == [False, False, True]

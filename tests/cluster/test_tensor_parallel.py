@@ -12,7 +12,7 @@ from transformers import AutoTokenizer
 from draftwood.kernels.noise import choice_seed, gumbel, position_key
 from tests.support.checkpoints import SMOL, local_folder, oracle, oracle_greedy, random_prompts, write_model
 from tests.support.drafters import Scripted
-from tests.support.engines import accepted, assert_drains, start, tokens_of, user, wait_until
+from tests.support.engines import accepted, assert_drains, start, start_on_threads, tokens_of, user, wait_until
 from tests.support.targets import faulty
 
 pytestmark = pytest.mark.usefixtures("ray_cluster")
@@ -121,7 +121,7 @@ def test_ranks_share_one_decision_when_one_sees_other_logits(tiny):
     (prompt,) = random_prompts([20])
     with (
         start(tiny) as plain,
-        start(tiny, tp_size=2, speculative_draft_model_path=tiny, edit=faulty(dissents=True)) as engine,
+        start_on_threads(tiny, 2, speculative_draft_model_path=tiny, edit=faulty(dissents=True)) as engine,
     ):
         expected = plain.generate(prompt, max_tokens=40, temperature=0, logit_bias=bias).token_ids
         result = engine.generate(prompt, max_tokens=40, temperature=0, logit_bias=bias)
@@ -139,7 +139,7 @@ def test_top_p_is_exact_on_a_flat_distribution_of_50000_tokens(tmp_path):
     model = write_model(tmp_path, vocab_size=50_000, num_hidden_layers=1)
     for file in tmp_path.glob("*.safetensors"):
         save_file({key: tensor * ("lm_head" not in key) for key, tensor in load_file(file).items()}, file)
-    with start(model, tp_size=2) as engine:
+    with start_on_threads(model, 2) as engine:
         tokens = engine.generate([1], n=4, max_tokens=250, temperature=1, top_p=0.75, seed=0)
     # Equal logits rank by id, so the nucleus is the first 37,500 tokens, and it spans both shards.
     for choice in tokens.choices:

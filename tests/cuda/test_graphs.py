@@ -101,3 +101,16 @@ def test_a_padded_step_leaves_what_an_eager_one_does_and_no_other_page(families,
     for ours, theirs, old in zip(tensors_of(model), tensors_of(twin), before, strict=True):
         torch.testing.assert_close(ours, theirs, atol=1e-4, rtol=1e-4)
         assert torch.equal(ours[theirs == old], old[theirs == old])
+
+
+def test_a_graph_can_be_recorded_inside_the_warm_up_of_another():
+    """As a contest between two kernels does."""
+    gpu, inner = torch.device("cuda"), []
+
+    def outer():
+        if not inner:
+            inner.append(Graph(lambda: ["inner"], gpu))
+        return ["outer"]
+
+    with mock.patch("torch.cuda.CUDAGraph"), mock.patch("torch.cuda.graph"):
+        assert (Graph(outer, gpu).outputs, inner[0].outputs) == (["outer"], ["inner"])

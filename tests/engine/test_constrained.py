@@ -13,7 +13,7 @@ from transformers import AutoTokenizer
 from draftwood import RequestError
 from tests.support.checkpoints import ENDS, SMOL, THINK, UNTHINK, oracle_logits, write_thinker
 from tests.support.drafters import Scripted
-from tests.support.engines import accepted, assert_drains, start, tokens_of, user
+from tests.support.engines import accepted, assert_drains, start, start_on_threads, tokens_of, user
 from tests.support.grammars import BACKENDS
 
 PROMPTS = ["one", "a second prompt", "3" * 40]
@@ -221,10 +221,10 @@ def test_thinking_is_told_from_the_answer(thinker):
 
 
 @pytest.mark.parametrize("backend", BACKENDS)
-def test_two_ranks_give_the_answers_of_one(ray_cluster, thinker, blurred, backend):
+def test_two_ranks_give_the_answers_of_one(thinker, blurred, backend):
     with (
         start(thinker, grammar_backend=backend) as one,
-        start(thinker, grammar_backend=backend, tp_size=2, speculative_draft_model_path=blurred) as two,
+        start_on_threads(thinker, 2, grammar_backend=backend, speculative_draft_model_path=blurred) as two,
     ):
         for temperature in 0, 0.8:
             fields = {"json_schema": RECORD, "temperature": temperature, "seed": 3, "top_k": 20}

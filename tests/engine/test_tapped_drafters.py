@@ -8,7 +8,7 @@ import pytest
 
 from draftwood import ConfigError
 from tests.support.checkpoints import DEFAULT, random_prompts
-from tests.support.engines import accepted, assert_drains, start, tokens_of, user
+from tests.support.engines import accepted, assert_drains, start, start_on_threads, tokens_of, user
 from tests.support.oracles import DFLASH, save
 
 ALGORITHMS = ["EAGLE3", "DDTREE", "DFLASH"]
@@ -17,7 +17,7 @@ FREE = {"max_tokens": 48, "ignore_eos": True, "seed": 4}
 SCHEMA = {"properties": {"name": {"type": "string", "minLength": 30, "maxLength": 40}}, "required": ["name"]}
 
 
-def drafting(model, distilled, algorithm, **settings):
+def drafting(model, distilled, algorithm, start=start, **settings):
     path = distilled["EAGLE3" if algorithm == "EAGLE3" else "DFLASH"]
     return start(model, speculative_algorithm=algorithm, speculative_draft_model_path=path, **settings)
 
@@ -29,8 +29,9 @@ def plain(tiny_chat):
 
 
 @pytest.mark.parametrize("algorithm", ALGORITHMS)
-def test_two_ranks_give_the_seeded_output_of_plain_decoding(ray_cluster, tiny_chat, distilled, plain, algorithm):
-    with drafting(tiny_chat, distilled, algorithm, tp_size=2, grammar_backend="llguidance") as engine:
+def test_two_ranks_give_the_seeded_output_of_plain_decoding(tiny_chat, distilled, plain, algorithm):
+    where = start if algorithm == "DDTREE" else start_on_threads  # Processes are slow to start, and alike for all.
+    with drafting(tiny_chat, distilled, algorithm, where, tp_size=2, grammar_backend="llguidance") as engine:
         for temperature in 0, 0.8:
             for fields in FREE, {"json_schema": SCHEMA, "seed": 4}:
                 results = engine.chat(QUESTIONS, temperature=temperature, **fields)

@@ -1,6 +1,12 @@
+import functools
 import json
 import re
+import shutil
 
+import torch
+
+from draftwood.kernels.check import errors
+from draftwood.kernels.reference import Kernels
 from tests.support.checkpoints import DEFAULT
 
 
@@ -48,3 +54,19 @@ def test_it_reports_a_wrong_kernel_and_an_engine_that_does_not_start(draftwood, 
     monkeypatch.setattr("draftwood.launch.doctor.trials.errors", lambda _: {"linear": 0.5})
     status, out, _ = draftwood("doctor", "--mem-fraction-static", 1e-9)
     assert status == 1 and re.search(r"linear +\d+  5.0e-01", out) and "Failed: The weights leave no room" in out
+
+
+def test_a_kernel_that_plain_torch_has_replaced_is_still_reported():
+    class Broken(Kernels):
+        def route(self, *_):
+            raise RuntimeError("no compile")
+
+    kernels = Broken(torch.device("cpu"), torch.float32)
+    kernels.route = functools.partial(Kernels.route, kernels)
+    assert errors(kernels) == {"routing": "RuntimeError: no compile"}
+
+
+def test_it_fetches_no_weights_to_look_at_an_mtp_head(draftwood, releases, tmp_path):
+    model = shutil.copytree(releases["qwen3_5"], tmp_path / "model", ignore=shutil.ignore_patterns("*.safetensors*"))
+    status, out, _ = draftwood("doctor", "--model", model)
+    assert status == 0 and "Drafter: MTP, which is checked only with --prompts" in out
