@@ -23,7 +23,7 @@ demo: $(VENV)/installed
 # The tests start some 200 processes, which would each compile the sources where Python may not write bytecode.
 test: $(VENV)/installed-dev
 	$(BIN)/python -m compileall -q draftwood tests/support
-	$(BIN)/python -m pytest -q --numprocesses 2 --dist loadfile
+	$(BIN)/python -m pytest -q --numprocesses 3 --dist loadfile
 
 # The tests that `make test` runs under Triton's interpreter, and those that need real GPUs.
 test-gpu: $(VENV)/installed-dev

@@ -26,6 +26,7 @@ _EXIT_SECONDS = 10.0
 _LOOPBACK = {"ENABLE_RAY_CLUSTER": False}
 _PREFERENCES = {
     "PYTHONWARNINGS": "ignore::DeprecationWarning",  # Ray's own.
+    "RAY_worker_niceness": "0",  # By default, any busy process on the machine would starve the ranks.
     # These halve the processor time that Serve takes to pass on a chunk of a stream.
     "RAY_SERVE_PROXY_USE_GRPC": "1",
     "RAY_SERVE_REPLICA_GRPC_MAX_MESSAGE_LENGTH": str(1 << 30),

@@ -239,6 +239,7 @@ class Scheduler:
             page = self.pool.publish(entry.pages, entry.answer.tokens, index)
             if page != entry.pages[index]:
                 entry.pages[index], entry.sent_pages = page, min(entry.sent_pages, index)
+                entry.unseen += 1  # The drafter may have missed the twin.
         entry.computed = computed
         if self.states:
             self.states.settle(entry.id, entry.pages, computed)

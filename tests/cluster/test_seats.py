@@ -7,8 +7,9 @@ from collections import Counter
 
 import ray
 
+from draftwood.cluster.private_cluster import _auth_token
 from draftwood.cluster.ray_actors import seated
-from draftwood.cluster.ray_cluster import _auth_token, connected
+from draftwood.cluster.ray_cluster import connected
 from draftwood.cluster.ray_head import reserved
 from tests.cluster.test_placement import blueprint
 from tests.support.engines import wait_until

@@ -1,3 +1,5 @@
+import functools
+import gc
 import itertools
 import json
 import subprocess
@@ -228,11 +230,13 @@ def test_a_request_that_the_engine_fails_gets_an_error_row_which_a_rerun_redoes(
 
 
 @pytest.mark.parametrize("layout", ["{}", "[{}]"], ids=["lines", "array"])
-def test_memory_does_not_grow_with_the_file(job, layout, monkeypatch):
+def test_memory_does_not_grow_with_the_file(job, layout, monkeypatch, request):
     monkeypatch.setattr(json_lines, "_CHUNK", 1000)
     lines = (json.dumps({"custom_id": f"{number:0200}", "stream": True, "prompt": "a"}) for number in range(6000))
     assert job(CLEAN) == 0  # For the imports.
     job.source.write_text(layout.format(("," if "[" in layout else "\n").join(lines)))
+    request.addfinalizer(functools.partial(gc.set_threshold, *gc.get_threshold()))
+    gc.set_threshold(700)  # Or garbage would pass for growth.
     for _ in range(2):  # One of Python's own tables may happen to double in a run.
         tracemalloc.start()
         try:

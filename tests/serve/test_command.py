@@ -26,7 +26,7 @@ LINE = """--model-path {model} --served-model-name tiny --tp 1 --trust-remote-co
     --speculative-algo STANDALONE --speculative-draft-model-path {model} --speculative-num-steps 5
     --speculative-eagle-topk 1 --speculative-num-draft-tokens 6 --cuda-graph-bs 1 2 4 --reasoning-parser qwen3
     --tool-call-parser qwen3_coder --max-running-requests 64 --max-queued-requests 4 --dtype float32 --device cpu
-    --api-key sesame --dp-size 1"""
+    --api-key sesame --dp-size 1 --speculative-fixed-budget"""
 WEATHER = {
     "type": "object",
     "properties": {"city": {"enum": ["Oslo", "Lima"]}, "days": {"type": "integer", "minimum": 1, "maximum": 9}},
