@@ -87,7 +87,10 @@ async def soak(engine, client, total, kills):
                 is_same = expected[which].startswith(text) if kind == "cancelled" else text == expected[which]
                 counts[kind if is_same and kind != "malformed" else "DIFFERENT"] += 1
             except openai.APIError as error:
-                counts[kind if kind == "malformed" and isinstance(error, openai.BadRequestError) else "LOST"] += 1
+                is_due = kind == "malformed" and isinstance(error, openai.BadRequestError)
+                counts[kind if is_due else "LOST"] += 1
+                if not is_due:
+                    print(f"Lost a {kind} request: {error!r}, from {error.__cause__!r}", flush=True)
 
     await asyncio.gather(*(work() for _ in range(CONCURRENCY)))
     return counts, sizes[0]

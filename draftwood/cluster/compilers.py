@@ -9,7 +9,7 @@ import sys
 
 from draftwood.errors import EngineError
 from draftwood.messages import Compiled, CompileJob, CompilerSetup
-from draftwood.workers.channel import Channel, frame, read_message
+from draftwood.workers.channel import Channel, frame, post, read_message
 
 _START_SECONDS = 240.0
 
@@ -36,7 +36,7 @@ class Compiler:
             socket.send_fds(self._channel.socket, [b"j"], [theirs.fileno()])
         reader, writer = await asyncio.open_connection(sock=ours)
         try:
-            writer.write(frame(job))
+            post(writer, frame(job))
             return await read_message(reader)
         finally:
             writer.transport.abort()

@@ -9,7 +9,7 @@ from collections.abc import Callable
 from typing import Any, Self
 
 from draftwood.messages import Failure, Loading, Ping
-from draftwood.workers.channel import frame, read_message
+from draftwood.workers.channel import frame, post, read_message
 
 Rank = int | None  # None is the drafter.
 Handler = Callable[["Line", Any], bool]
@@ -40,8 +40,7 @@ class Line:
         return time.monotonic() - self._pings[0] if self._pings else 0.0
 
     def write(self, data: bytes) -> None:
-        if not self.ended.done():
-            self._writer.write(data)
+        post(self._writer, data)
 
     def ping(self, *, again: bool = False) -> None:
         if again or not self._pings:

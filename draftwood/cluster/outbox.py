@@ -10,7 +10,7 @@ from draftwood.cluster.scheduler import Entry
 from draftwood.errors import DraftwoodError
 from draftwood.messages import Failure, News, Notice, Ready, Refusal
 from draftwood.requests import Delta, Result
-from draftwood.workers.channel import Listener, frame
+from draftwood.workers.channel import Listener, frame, post
 
 _CONNECT_SECONDS = 60.0
 MOST_UNREAD_BYTES = 256 << 20
@@ -44,7 +44,7 @@ class Outbox:
             reader, writer = await asyncio.open_connection(sock=channel.socket)
             self._clients[client] = writer
             with contextlib.closing(writer):
-                writer.write(frame(Ready()))
+                post(writer, frame(Ready()))
                 if not self.error:
                     await reader.read(1)
         self._clients.pop(client, None)
@@ -96,7 +96,7 @@ class Outbox:
         self._flush()
         while self._clients:
             _, writer = self._clients.popitem()
-            writer.write(frame(Failure(str(self.error), is_config_error=False)))
+            post(writer, frame(Failure(str(self.error), is_config_error=False)))
             writer.close()
 
     def _flush(self) -> None:
@@ -110,4 +110,4 @@ class Outbox:
         if writer.transport.get_write_buffer_size() > MOST_UNREAD_BYTES:
             writer.transport.abort()  # `serve` then aborts its requests.
         else:
-            writer.write(frame(message))
+            post(writer, frame(message))

@@ -28,6 +28,12 @@ def frame(message: Any) -> bytes:
     return FRAME_HEADER.pack(len(data)) + data
 
 
+def post(writer: asyncio.StreamWriter, data: bytes) -> None:
+    """Write, unless the other end is gone, which its reader will learn. Ray runs uvloop, where that write raises."""
+    if not writer.is_closing():
+        writer.write(data)
+
+
 async def read_message(reader: asyncio.StreamReader) -> Any:
     (size,) = FRAME_HEADER.unpack(await reader.readexactly(FRAME_HEADER.size))
     return decode(await reader.readexactly(size))

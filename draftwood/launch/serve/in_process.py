@@ -5,6 +5,7 @@ import logging
 import signal
 import socket
 from dataclasses import asdict
+from typing import Any
 
 import uvicorn
 
@@ -14,6 +15,9 @@ from draftwood.launch.serve.api import Api, with_bounded_queue
 from draftwood.launch.serve.command import announcement
 
 logger = logging.getLogger("draftwood")
+
+# As in Ray Serve. With uvicorn's 5, it closes connections just as httpx, which keeps them for 5 too, reuses them.
+_KEEP_ALIVE_SECONDS = 90
 
 
 def serve_in_process(config: EngineConfig, listener: socket.socket) -> int:
@@ -27,4 +31,5 @@ def serve_in_process(config: EngineConfig, listener: socket.socket) -> int:
 
 def server_for(engine: "draftwood.Engine") -> uvicorn.Server:
     app, seconds = Api(engine._dispatcher, engine.config).app, round(engine.config.watchdog_timeout)
-    return uvicorn.Server(uvicorn.Config(app, log_level="warning", lifespan="off", timeout_graceful_shutdown=seconds))
+    timeouts: dict[str, Any] = {"timeout_graceful_shutdown": seconds, "timeout_keep_alive": _KEEP_ALIVE_SECONDS}
+    return uvicorn.Server(uvicorn.Config(app, log_level="warning", lifespan="off", **timeouts))
