@@ -18,8 +18,9 @@ def runs(engine, messages, skipped):
     found, count = [], 0
     for delta in engine.stream(messages, **FIELDS):
         found += [len(delta.token_ids)] * (count > skipped + 2 * bool(skipped))  # A step or two are under way.
-        if count <= skipped < (count := count + len(delta.token_ids)):
+        if count <= skipped < count + len(delta.token_ids):
             engine.set_speculation(enabled=True)
+        count += len(delta.token_ids)
     return found
 
 
