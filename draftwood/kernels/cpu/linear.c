@@ -4,17 +4,18 @@
  * neighbouring outputs, or the gate and up projections of the same outputs. In bfloat16 they share 32-bit words, and
  * a shift and a mask widen them. Each output is one chain of multiply-adds over the inputs, whatever the batch.
  *
- * Rows that fit one tile are bound by memory: spare registers then serve several distant panels at once, since a core
- * reads a few streams faster than one. More rows are bound by arithmetic, and fetch the next panel behind it.
+ * Rows that fit one tile are bound by memory. Zen 3 reads a few streams faster than one, so with AVX2 spare registers
+ * serve several distant panels at once; Zen 4, with AVX-512, is fastest on one stream that is fetched far ahead. More
+ * rows are bound by arithmetic, and fetch the next panel behind it.
  */
 #include "pool.h"
 #include "simd.h"
 
 #define PANEL (2 * LANES)
-#define TILE_ROWS (LANES == 16 ? 12 : 6) /* As many accumulators as the registers hold. */
-#define BLOCK_BYTES (1 << 20)            /* Of inputs, that stay in cache while the weights stream past. */
-#define AHEAD 1024                       /* Bytes by which a stream's prefetching leads. */
-#define STREAMS(rows) MIN(4, TILE_ROWS / (rows))
+#define TILE_ROWS (LANES == 16 ? 12 : 6)  /* As many accumulators as the registers hold. */
+#define BLOCK_BYTES (1 << 20)             /* Of inputs, that stay in cache while the weights stream past. */
+#define AHEAD (LANES == 16 ? 4096 : 1024) /* Bytes by which a stream's prefetching leads. */
+#define STREAMS(rows) (LANES == 16 ? 1 : MIN(4, TILE_ROWS / (rows)))
 
 struct matrix {
     const char *weight;
