@@ -1,4 +1,4 @@
-"""The controller's processor time and memory at ten times the load, on a tiny model: python -m benchmarks.scaling"""
+"""The controller's processor time and memory as the load grows, on a tiny model: python -m benchmarks.scaling"""
 
 import json
 import random
@@ -33,9 +33,9 @@ LOADS = {
 if __name__ == "__main__":
     print("load, size: the controller's seconds, and its growth in MB")
     with tempfile.TemporaryDirectory() as scratch, connected(None, gpus=0):
-        model = write_model(scratch, max_position_embeddings=16384, num_hidden_layers=1)
+        model = write_model(scratch, max_position_embeddings=32768, num_hidden_layers=1)
         for name, (usual, run) in LOADS.items():
-            for size in usual, 10 * usual:
+            for size in usual, 10 * usual, 20 * usual:
                 settings = {"speculative_algorithm": "NONE", "name": f"{name} {size}", "log_level": "error"}
                 with draftwood.Engine(model, **settings) as engine:
                     controller = psutil.Process(engine.stats()["processes"][0]["pid"])
