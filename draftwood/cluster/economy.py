@@ -70,13 +70,13 @@ class _Option(NamedTuple):
 
 @dataclass
 class _Probe:
-    grant: Grant
+    grant: Grant | None
     rows: int
     steps: int = _PROBE_STEPS
 
     def suits(self, load: Load) -> bool:
         """A size needs the very batch that it was chosen for. A way only needs its few rows."""
-        if self.grant.rows:
+        if self.grant and self.grant.rows:
             return self.steps > 0 and load.decoding >= self.grant.rows
         return self.steps > 0 and load.rows == self.rows and not load.prompt_tokens
 
@@ -204,7 +204,7 @@ class Economy:
         )
 
     def _probe_size(self, load: Load, current: _Option) -> _Probe | None:
-        """Try a size that would be faster if its cost were as low as it still may be."""
+        """Try a size, or no drafting, that would be faster if its cost were as low as it still may be."""
         if load.prompt_tokens or not self._may_probe(None, 0):
             return None
         shape, now = Shape(load.rows, load.context), load.rows + current.nodes
@@ -220,15 +220,21 @@ class Economy:
         rates, way = max(((self._rates(way, load, nodes, hoped)[0], way) for way in ways), key=lambda x: x[0].max())
         best = int(rates.argmax())
         expected, total = self._rates(way, load, nodes, seconds)
-        loss = _PROBE_STEPS * total[best] * (1 - expected[best] / current.rate)
-        loss += self._token_seconds * load.unseen * way.uses_model
-        if rates[best] < _MARGIN_ON * current.rate or not self._may_probe(None, loss):
+        hope, tried = rates[best], _Option(way, int(nodes[best]), total[best], expected[best])
+        # While every step drafts, nothing else would show that a plain one is cheaper than it seems.
+        if current.way and load.rows / hoped[0] > hope:
+            hope, tried = load.rows / hoped[0], _Option(None, 0, seconds[0], load.rows / seconds[0])
+        loss = _PROBE_STEPS * tried.seconds * (1 - tried.rate / current.rate)
+        loss += self._token_seconds * load.unseen * bool(tried.way and way.uses_model)
+        if hope < _MARGIN_ON * current.rate or not self._may_probe(None, loss):
             step, clock = self._probed.get(None, (0, 0.0))
             self._probed[None] = max(step, self._step), clock  # Look again after a gap, with the savings kept.
             return None
         self._probed[None] = self._step, self._clock
-        budget = self._price(load, _Option(way, int(nodes[best]), total[best], expected[best]))
-        budget = replace(budget, nodes=int(nodes[best]), prices=(), min_worth=min(budget.min_worth, 0.1))
+        if tried.way is None:
+            return _Probe(None, load.rows)
+        budget = self._price(load, tried)
+        budget = replace(budget, nodes=tried.nodes, prices=(), min_worth=min(budget.min_worth, 0.1))
         return _Probe(Grant(budget), load.rows)
 
     def _probe_way(self, load: Load, options: dict[_Way | None, _Option]) -> _Probe | None:

@@ -81,6 +81,17 @@ def test_drafting_comes_back_while_requests_come_and_go_in_every_step():
     assert not any(drafted[300:600]) and all(drafted[900:])
 
 
+def test_plain_decoding_is_found_though_every_step_has_drafted():
+    economy, load, drafted = Economy(1, has_model=True, has_lookups=False), Load(context=100), []
+    for step in range(600):
+        drafted.append(grant := economy.decide(load))
+        economy.observe_pass(load, 1 + bool(grant), 1, 0.02 if grant else 0.012, 0.002 * bool(grant))
+        if grant:
+            economy.observe_drafts(load, True, 1, Proposal(0, step, 0, 0.002, tally([0.35])), 0.002)
+        economy.prepare(load)
+    assert all(drafted[:10]) and sum(map(bool, drafted[300:])) < 30
+
+
 def test_one_slow_reading_of_a_prompt_does_not_keep_the_model_off_for_good():
     economy, load, ways = settled(0.005, 1.0), Load(0, 1, 100, 0, unseen=100, remaining=100), []
     for context in range(1, 60):
