@@ -1,6 +1,7 @@
 """Decode speed beside transformers' `generate`, in one round: python -m benchmarks.transformers_generate"""
 
 import time
+from pathlib import Path
 
 import torch
 import transformers
@@ -32,8 +33,8 @@ def theirs(task, **settings):
 
 if __name__ == "__main__":
     tasks, tokenizer = read_tasks(__doc__), transformers.AutoTokenizer.from_pretrained(local_folder(DEFAULT))
-    # Without AVX-512, torch's bfloat16 products are several times slower than its float32 ones.
-    dtype = torch.bfloat16 if torch.backends.cpu.get_cpu_capability() == "AVX512" else torch.float32
+    # Without instructions for bfloat16, torch's products in it are slower than its float32 ones.
+    dtype = torch.bfloat16 if "avx512_bf16" in Path("/proc/cpuinfo").read_text() else torch.float32
     target, small = (
         transformers.AutoModelForCausalLM.from_pretrained(local_folder(name), dtype=dtype) for name in (DEFAULT, SMOL)
     )
