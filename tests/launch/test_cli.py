@@ -13,7 +13,8 @@ def test_generate_prints_the_answer_and_then_the_figures(draftwood, tiny_chat, m
     with start(tiny_chat, dtype="auto") as engine:
         expected = engine.chat(user("Hello"), max_tokens=40, seed=3).text + "\n"
     flags = ["--max-tokens", 40, "--seed", 3, "--speculative-draft-model-path", tiny_chat]
-    status, out, err = draftwood("generate", "Hello", *flags, "--speculative-fixed-budget")
+    flags += ["--speculative-fixed-budget"]  # The measured one follows the clock, and so would the colours.
+    status, out, err = draftwood("generate", "Hello", *flags)
     assert (status, out) == (0, expected)
     assert float(re.search(r"tokens/s; accept length ([\d.]+)", err)[1]) > 1.5
 
