@@ -27,7 +27,7 @@ def test_generate_prints_the_answer_and_then_the_figures(draftwood, tiny_chat, m
 def test_a_constraint_may_come_from_a_file(draftwood, tmp_path):
     (tmp_path / "g.ebnf").write_text('root ::= "It is " ("day" | "night")', encoding="utf-16")
     flags = ["--ebnf", tmp_path / "g.ebnf", "--grammar-backend", "llguidance", "--show-drafts"]
-    status, out, err = draftwood("generate", "Hello", *flags)
+    status, out, err = draftwood("generate", "Hello", *flags, "--speculative-fixed-budget")
     assert status == 0 and "\033[33m" in out and "of them forced" in err
     assert re.sub(r"\033\[\d+m", "", out) in ("It is day\n", "It is night\n")
 

@@ -88,7 +88,7 @@ def await_status(wanted):
 @pytest.fixture(scope="module")
 def twin(cluster):
     """The CPU twin, in bundles that take the whole cluster. Gives its answer to RIVERS."""
-    cluster.deploy({}, placement_group_bundles=[{"CPU": 1}, {"CPU": 1}])
+    cluster.deploy({"speculative_fixed_budget": True}, placement_group_bundles=[{"CPU": 1}, {"CPU": 1}])
     assert cluster.python(GROUPS + "await_status('RUNNING'); print(len(groups()))") == 1
     wait_until(lambda: cluster.server.send("/health")[0] == 200)
     answer = cluster.server.json("/v1/chat/completions", RIVERS)
