@@ -13,7 +13,7 @@ import torch
 from draftwood.kernels.cuda.kernels import TritonKernels
 from draftwood.kernels.draws import build_draw
 from draftwood.kernels.group import LoneRank
-from draftwood.kernels.layout import RowInput, lay_out_rows
+from draftwood.kernels.layout import RowInput, build_batch
 from draftwood.kernels.stacks import Coding, Stack
 from draftwood.messages import Sampling
 from tests.support import launches
@@ -31,7 +31,7 @@ def trace(every_size: bool) -> launches.Trace:
                 _, model = launches.graph_runner(spec, META, group, **shape)
             if every_size:
                 prompt = RowInput(range(256), 0, [0] * 4096, state=1 if spec.architecture.is_recurrent else None)
-                model.forward(lay_out_rows([prompt], [4095]).to(META))
+                model.forward(build_batch([prompt], [4095], META))
         kernels = TritonKernels(META, torch.bfloat16, borrows=False)
         kernels.top_scores(torch.empty(8, 248320, device=META), build_draw([Sampling()] * 8, range(8), META), 0, 4)
         codes, scales = torch.empty(1, 1024, 4096, dtype=torch.uint8, device=META), torch.empty(1, 8, 32, device=META)

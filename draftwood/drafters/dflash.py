@@ -17,7 +17,7 @@ from draftwood.drafters.parts import TappedSpec, Vocabulary, key_value_linear
 from draftwood.drafters.ranking import Ranker
 from draftwood.errors import ConfigError
 from draftwood.kernels.graphs import Limits, Passes
-from draftwood.kernels.layout import Batch, Query, RowInput, lay_out_queries, lay_out_rows, slot_of
+from draftwood.kernels.layout import HOST, Batch, Query, RowInput, build_batch, build_queries, slot_of
 from draftwood.kernels.reference import Kernels
 from draftwood.messages import Budget, RequestView
 from draftwood.models.caches import total_costs
@@ -114,7 +114,7 @@ class DFlashDrafter(Drafter):
             self._coverage.follow(span.request, span.start)
             self._coverage.record(span)
         rows = [RowInput(span.request.pages, span.start, span.tokens(span.start, span.end)) for span in spans]
-        self._storing([lay_out_rows(rows, [])], hidden)
+        self._storing([build_batch(rows, [], HOST)], hidden)
 
     def propose(self, rows: Sequence[DraftRow], budget: Budget) -> list[Candidates]:
         for row in rows:
@@ -135,9 +135,9 @@ class DFlashDrafter(Drafter):
             [self._block(row.request, first, mask) for first, row in zip(firsts, rows, strict=True)]
             for mask in self._masks
         )
-        layouts = [lay_out_queries(each, outputs) for each in blocks]
+        batches = [build_queries(each, outputs, HOST) for each in blocks]
         began = time.perf_counter()
-        logits = self._drafting(layouts)[0][: len(outputs)]
+        logits = self._drafting(batches)[0][: len(outputs)]
         self.pass_seconds += time.perf_counter() - began
 
         positions = [len(row.request.tokens) + level for row in rows for level in range(row.depth)]

@@ -20,7 +20,7 @@ from draftwood.drafters.coverage import Context, Coverage
 from draftwood.drafters.growth import Grower, Growth, add_children
 from draftwood.drafters.ranking import Ranker
 from draftwood.kernels.graphs import Limits, Passes
-from draftwood.kernels.layout import Batch, Query, RowInput, lay_out_queries, lay_out_rows, slot_of, upload
+from draftwood.kernels.layout import HOST, Batch, Query, RowInput, build_batch, build_queries, slot_of, upload
 from draftwood.messages import Budget, RequestView
 from draftwood.models.caches import LayerCache, total_costs
 from draftwood.models.layers import Loader
@@ -122,9 +122,9 @@ class FeatureDrafter(Drafter):
             if passed:
                 parents = [passed[tree, tree.parents[node]] for tree in growing for node in tree.frontier]
                 features = features.index_select(0, upload(parents, np.int32, device))
-            layout = lay_out_queries([_frontier(tree, contexts[tree]) for tree in growing], [])
+            batch = build_queries([_frontier(tree, contexts[tree]) for tree in growing], [], HOST)
             began = time.perf_counter()
-            logits, features = (each[: len(layout.tokens)] for each in self._growing([layout], features))
+            logits, features = (each[: len(batch.tokens)] for each in self._growing([batch], features))
             self.pass_seconds += time.perf_counter() - began
             add_children(growing, logits, self._ranker, depth, width)
             passed = {key: row for row, key in enumerate((tree, node) for tree in growing for node in tree.frontier)}
@@ -150,10 +150,10 @@ class FeatureDrafter(Drafter):
         device = self._kernels.device
         if len(self._model.caches) == 1:
             rows = [RowInput(span.request.pages, span.start, span.tokens(span.start, span.end)) for span in spans]
-            self._storing([lay_out_rows(rows, [])], features)
+            self._storing([build_batch(rows, [], HOST)], features)
         else:
             contexts = [self._coverage.context(span.request, 0, span.end) for span in spans]
-            self._model.forward(lay_out_queries([*map(_causal, spans, contexts)], []).to(device), features)
+            self._model.forward(build_queries([*map(_causal, spans, contexts)], [], device), features)
 
 
 def _frontier(tree: Growth, context: Context) -> tuple[Sequence[int], list[Query]]:

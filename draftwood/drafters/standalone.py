@@ -14,7 +14,7 @@ from draftwood.drafters.ledger import PageLedger
 from draftwood.drafters.ranking import Ranker
 from draftwood.kernels.graphs import Limits, Passes
 from draftwood.kernels.group import Group
-from draftwood.kernels.layout import Batch, RowInput, lay_out_rows
+from draftwood.kernels.layout import HOST, Batch, RowInput, build_batch
 from draftwood.kernels.reference import Kernels
 from draftwood.messages import Budget, RequestView
 from draftwood.models.caches import total_costs
@@ -98,9 +98,9 @@ class StandaloneDrafter(Drafter):
         return inputs
 
     def _forward(self, rows: Sequence[RowInput], outputs: Sequence[int]) -> Tensor:
-        layout = lay_out_rows(rows, outputs)
+        batch = build_batch(rows, outputs, HOST)
         began = time.perf_counter()
-        (logits,) = self._passes([layout])
+        (logits,) = self._passes([batch])
         self.pass_seconds += time.perf_counter() - began
         return logits[: len(outputs)]
 

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from draftwood.errors import last_line
 from draftwood.kernels.delta_net import DeltaRule, DeltaStates
-from draftwood.kernels.layout import Batch, Query, RowInput, lay_out_queries, lay_out_rows
+from draftwood.kernels.layout import Batch, Query, RowInput, build_batch, build_queries
 from draftwood.kernels.reference import Draw, Experts, Filters, Kernels, Norm, QuantizedMatrix, TokenMasks
 from draftwood.kernels.routing import Routing
 from draftwood.kernels.stacks import Coding, Stack
@@ -77,7 +77,7 @@ class Inputs:
         return Norm(self.kernels.vector(self.exact(width)), 1e-5)
 
     def batch(self, *rows: RowInput) -> Batch:
-        return lay_out_rows(rows, []).to(self.kernels.device)
+        return build_batch(rows, [], self.kernels.device)
 
     def stack(self, coding: Coding, count: int, rows: int, columns: int) -> Stack:
         if coding is Coding.PLAIN:
@@ -129,9 +129,7 @@ def _attention(given: Inputs) -> list[Tensor]:
         results.append(kernels.attend(given.random(count, 320), cache, batch, given.exact(count, 32) / 2, (norm, norm)))
         kernels.move(cache, given.ints(64, 66), given.ints(3, 4))
     kernels.store(given.random(5, 4 * 32), cache, given.batch(RowInput([3], 0, [0] * 5)), given.exact(5, 32) / 2, norm)
-    batch = lay_out_queries([([3], [Query(0, 5, 64, 0, [49, 64, 65]), Query(0, 6, 65, 4, [64])])], []).to(
-        kernels.device
-    )
+    batch = build_queries([([3], [Query(0, 5, 64, 0, [49, 64, 65]), Query(0, 6, 65, 4, [64])])], [], kernels.device)
     results.append(kernels.attend(given.random(2, 320), cache, batch, given.exact(2, 32) / 2, None))
     # Both round these alike, as long as nothing is turned.
     qkv, unturned = given.random(3, 320).to(torch.float8_e4m3fn).to(kernels.activation_dtype), given.tensor(1, 1, 0, 0)

@@ -3,7 +3,6 @@
 import bisect
 import functools
 import threading
-from array import array
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
@@ -12,7 +11,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from draftwood.kernels.layout import Batch, Layout, Recurrence, aligned_parts, pinned
+from draftwood.kernels.layout import Batch, Recurrence, aligned_parts, pinned
 from draftwood.kernels.reference import Kernels
 
 _SIZES = (1, 2, 4, 8, 12, 16, 24, 32, 48, 64, 96, 128, 192, 256, 384, 512)
@@ -57,21 +56,15 @@ class Limits:
     is_flat: bool = False  # In each row, all tokens see the same prefix.
     is_recurrent: bool = False
 
-    @functools.cached_property
+    @property
     def sizes(self) -> tuple[int, ...]:
         return _SIZES[: bisect.bisect_left(_SIZES, min(self.tokens, self.rows * self.row_tokens)) + 1]
 
-    def size_for(self, layout: Layout) -> int | None:
+    def size_for(self, batch: Batch) -> int | None:
         """The smallest bucket that holds it, if any does."""
-        if (
-            len(layout.extents) > self.rows
-            or len(layout.tokens) > self.sizes[-1]
-            or layout.row_bound > self.row_tokens
-            or layout.depth > self.depth
-            or layout.pages > self.pages
-        ):
-            return None
-        return self.sizes[bisect.bisect_left(self.sizes, len(layout.tokens))]
+        (tokens, depth), (rows, pages) = batch.paths.shape, batch.page_table.shape
+        fits = rows <= self.rows and batch.row_bound <= self.row_tokens and depth <= self.depth and pages <= self.pages
+        return next((size for size in self.sizes if size >= tokens), None) if fits else None
 
 
 class Buffers:
@@ -84,13 +77,9 @@ class Buffers:
         self.tensors = [self._whole[place].view(shape) for place, shape in zip(self._places, self._shapes, strict=True)]
 
     def fill(self, parts: Sequence[Any]) -> None:
-        """Each part goes to the start of its tensor. One for a matrix is an array, unless it is empty."""
         staged = self._blank.copy()
-        for part, place, shape in zip(parts, self._places, self._shapes, strict=True):
-            if len(shape) == 1:
-                staged[place][: len(part)] = part
-            elif len(part):
-                staged[place].reshape(shape)[: len(part), : part.shape[1]] = part
+        for part, place, shape in zip(map(np.asarray, parts), self._places, self._shapes, strict=True):
+            staged[place].reshape(shape)[tuple(map(slice, part.shape))] = part
         self._whole.copy_(pinned(staged, self._whole.device), non_blocking=True)
 
 
@@ -108,15 +97,12 @@ class PaddedBatch:
         if limits.is_recurrent:
             self.batch = replace(self.batch, recurrence=Recurrence(row_bound - 1, *tensors[8:]))
 
-    def fill(self, layout: Layout) -> None:
-        parts: list[Any] = [*layout.vectors]
-        rows, table = len(layout.extents), self.batch.page_table
-        if layout.depth:
-            parts[4] = np.frombuffer(array("i", parts[4]), np.int32).reshape(-1, layout.depth)
-        parts[5] = [*parts[5], *[len(layout.tokens)] * (table.shape[0] - rows)]  # The other rows are empty.
+    def fill(self, batch: Batch) -> None:
+        """From a batch on the host."""
+        parts, (rows, pages), table = [t.numpy() for t in batch.vectors], batch.page_table.shape, self.batch.page_table
+        parts[5] = np.concatenate([parts[5], np.full(len(table) - rows, parts[5][-1])])  # The other rows are empty.
         self._buffers.fill(parts)
-        pages = np.frombuffer(layout.page_table, np.int32).reshape(rows, -1)
-        table[:rows, : layout.pages].copy_(pinned(pages, table.device), non_blocking=True)
+        table[:rows, :pages].copy_(pinned(batch.page_table.numpy(), table.device), non_blocking=True)
 
 
 class Passes:
@@ -141,17 +127,17 @@ class Passes:
             self.buckets[size] = padded, rows, Graph(function, device, pool)
         self._limits = limits
 
-    def size_for(self, *layouts: Layout) -> int | None:
-        sizes = {self._limits.size_for(layout) for layout in layouts} if self._limits else {None}
+    def size_for(self, *batches: Batch) -> int | None:
+        sizes = {self._limits.size_for(batch) for batch in batches} if self._limits else {None}
         return sizes.pop() if len(sizes) == 1 else None
 
-    def __call__(self, layouts: Sequence[Layout], *inputs: Tensor) -> Sequence[Tensor]:
-        """A graph's outputs have padding at their ends, and last until the next call."""
-        if (size := self.size_for(*layouts)) is None:
-            return self._function(*(layout.to(self._kernels.device) for layout in layouts), *inputs)
+    def __call__(self, batches: Sequence[Batch], *inputs: Tensor) -> Sequence[Tensor]:
+        """The batches are on the host. A graph's outputs have padding at their ends, and last until the next call."""
+        if (size := self.size_for(*batches)) is None:
+            return self._function(*(batch.to(self._kernels.device) for batch in batches), *inputs)
         padded, rows, graph = self.buckets[size]
-        for buffers, layout in zip(padded, layouts, strict=True):
-            buffers.fill(layout)
+        for buffers, batch in zip(padded, batches, strict=True):
+            buffers.fill(batch)
         for buffer, given in zip(rows, inputs, strict=True):
             buffer[: len(given)] = given
         return graph.replay()

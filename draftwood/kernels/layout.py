@@ -1,7 +1,6 @@
 """The flat tensors that describe a forward pass, and how the host builds them."""
 
 import itertools
-import operator
 from array import array
 from collections.abc import Sequence
 from dataclasses import replace
@@ -121,40 +120,7 @@ class Batch:
         return replace(Batch(self.extents, self.row_bound, *tensors[:9]), recurrence=recurrence, host=self)
 
 
-@record
-class Layout:
-    """A `Batch` as plain integers. A graph's buffers are filled straight from it, with no tensor made on the way."""
-
-    extents: tuple[tuple[int, int, int], ...]
-    row_bound: int
-    depth: int
-    page_table: "array[int]"  # [rows * pages]
-    vectors: list[Sequence[int]]  # As `Batch.vectors`, with the paths flat.
-    node_bound: int | None = None  # In a recurrent model.
-
-    @property
-    def tokens(self) -> Sequence[int]:
-        return self.vectors[0]
-
-    @property
-    def outputs(self) -> Sequence[int]:
-        return self.vectors[7]
-
-    @property
-    def pages(self) -> int:
-        return len(self.page_table) // len(self.extents)
-
-    def to(self, device: torch.device) -> Batch:
-        # Splitting one tensor is quicker than making each.
-        whole = upload(self.page_table + array("i", list(itertools.chain(*self.vectors))), np.int32, HOST)
-        tensors: list[Any] = list(whole.split_with_sizes([len(self.page_table), *map(len, self.vectors)]))
-        tensors[0], tensors[5] = tensors[0].view(-1, self.pages), tensors[5].view(len(self.tokens), self.depth)
-        recurrence = None if self.node_bound is None else Recurrence(self.node_bound, *tensors[9:])
-        fields: list[Any] = [*tensors[:9], recurrence]
-        return Batch(self.extents, self.row_bound, *fields).to(device)
-
-
-def lay_out_rows(rows: Sequence[RowInput], outputs: Sequence[int]) -> Layout:
+def build_batch(rows: Sequence[RowInput], outputs: Sequence[int], device: torch.device) -> Batch:
     tokens: list[int] = []
     positions: list[int] = []
     slots: list[int] = []
@@ -188,23 +154,23 @@ def lay_out_rows(rows: Sequence[RowInput], outputs: Sequence[int]) -> Layout:
         extents.append((first, len(tokens), end))
 
     columns = (tokens, positions, slots, prefix_lengths, paths)
-    layout = _assemble(extents, columns, depth, [row.pages for row in rows], outputs)
-    if rows[0].state is None:
-        return layout
-    vectors, node_bound = layout.vectors + _recurrence(rows, extents), max([len(row.node_tokens) for row in rows])
-    return Layout(layout.extents, layout.row_bound, depth, layout.page_table, vectors, node_bound)
+    batch = _assemble(extents, columns, depth, [row.pages for row in rows], outputs)
+    return (batch if rows[0].state is None else replace(batch, recurrence=_recurrence(rows, extents))).to(device)
 
 
-def _recurrence(rows: Sequence[RowInput], extents: Sequence[tuple[int, int, int]]) -> list[Any]:
+def _recurrence(rows: Sequence[RowInput], extents: Sequence[tuple[int, int, int]]) -> Recurrence:
     owners = [index for index, (first, end, _) in enumerate(extents) for _ in range(first, end)]
     snapshots = [-1] * len(owners)
     for row, (first, _, _) in zip(rows, extents, strict=True):
         for count, state in row.snapshots:
             snapshots[first + count - 1] = state
-    return [[row.state for row in rows], [len(row.tokens) for row in rows], owners, snapshots]
+    parts: list[Any] = [[row.state for row in rows], [len(row.tokens) for row in rows], owners, snapshots]
+    return Recurrence(max(len(row.node_tokens) for row in rows), *(upload(part, np.int32, HOST) for part in parts))
 
 
-def lay_out_queries(rows: Sequence[tuple[Sequence[int], Sequence[Query]]], outputs: Sequence[int]) -> Layout:
+def build_queries(
+    rows: Sequence[tuple[Sequence[int], Sequence[Query]]], outputs: Sequence[int], device: torch.device
+) -> Batch:
     """For attention that is neither causal nor a tree. Each row is its pages and its tokens."""
     queries: list[Query] = []
     extents = []
@@ -214,7 +180,7 @@ def lay_out_queries(rows: Sequence[tuple[Sequence[int], Sequence[Query]]], outpu
     *columns, paths = zip(*queries, strict=True)
     depth = max(map(len, paths))
     padded = [slot for path in paths for slot in (*path, *[-1] * (depth - len(path)))]
-    return _assemble(extents, (*columns, padded), depth, [pages for pages, _ in rows], outputs)
+    return _assemble(extents, (*columns, padded), depth, [pages for pages, _ in rows], outputs).to(device)
 
 
 def _assemble(
@@ -223,12 +189,16 @@ def _assemble(
     depth: int,
     pages: Sequence[Sequence[int]],
     outputs: Sequence[int],
-) -> Layout:
+) -> Batch:
     page_table, width = array("i"), max(1, *map(len, pages))
     for row in pages:
         page_table.extend(row)  # One memory copy for an array, however long the context.
         if len(row) < width:
             page_table.frombytes(bytes(page_table.itemsize * (width - len(row))))
-    firsts, ends, lengths = zip(*extents, strict=True)
-    vectors = [*columns, (0, *ends), lengths, outputs]
-    return Layout(tuple(extents), max(map(operator.sub, ends, firsts)), depth, page_table, vectors)
+    parts = (page_table, *columns, [0, *(end for _, end, _ in extents)], [length for *_, length in extents], outputs)
+    whole = page_table + array(
+        "i", list(itertools.chain(*parts[1:]))
+    )  # Splitting one tensor is quicker than making each.
+    tensors: list[Any] = list(upload(whole, np.int32, HOST).split_with_sizes([len(part) for part in parts]))
+    tensors[0], tensors[5] = tensors[0].view(len(pages), width), tensors[5].view(len(columns[0]), depth)
+    return Batch(tuple(extents), max(end - first for first, end, _ in extents), *tensors)

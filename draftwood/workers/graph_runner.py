@@ -14,7 +14,7 @@ from torch import Tensor
 from draftwood.config import mask_words, pages_for
 from draftwood.kernels.graphs import Buffers, Graph, Limits, Passes
 from draftwood.kernels.group import Group
-from draftwood.kernels.layout import HOST, Batch, Layout
+from draftwood.kernels.layout import HOST, Batch
 from draftwood.kernels.reference import Draw, Kernels, TokenMasks
 from draftwood.messages import Allocate, Masks, Row
 from draftwood.models.base import Model
@@ -76,17 +76,17 @@ class GraphRunner(StepRunner):
 
     def decide(
         self,
-        layout: Layout,
+        batch: Batch,
         rows: Sequence[Row],
         placed: Sequence[PlacedTree],
         taps: Sequence[int],
         await_masks: Callable[[], Masks] | None,
     ) -> Decision:
-        size = self.passes.size_for(layout) if len(layout.outputs) == len(layout.tokens) else None
+        size = self.passes.size_for(batch) if len(batch.outputs) == len(batch.tokens) else None
         self._running = None if size is None else self.buckets[size]
         if self._running is None:
-            return super().decide(layout, rows, placed, taps, await_masks)
-        logits, *hidden = (output[: len(layout.tokens)] for output in self.passes([layout]))
+            return super().decide(batch, rows, placed, taps, await_masks)
+        logits, *hidden = (output[: len(batch.tokens)] for output in self.passes([batch]))
         sampling = self.sampler.prepare([(place.request, place.tree) for place in placed], HOST)
         sent = await_masks() if await_masks else None
         if masks := self.sampler.upload_masks(sent) if sent else None:

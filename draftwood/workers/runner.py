@@ -8,7 +8,7 @@ from torch import Tensor
 
 from draftwood.config import PAGE_SIZE
 from draftwood.kernels.group import Group
-from draftwood.kernels.layout import Batch, Layout, RowInput, lay_out_rows, slot_of, upload
+from draftwood.kernels.layout import HOST, Batch, RowInput, build_batch, slot_of, upload
 from draftwood.kernels.reference import Kernels
 from draftwood.messages import Admission, Allocate, Masks, RequestView, Row, Run
 from draftwood.models.base import Model
@@ -79,8 +79,8 @@ class StepRunner:
         taps: Sequence[int],
         await_masks: Callable[[], Masks] | None = None,
     ) -> Verdict:
-        layout, placed = self.lay_out(rows, requests, trees)
-        return self.read(rows, requests, placed, self.decide(layout, rows, placed, taps, await_masks))
+        batch, placed = self.lay_out(rows, requests, trees)
+        return self.read(rows, requests, placed, self.decide(batch, rows, placed, taps, await_masks))
 
     def read(
         self, rows: Sequence[Row], requests: Sequence[RequestView], placed: Sequence[PlacedTree], decision: Decision
@@ -107,15 +107,15 @@ class StepRunner:
 
     def decide(
         self,
-        layout: Layout,
+        batch: Batch,
         rows: Sequence[Row],
         placed: Sequence[PlacedTree],
         taps: Sequence[int],
         await_masks: Callable[[], Masks] | None,
     ) -> Decision:
         """The controller fills the masks during the pass, so they are asked for only after it."""
-        batch, began = layout.to(self._device), time.perf_counter()
-        logits, hidden = self.forward(batch, taps)
+        began = time.perf_counter()
+        logits, hidden = self.forward(batch.to(self._device), taps)
         seconds = time.perf_counter() - began
         if not placed:
             return Decision(None, None, hidden, seconds)
@@ -154,7 +154,7 @@ class StepRunner:
 
     def lay_out(
         self, rows: Sequence[Row], requests: Sequence[RequestView], trees: Sequence[TokenTree | None]
-    ) -> tuple[Layout, list[PlacedTree]]:
+    ) -> tuple[Batch, list[PlacedTree]]:
         inputs: list[RowInput] = []
         placed: list[PlacedTree] = []
         outputs: list[int] = []
@@ -172,7 +172,7 @@ class StepRunner:
             outputs += range(count - 1, count + len(paths))
             count, scratch = count + len(paths), scratch + len(paths)
         assert len(outputs) - len(placed) <= self._max_nodes
-        return lay_out_rows(inputs, outputs), placed
+        return build_batch(inputs, outputs, HOST), placed
 
     def _upload_moves(self, moves: Sequence[_Move]) -> StateMoves:
         sources, destinations, paths = zip(*moves, strict=True)

@@ -72,8 +72,8 @@ class Verifier:
         adopted = time.perf_counter()
         with self._trace("verify"):
             await_masks = self._controller.receive if plan.wants_masks else None
-            layout, placed = self._runner.lay_out(plan.rows, requests, trees)
-            decision = self._runner.decide(layout, plan.rows, placed, self._taps, await_masks)
+            batch, placed = self._runner.lay_out(plan.rows, requests, trees)
+            decision = self._runner.decide(batch, plan.rows, placed, self._taps, await_masks)
             census = _census(trees) if proposal else ()  # While a GPU works.
             verdict = self._runner.read(plan.rows, requests, placed, decision)
         seconds = adopted - began, time.perf_counter() - adopted

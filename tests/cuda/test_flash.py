@@ -12,7 +12,7 @@ from draftwood.kernels.cuda.contest import Contests
 from draftwood.kernels.cuda.flash import FlashPrefix, find_flash_attention
 from draftwood.kernels.cuda.kernels import TritonKernels
 from draftwood.kernels.graphs import Limits, PaddedBatch
-from draftwood.kernels.layout import HOST, Query, RowInput, lay_out_queries, lay_out_rows
+from draftwood.kernels.layout import HOST, Query, RowInput, build_batch, build_queries
 from draftwood.kernels.reference import Kernels
 from tests.support.launches import DEVICE
 
@@ -47,10 +47,10 @@ def stand_in(
 
 TREE = [1, 2, 3], [[96], [97], [96, 98]]
 DECODING = [RowInput([4, 1], 16, [0], *TREE), RowInput([2], 0, [0])]
-LAYOUTS = {
-    "trees": lay_out_rows(DECODING, []),
-    "prompts among trees": lay_out_rows([DECODING[0], RowInput([0, 3], 3, [0] * 18), DECODING[1]], []),
-    "an empty prefix": lay_out_queries([([0], [Query(0, 5, 96, 0, [96, 97]), Query(0, 6, 97, 0, [96, 97])])], []),
+BATCHES = {
+    "trees": build_batch(DECODING, [], HOST),
+    "prompts among trees": build_batch([DECODING[0], RowInput([0, 3], 3, [0] * 18), DECODING[1]], [], HOST),
+    "an empty prefix": build_queries([([0], [Query(0, 5, 96, 0, [96, 97]), Query(0, 6, 97, 0, [96, 97])])], [], HOST),
 }
 
 
@@ -62,9 +62,9 @@ def attend(kernels, batch, count):
     return kernels.attend(qkv, cache, batch, rotary, None)[:count]
 
 
-@pytest.mark.parametrize("case", [*LAYOUTS, "padded"])
+@pytest.mark.parametrize("case", [*BATCHES, "padded"])
 def test_its_first_pass_merges_into_the_references_attention(case, monkeypatch):
-    plain, calls, function = LAYOUTS.get(case, LAYOUTS["trees"]), [], find_flash_attention() or stand_in
+    plain, calls, function = BATCHES.get(case, BATCHES["trees"]), [], find_flash_attention() or stand_in
     batch = plain.to(DEVICE)
     if case == "padded":
         limits = Limits(rows=4, row_tokens=4, depth=3, pages=3, is_flat=True)
@@ -79,11 +79,11 @@ def test_its_first_pass_merges_into_the_references_attention(case, monkeypatch):
 
 
 def test_it_declines_what_fa2_cannot_do():
-    flash, q, batch = FlashPrefix(stand_in), torch.zeros(5, 4, 16, dtype=torch.bfloat16), LAYOUTS["trees"].to(HOST)
+    flash, q, batch = FlashPrefix(stand_in), torch.zeros(5, 4, 16, dtype=torch.bfloat16), BATCHES["trees"]
     assert flash.takes(q, q, batch)
     assert not flash.takes(q, q.to(torch.float8_e4m3fn), batch) and not flash.takes(q.float(), q.float(), batch)
     assert not flash.takes(q.repeat(1, 1, 36), q, batch) and not flash.takes(q, q, replace(batch, extents=()))
-    assert not flash.takes(q, q, lay_out_rows([RowInput([0], 0, [0, 0], *TREE)], []).to(HOST))
+    assert not flash.takes(q, q, build_batch([RowInput([0], 0, [0, 0], *TREE)], [], HOST))
 
 
 @pytest.mark.skipif(not importlib.util.find_spec("vllm"), reason="needs the cuda extra")

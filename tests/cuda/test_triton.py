@@ -12,7 +12,7 @@ from draftwood.kernels.cuda import attention
 from draftwood.kernels.cuda.kernels import TritonKernels
 from draftwood.kernels.delta_net import DeltaRule, DeltaStates
 from draftwood.kernels.draws import build_draw
-from draftwood.kernels.layout import RowInput, lay_out_rows
+from draftwood.kernels.layout import RowInput, build_batch
 from draftwood.kernels.reference import Experts, Kernels, TokenMasks
 from draftwood.kernels.routing import Routing
 from draftwood.kernels.stacks import Coding
@@ -165,7 +165,7 @@ def test_the_walk_on_the_device_is_the_hosts(kernels, seed):
         slots = {node: pages[at // 16] * 16 + at % 16 for node, at in positions.items()}
         expected.append(([slots.get(node, -1) for node in range(len(tree))], [scratch + node for node in positions]))
         scratch += len(paths)
-    walked = kernels.walk(torch.tensor(drawn, dtype=torch.int32, device=DEVICE), lay_out_rows(rows, []).to(DEVICE))
+    walked = kernels.walk(torch.tensor(drawn, dtype=torch.int32, device=DEVICE), build_batch(rows, [], DEVICE))
     assert walked.destinations.tolist() == [slot for slots, _ in expected for slot in slots]
     assert [[slot for slot in path if slot >= 0] for path in walked.paths.tolist()] == [path for _, path in expected]
 

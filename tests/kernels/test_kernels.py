@@ -12,7 +12,7 @@ from draftwood.kernels.check import disagreements
 from draftwood.kernels.cpu import library
 from draftwood.kernels.cpu.kernels import CpuKernels
 from draftwood.kernels.draws import build_draw, build_filters
-from draftwood.kernels.layout import RowInput, lay_out_rows
+from draftwood.kernels.layout import RowInput, build_batch
 from draftwood.kernels.noise import gumbel
 from draftwood.kernels.reference import Kernels, Norm, TokenMasks
 from draftwood.messages import Sampling
@@ -96,7 +96,7 @@ class Scene:
         self.inputs = torch.cat(first_inputs), torch.cat(second_inputs)
 
     def attend(self, kernels, cache, rows, qkv):
-        batch = lay_out_rows(rows, []).to(CPU)
+        batch = build_batch(rows, [], CPU)
         angles = batch.positions[:, None] * self.frequencies
         return kernels.attend(qkv.clone(), cache, batch, torch.cat([angles.cos(), angles.sin()], dim=1), self.norms)
 

@@ -13,7 +13,7 @@ from draftwood.kernels.cuda import attention, delta_net, marlin, pointwise, prod
 from draftwood.kernels.cuda.contest import Contests, Version
 from draftwood.kernels.cuda.flash import FlashPrefix, find_flash_attention
 from draftwood.kernels.delta_net import DeltaRule, DeltaStates
-from draftwood.kernels.layout import Batch, RowInput, lay_out_rows
+from draftwood.kernels.layout import Batch, RowInput, build_batch
 from draftwood.kernels.reference import Draw, Experts, Kernels, KeyValues, Matrix, Norm, QuantizedMatrix, TokenMasks
 from draftwood.kernels.routing import Routing
 from draftwood.kernels.stacks import Stack
@@ -159,7 +159,7 @@ class TritonKernels(Kernels):
             entries = (self._random(slots.stop, cache.heads, dim) for _ in range(2))
             other = KeyValues(next(entries), next(entries), cache.heads, dim, (1, 1))
             inputs = self._random(len(row.tokens) + len(row.node_tokens), query_heads, dim), other
-            rows = lay_out_rows([row], []).to(self.device)
+            rows = build_batch([row], [], self.device)
             return lambda: _attend(attention.attend_prefix, *inputs, rows), lambda: _attend(flash, *inputs, rows)
 
         name = (
