@@ -8,15 +8,17 @@ import sys
 from collections import defaultdict
 from concurrent.futures import ThreadPoolExecutor
 
+import numpy as np
 import torch
 
 from draftwood.core.messages.step import Sampling
 from draftwood.kernels.cuda.kernels import TritonKernels
 from draftwood.kernels.group import LoneRank
 from draftwood.kernels.layout import RowInput, build_batch
-from draftwood.kernels.sampling.draws import build_draw
+from draftwood.kernels.sampling.penalties import PenaltyState
 from draftwood.kernels.stacks import Coding, Stack
 from tests.support import launches
+from tests.support.sampling import build_draw
 
 META = torch.device("meta")
 
@@ -27,13 +29,16 @@ def trace(every_size: bool) -> launches.Trace:
         for name in launches.BIG:
             spec, group = launches.full_size(name, 4), LoneRank(0, 8)
             for fp8, sizes in [(False, (1, 32, 512)), (True, (32,))] if every_size else [(False, (32,))]:
-                shape = {"rows": 64, "row_tokens": 32, "pages": 1024, "fp8": fp8, "sizes": sizes}
+                shape = {"rows": 64, "tree_size": 32, "pages": 1024, "fp8": fp8, "sizes": sizes}
                 _, model = launches.graph_runner(spec, META, group, **shape)
             if every_size:
                 prompt = RowInput(range(256), 0, [0] * 4096, state=1 if spec.architecture.is_recurrent else None)
                 model.forward(build_batch([prompt], [4095], META))
         kernels = TritonKernels(META, torch.bfloat16)
         kernels.top_scores(torch.empty(8, 248320, device=META), build_draw([Sampling()] * 8, range(8), META), 0, 4)
+        nodes = torch.empty(8, dtype=torch.int32, device=META)
+        penalties = PenaltyState(kernels, 64, 248320, np.arange(31040))
+        penalties.apply(torch.empty(8, 31040, device=META), nodes, nodes[:, None].repeat(1, 6), nodes)
         codes, scales = torch.empty(1, 1024, 4096, dtype=torch.uint8, device=META), torch.empty(1, 8, 32, device=META)
         x = torch.empty(32, 4096, dtype=torch.bfloat16, device=META)
         kernels.multiply(x, Stack(Coding.FP8, 4096, codes, scales, None, (128, 128)))

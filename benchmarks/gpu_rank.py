@@ -12,7 +12,6 @@ import statistics
 import sys
 import tempfile
 import time
-from array import array
 from collections import Counter, defaultdict
 from dataclasses import replace
 from pathlib import Path
@@ -22,7 +21,7 @@ import torch
 from draftwood.cluster.resolve import resolve
 from draftwood.core.config import EngineConfig, pages_for
 from draftwood.core.messages.lifecycle import Allocate
-from draftwood.core.messages.step import RequestView, Row, Sampling
+from draftwood.core.messages.step import Admission, Row, Sampling, StepPlan
 from draftwood.core.tree import Source, TokenTree
 from draftwood.drafters.base import DrafterSpec
 from draftwood.kernels.choose import choose_kernels
@@ -35,6 +34,7 @@ from draftwood.workers.target.graph_runner import open_runner
 from draftwood.workers.target.runner import StepRunner
 from draftwood.workers.warm_up import warm_up_rank
 from tests.support.launches import BIG
+from tests.support.trees import drafts_of
 
 GPU, TP_SIZE, CONTEXT, PROMPT = torch.device("cuda"), 8, 4096, 2048
 DRAFTER = DrafterSpec(name="none", tree_size=16, depth=6, width=4)
@@ -61,21 +61,24 @@ def bandwidth():
 
 def made_up_step(requests, nodes, vocab_size, is_recurrent, start=CONTEXT - 1, end=CONTEXT):
     rng, pages = random.Random(0), pages_for(CONTEXT + DRAFTER.tree_size)
-    views, trees = [], []
+    rows, admissions, trees = [], [], []
     for n in range(requests):
-        tokens, own = rng.choices(range(vocab_size), k=end), array("i", range(n * pages, (n + 1) * pages))
-        views.append(RequestView(n, 1, Sampling(n, 1.0), tokens, own, n + 1 if is_recurrent else None))
+        tokens, states = tuple(rng.choices(range(vocab_size), k=end)), (0, n + 1) if is_recurrent else None
+        admissions.append(Admission(n, tokens, 1, CONTEXT + DRAFTER.tree_size, Sampling(n, 1.0), start, states))
+        rows.append(Row(n, 0, tuple(range(n * pages, (n + 1) * pages)), (start, end), DRAFTER.depth))
         drafts, parents = rng.sample(range(vocab_size), nodes - 1), [(node - 1) // 2 for node in range(nodes)]
         trees.append(TokenTree((tokens[-1], *drafts), tuple(parents), (Source.MODEL,) * nodes))
-    return [Row(n, (), 0, (), start, end, DRAFTER.depth) for n in range(requests)], views, trees, ()
+    return StepPlan(0, 0, tuple(rows), tuple(admissions)), drafts_of(trees)
 
 
 def seconds_of_step(runner, step, repeats):
-    """With the host's work and its wait for the tokens."""
-    times = []
+    """With the host's work and its wait for the tokens, but without the admissions."""
+    (plan, drafts), times = step, []
     for _ in range(2 + repeats):
+        rows = runner.follow(plan)
+        torch.cuda.synchronize()
         began = time.perf_counter()
-        runner.settle(runner.verify(*step))
+        runner.read(runner.sample(runner.forward(plan, rows, drafts), None))
         times.append(time.perf_counter() - began)
     return statistics.median(times[2:])
 
@@ -149,8 +152,8 @@ def main():
         total_costs(model.caches),
     )
     steps = {shape: made_up_step(*shape, arch.vocab_size, arch.is_recurrent) for shape in STEPS}
-    eager = StepRunner(model, kernels, group, size, resolved.max_nodes)
-    graphs, speed = open_runner(resolved, model, kernels, group, size, ()), bandwidth()
+    parts = model, kernels, group, resolved.request_table(size.num_pages), size
+    eager, graphs, speed = StepRunner(*parts, resolved.max_nodes, ()), open_runner(resolved, *parts, ()), bandwidth()
     print(f"Steps at a context of {CONTEXT} tokens. The GPU reads {speed / 1e12:.2f} TB/s.\n")
     print("| Requests | Nodes each | Eager, ms | Graphs, ms | GB read | Limit, ms | Share of the limit |")
     print("|---|---|---|---|---|---|---|")

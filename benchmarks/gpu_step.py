@@ -11,7 +11,7 @@ def count(name: str, tokens: int) -> tuple[int, int, float]:
     """Kernel launches in the three graphs, collectives, and the megabytes that a rank sends in them."""
     group = launches.Recording(0, TP_SIZE)
     with launches.Trace():
-        runner, _ = launches.graph_runner(launches.full_size(name), META, group, rows=64, row_tokens=32, sizes=[tokens])
+        runner, _ = launches.graph_runner(launches.full_size(name), META, group, rows=64, tree_size=32, sizes=[tokens])
     group.calls.clear()
     with launches.Trace() as trace:
         for graph in launches.graphs_of(runner, tokens):

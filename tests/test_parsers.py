@@ -18,7 +18,6 @@ from draftwood.launch.protocol import sglang_format
 from draftwood.launch.protocol.openai_format import read_body
 from draftwood.text.tools.formats import FORMATS
 from tests.support.engines import assert_drains, start, user
-from tests.support.trees import random_candidates
 from tests.text.tools.test_tools import parse
 
 ODDITIES = [
@@ -134,11 +133,14 @@ def test_damaged_tool_calls_parse_alike_however_they_are_cut(form):
 def test_messages_come_back_as_they_were_and_damage_builds_nothing_foreign(seed):
     rng = random.Random(seed)
     numbers = tuple(rng.getrandbits(rng.choice([4, 16, 63])) for _ in range(9))
-    row = Row(numbers[0], numbers, 1, numbers[:3], 4, 5, 6, snapshots=((1, 2),), drafter_reads=True)
-    admission = Admission(1, 2, Sampling(numbers[1], rng.random(), logit_bias=((3, -1.5),)))
+    row = Row(numbers[0], 1, numbers[:3], (4, 5), 6, snapshots=((1, 2),), drafter_reads=True)
+    admission = Admission(1, numbers, 2, 9, Sampling(numbers[1], rng.random(), logit_bias=((3, -1.5),)))
     delta = Delta(0, [5], [("é", "model")], [Logprob(5, "é", -0.5, (Logprob(6, "e", -1.0),))], "stop")
-    samples = [StepPlan(1, 2, numbers, (admission,), (row,), Budget(3, 4, 0.1, ((1, 0.5),))), Deltas((("id", delta),))]
-    samples += [Trees(1, 2, (random_candidates(rng, 9).tree, None)), Masks((rng.randbytes(9),), (0, -1))]
+    samples = [
+        StepPlan(1, 2, (row,), (admission,), ((1, 2),), numbers, Budget(3, 4, 0.1, ((1, 0.5),))),
+        Deltas((("id", delta),)),
+    ]
+    samples += [Trees(1, 2, rng.randbytes(48)), Masks(1, 2, (rng.randbytes(9),), ((0, -1), ()))]
     for message in samples:
         data = encode(message)
         assert decode(data) == message

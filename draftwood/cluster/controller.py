@@ -109,7 +109,7 @@ class Controller:
 
     async def flush_cache(self) -> int:
         self._require_alive()
-        return self._loop.scheduler.pool.flush()
+        return await self._loop.flush_cache()
 
     async def metrics(self) -> list[Metric]:
         return self._metrics.collect(await self.stats())

@@ -1,9 +1,9 @@
-"""The controller's loop: plan a step, run it on the workers, and commit its outcome."""
+"""The controller's loop: keep two plans in flight, and follow the workers one step behind."""
 
-import time
+import asyncio
 from collections.abc import Callable
 from dataclasses import asdict, dataclass, field
-from typing import Any, NamedTuple
+from typing import Any
 
 from draftwood.cluster.executor.supervisor import Supervisor
 from draftwood.cluster.executor.worker_group import WorkerGroup
@@ -13,20 +13,13 @@ from draftwood.cluster.observability.stats import DecodeTiming, processes
 from draftwood.cluster.observability.timeline import Timeline
 from draftwood.cluster.requests.manager import RequestManager
 from draftwood.cluster.scheduling.entry import Entry
-from draftwood.cluster.scheduling.scheduler import Scheduler
-from draftwood.cluster.speculation.budget import Load
+from draftwood.cluster.scheduling.scheduler import Scheduler, Step
 from draftwood.core.config import EngineConfig
 from draftwood.core.messages.client import Notice
-from draftwood.core.messages.step import StepOutcome, StepPlan
+from draftwood.core.messages.step import StepOutcome
 from draftwood.core.requests.outputs import Delta
 
-
-class _Step(NamedTuple):
-    load: Load
-    plan: StepPlan
-    outcome: StepOutcome
-    deltas: list[tuple[Entry, Callable[[], Delta]]]
-    seconds: float
+_IN_FLIGHT = 2
 
 
 @dataclass
@@ -39,54 +32,68 @@ class StepLoop:
     metrics: Metrics
     timeline: Timeline
     timing: DecodeTiming = field(default_factory=DecodeTiming)
+    _commits: asyncio.Event = field(default_factory=asyncio.Event)
 
     async def run(self) -> None:
-        while True:
-            await self._recover(await self.supervisor.run(self._run_steps(), self.scheduler.recap))
+        try:
+            while True:
+                await self._recover(await self.supervisor.run(self._run_steps(), self.scheduler.recap))
+        finally:  # Or a flush would wait for ever.
+            self.scheduler.retiring.clear()
+            self._commits.set()
+
+    async def flush_cache(self) -> int:
+        """A request that has just ended holds its pages for one more step, and they are to be flushed too."""
+        ended = set(self.scheduler.retiring)
+        while not ended.isdisjoint(self.scheduler.retiring):
+            self._commits.clear()
+            await self._commits.wait()
+        return self.scheduler.pool.flush()
 
     async def _run_steps(self) -> None:
         while True:
-            step = None
-            while self.scheduler.has_work:
-                step = await self._step(previous=step)
-            self._report(step)
+            self._plan_ahead()
+            while self.scheduler.in_flight:
+                step, outcome = self.scheduler.in_flight[0], await self.workers.outcome()
+                with self.timeline.trace("commit"):
+                    deltas = self.scheduler.commit(outcome)
+                self.workers.committed()
+                self._plan_ahead()
+                self._report(step, outcome, deltas)
             self.requests.arrived.clear()
             with self.metrics.idling():
                 await self.requests.arrived.wait()
 
-    async def _step(self, previous: _Step | None) -> _Step:
-        began = time.perf_counter()
-        with self.timeline.trace("plan"):
-            self.scheduler.speculation.drafter_trouble = self.supervisor.drafter_trouble
-            plan = self.scheduler.plan()
-            self.workers.send(plan, StepGrammars(plan, self.scheduler.running, self.config))
-        self.metrics.planned(plan, self.scheduler.running)
-        self._report(previous)  # Only now, so that it overlaps this step's pass.
-        if self.metrics.status_is_due:
-            self.requests.outbox.notify(Notice(self.metrics.status(self.stats()), is_status=True))
-        outcome = await self.workers.outcome()
-        with self.timeline.trace("commit"):
-            deltas = self.scheduler.commit(plan, outcome)
-        return _Step(self.scheduler.load, plan, outcome, deltas, time.perf_counter() - began)
+    def _plan_ahead(self) -> None:
+        self.scheduler.speculation.drafter_trouble = self.supervisor.drafter_trouble
+        while len(self.scheduler.in_flight) < _IN_FLIGHT:
+            with self.timeline.trace("plan"):
+                if (step := self.scheduler.plan()) is None:
+                    return
+                self.workers.send(step.plan, StepGrammars(step, self.config) if step.plan.wants_masks else None)
+            self.metrics.admitted(step.admitted)
 
-    def _report(self, step: _Step | None) -> None:
-        """The work that the next plan does not depend on: text, metrics, and the budget policy's learning."""
-        if step is None:
-            return
+    def _report(self, step: Step, outcome: StepOutcome, unmade: list[tuple[Entry, Callable[[], Delta]]]) -> None:
+        """The work that no plan depends on: text, metrics, and the budget policy's learning."""
         with self.timeline.trace("report"):
-            deltas = [(entry, make()) for entry, make in step.deltas]
-            self.metrics.stepped(step.outcome, deltas)
+            deltas = [(entry, make()) for entry, make in unmade]
+            self.metrics.stepped(outcome, deltas)
             for entry, delta in deltas:
                 self.requests.deliver(entry, delta)
-            self.scheduler.speculation.observe(step.load, step.plan, step.outcome, step.seconds)
-            if not step.load.prompt_tokens:
-                self.timing.add(step.outcome, sum(len(delta.token_ids) for _, delta in deltas), step.seconds)
+            self.scheduler.speculation.observe(step.load, step.plan, outcome)
+            if outcome.rows and not step.load.prompt_tokens:
+                self.timing.add(outcome, sum(len(delta.token_ids) for _, delta in deltas))
+        if self.metrics.status_is_due:
+            self.requests.outbox.notify(Notice(self.metrics.status(self.stats()), is_status=True))
         self.timeline.trace.flush()
+        self._commits.set()
 
     async def _recover(self, cause: str) -> None:
         for entry in [each for each in self.scheduler.running.values() if each.sequence.problem]:
             self.requests.refuse(entry, str(entry.sequence.problem))  # Its grammar failed in the step that was lost.
-        if culprit := self.scheduler.restart(self.workers.plan):
+        culprit = self.scheduler.restart()
+        self._commits.set()
+        if culprit:
             crashes = self.scheduler.crashes.count(culprit)
             problem = f"The ranks were lost {crashes} times in this request's steps, the last time alone. {cause}"
             self.requests.refuse(culprit, problem, is_fault=True)
@@ -101,7 +108,7 @@ class StepLoop:
             "state": "restarting" if self.supervisor.restarting else "serving",
             "running": len(scheduler.running),
             "queued": scheduler.queued,
-            "free_pages": scheduler.pool.free,
+            "free_pages": scheduler.free_pages,
             "total_pages": scheduler.pool.total,
             "touched_pages": scheduler.pool.touched,
             "context_length": self.requests.context_length,

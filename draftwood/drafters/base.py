@@ -1,72 +1,64 @@
 """The interface between a drafter and the loop that runs it."""
 
-from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import ClassVar
+from typing import ClassVar, NamedTuple
 
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
-from draftwood.core.config import PAGE_SIZE
+from draftwood.core.drafts import Drafts
 from draftwood.core.messages.lifecycle import CacheCosts
-from draftwood.core.messages.step import Budget, RequestView
-from draftwood.core.tree import Candidates
+from draftwood.core.messages.step import Budget, StepPlan
+from draftwood.core.request_table import RequestTable, Spans
 from draftwood.kernels.interface import Kernels
 
-GRAPH_TOKENS = 256  # In a drafter's pass. Each has logits for the whole vocabulary.
-LOOSE_SLOTS = 2 * PAGE_SIZE  # Room in a graph for the entries that a context names one by one.
 
+class DraftRows(NamedTuple):
+    """Asks for a tree below each of some requests' newest tokens. All are [rows]."""
 
-@dataclass(frozen=True, slots=True)
-class Span:
-    """Positions of a request that the target has processed for good."""
-
-    request: RequestView
-    start: int
-    end: int
-    settled: tuple[int, ...] = ()  # The tokens that this step added, which `request.tokens` does not have yet.
-
-    def tokens(self, start: int, end: int) -> list[int]:
-        known = len(self.request.tokens)
-        return [*self.request.tokens[start:end], *self.settled[max(start - known, 0) : max(end - known, 0)]]
-
-
-@dataclass(frozen=True, slots=True)
-class DraftRow:
-    """Asks for a tree below a request's newest token."""
-
-    request: RequestView
-    depth: int
-    steered: bool = False  # A grammar will drop some candidates, so it can use more.
+    slots: NDArray
+    depths: NDArray  # At least 1.
+    steered: NDArray  # A grammar will drop some candidates, so it can use more.
 
 
 class Drafter:
     """Only `propose` is required. A drafter cannot change an answer: the worst that it can do is waste time."""
 
+    requests: RequestTable  # The caller keeps it up to date.
     weight_bytes = 0
     cache_costs = CacheCosts()
-    pass_seconds = 0.0  # Running total of the time inside its model.
+    pass_seconds = 0.0  # That its latest `propose` took on the device.
     is_catching_up = False  # Its latest `propose` also made up for steps that it missed.
 
-    def allocate(self, num_pages: int) -> None:
+    def allocate(self, requests: RequestTable, num_pages: int) -> None:
         """Make room for the pages of the target's cache, which the drafter's follows. Earlier pages and graphs go."""
+        self.requests = requests
 
-    def capture(self, rows: int, pages: int) -> None:
-        """After `allocate`: record graphs of its passes for so many rows of so many pages, if the kernels take any."""
+    def capture(self, rows: int) -> None:
+        """After `allocate`: record graphs for up to so many rows, if the kernels take any."""
 
-    def ingest(self, spans: Sequence[Span], hidden: Tensor | None) -> None:
-        """Take in positions ahead of need. A request's spans come in order, and may leave gaps.
+    def release(self, slot: int, length: int) -> None:
+        """A request has finished or was preempted at this length. The table still has it."""
 
-        With taps, it sees each span after its step or when drafting resumes, with hidden states [positions, taps,
-        width]. Without, it sees prompts only, while the target works on them.
+    def follow(self, plan: StepPlan) -> None:
+        """The table has taken in a plan. The target is most likely still busy with the step before."""
+
+    def extend(self, slots: NDArray, positions: NDArray, tokens: NDArray) -> None:
+        """The table has taken in these tokens."""
+
+    def read_prompts(self, spans: Spans) -> None:
+        """For a drafter without taps: the chunks that the target is working on."""
+
+    def ingest(self, slots: NDArray, positions: NDArray, hidden: Tensor) -> None:
+        """For one with taps: hidden states [positions, taps, width], after their step or when drafting resumes.
+
+        A request's positions are neighbours and ascend, but may leave gaps.
         """
 
-    def propose(self, rows: Sequence[DraftRow], budget: Budget) -> list[Candidates]:
-        """Scored continuations of each row. The budget is a hint: the caller selects within it."""
+    def propose(self, rows: DraftRows, budget: Budget) -> Drafts:
+        """Scored continuations, whose rows are indices into these. The budget is a hint: the caller selects."""
         raise NotImplementedError
-
-    def release(self, request_id: int) -> None:
-        """Forget a request that has finished or was preempted."""
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -1,114 +1,66 @@
-"""Tracks which positions have entries in a drafter's cache.
+"""Tracks, on the device, which positions have entries in the cache of a drafter that reads hidden states.
 
-That cache follows the target's pages, but skips the steps in which drafting is off. So each full page is stamped with
-the positions that it holds, and with a digest of all the tokens up to its end. A page is then valid for any request
-with the same digest, and the controller needs to know nothing of this.
+That cache follows the target's pages, but skips the steps in which drafting is off. So each page has a bit for each of
+its positions, which holds for every request that shares the page, until the controller hands the page out again.
 """
 
-import hashlib
-from array import array
-from collections import defaultdict
-from dataclasses import dataclass, field
+from collections.abc import Sequence
+from typing import NamedTuple
 
-from draftwood.core.config import PAGE_SIZE, pages_for
-from draftwood.core.messages.step import RequestView
-from draftwood.drafters.base import Span
-from draftwood.kernels.layout import slot_of
+import numpy as np
+import torch
+from torch import Tensor
 
-_WHOLE_PAGE = (1 << PAGE_SIZE) - 1
+from draftwood.core.config import PAGE_SIZE
+from draftwood.kernels.interface import Kernels
+from draftwood.kernels.layout import upload
+from draftwood.kernels.page_tables import PageTables
+
+LOOSE_PAGES = 4  # Of a request's pages that have gaps, only the latest so many are attended to.
 
 
-@dataclass(frozen=True, slots=True)
-class Context:
+class Context(NamedTuple):
     """Entries in the form that attention takes. Keys carry their positions, so their order does not matter."""
 
-    pages: "array[int]"
-    length: int  # The entries in `pages`, which have no gaps.
-    loose: list[int]  # The slots of the others.
-    tail: int  # How many of the newest entries are in `pages`. Those just before them end `loose`.
-
-    def before(self, count: int) -> tuple[int, list[int]]:
-        """`length` and `loose` without the newest entries, which must be consecutive."""
-        return self.length - min(count, self.tail), self.loose[: len(self.loose) - max(count - self.tail, 0)]
-
-
-@dataclass(slots=True)
-class _Progress:
-    held: int = 0  # A bit for each position.
-    pages: "array[int]" = field(default_factory=lambda: array("i"))  # Those that `held` speaks of.
-    digests: list[bytes] = field(default_factory=list)
+    pages: Tensor  # [rows, pages]: those without gaps.
+    lengths: Tensor  # [rows]: the entries in those.
+    loose: Tensor  # [rows, slots]: the cache slots of the others, and -1.
+    loose_positions: Tensor
 
 
 class Coverage:
-    def __init__(self) -> None:
-        self._stamps: dict[int, tuple[bytes, int]] = {}
-        self._requests: defaultdict[int, _Progress] = defaultdict(_Progress)
+    def __init__(self, kernels: Kernels, pages: PageTables, num_pages: int) -> None:
+        self._pages, self._held, device = pages, kernels.zeros((num_pages,), torch.int32), kernels.device
+        self._offsets = upload(range(PAGE_SIZE), np.int32, device)
+        self._bits = upload([1 << offset for offset in range(PAGE_SIZE)], np.int32, device)
+        self._bits_below = upload([(1 << count) - 1 for count in range(PAGE_SIZE + 1)], np.int32, device)
+        self._firsts = upload(np.arange(pages.width) * PAGE_SIZE, np.int32, device)
 
-    def follow(self, request: RequestView, end: int) -> None:
-        """Take in the pages before `end` that came from the prefix cache, as a hit or in exchange for their twins."""
-        progress, pages = self._requests[request.id], request.pages[: end // PAGE_SIZE]
-        if pages == progress.pages[: len(pages)]:
-            return
-        for index, page in enumerate(pages):
-            if index >= len(progress.pages) or page != progress.pages[index]:
-                digest, held = self._stamps.get(page, (b"", 0))
-                if digest != _page_digest(progress.digests, Span(request, 0, 0), index):
-                    held = 0
-                shift = index * PAGE_SIZE
-                progress.held = progress.held & ~(_WHOLE_PAGE << shift) | held << shift
-        progress.pages[: len(pages)] = pages
+    def forget(self, pages: Sequence[int]) -> None:
+        if pages:
+            self._held.index_fill_(0, upload(pages, np.int64, self._held.device), 0)
 
-    def record(self, span: Span) -> None:
-        """Note that the span's entries were written."""
-        progress, pages = self._requests[span.request.id], span.request.pages
-        progress.held |= (1 << span.end) - (1 << span.start)
-        progress.pages = pages[: pages_for(span.end)]
-        for index in range(span.start // PAGE_SIZE, span.end // PAGE_SIZE):
-            held = progress.held >> index * PAGE_SIZE & _WHOLE_PAGE
-            self._stamps[pages[index]] = _page_digest(progress.digests, span, index), held
-        if span.end % PAGE_SIZE:
-            self._stamps.pop(pages[span.end // PAGE_SIZE], None)
+    def record(self, cache_slots: Tensor) -> None:
+        """Note that these distinct entries were written."""
+        pages = cache_slots // PAGE_SIZE
+        self._held.index_add_(0, pages, self._bits[cache_slots % PAGE_SIZE] & ~self._held[pages])
 
-    def valid_length(self, request: RequestView) -> int:
-        """How many of the first positions have entries. The newest never counts, since its logits are needed."""
-        self.follow(request, newest := len(request.tokens) - 1)
-        progress = self._requests[request.id]
-        for index in range(_trailing_ones(progress.held) // PAGE_SIZE, newest // PAGE_SIZE):
-            digest = _page_digest(progress.digests, Span(request, 0, 0), index)
-            if self._stamps.get(request.pages[index]) != (digest, _WHOLE_PAGE):  # Another request may have filled it.
-                break
-            progress.held |= _WHOLE_PAGE << index * PAGE_SIZE
-        return min(_trailing_ones(progress.held), newest)
+    def holds(self, cache_slots: Tensor) -> Tensor:
+        return self._held[cache_slots // PAGE_SIZE] & self._bits[cache_slots % PAGE_SIZE] != 0
 
-    def holds(self, request: RequestView, position: int) -> bool:
-        return position >= 0 and bool(self._requests[request.id].held >> position & 1)
-
-    def context(self, request: RequestView, start: int, end: int) -> Context:
-        held = self._requests[request.id].held & (1 << end) - (1 << start)
-        pages, length, loose, tail = array("i"), 0, [], 0
-        while held:
-            lowest = held & -held
-            low, carried = lowest.bit_length() - 1, held + lowest  # The carry runs to the end of the first stretch.
-            high, held = (carried & -carried).bit_length() - 1, held & carried
-            first = min(pages_for(low) * PAGE_SIZE, high)
-            last = max(high - high % PAGE_SIZE, first) if held else high  # Only the last page can be read in part.
-            if tail := last - first:
-                pages += request.pages[first // PAGE_SIZE : pages_for(last)]
-            loose += [slot_of(request.pages, position) for position in (*range(low, first), *range(last, high))]
-            length += tail
-        return Context(pages, length, loose, tail)
-
-    def release(self, request_id: int) -> None:
-        self._requests.pop(request_id, None)
-
-
-def _trailing_ones(bits: int) -> int:
-    return (~bits & bits + 1).bit_length() - 1
-
-
-def _page_digest(digests: list[bytes], text: Span, index: int) -> bytes:
-    """Of all the tokens up to a page's end. `digests` keeps those of the request's earlier pages."""
-    for page in range(len(digests), index + 1):
-        tokens = array("i", text.tokens(page * PAGE_SIZE, (page + 1) * PAGE_SIZE)).tobytes()
-        digests.append(hashlib.blake2b((digests[-1] if digests else b"") + tokens, digest_size=16).digest())
-    return digests[index]
+    def context(self, slots: Tensor, starts: Tensor | None, ends: Tensor, width: int) -> Context:
+        """The requests' entries between two positions, which lie in their first `width` pages."""
+        pages, firsts = self._pages.rows(slots, width), self._firsts[:width]
+        counts = (ends[:, None] - firsts).clamp_(0, PAGE_SIZE)
+        wanted = self._bits_below[counts]
+        bits = self._held[pages] & wanted
+        if starts is not None:
+            bits &= ~self._bits_below[(starts[:, None] - firsts).clamp_(0, PAGE_SIZE)]
+        is_whole = bits == wanted
+        table = pages.new_zeros(len(pages), width + 1)  # The last column takes the other pages.
+        table.scatter_(1, torch.where(is_whole, is_whole.cumsum(dim=1) - 1, width), pages)
+        latest = torch.where(bits.masked_fill_(is_whole, 0) != 0, firsts, -1).topk(min(LOOSE_PAGES, width)).indices
+        places = torch.add(self._offsets, pages.gather(1, latest)[..., None], alpha=PAGE_SIZE)
+        loose = torch.where(bits.gather(1, latest)[..., None] & self._bits != 0, places, -1)
+        positions = torch.add(self._offsets, latest[..., None], alpha=PAGE_SIZE)
+        return Context(table, (counts * is_whole).sum(dim=1, dtype=torch.int32), loose.flatten(1), positions.flatten(1))

@@ -70,9 +70,7 @@ def _read_mtp(config: EngineConfig, target: ModelSpec, device: str) -> DrafterSp
     arch, is_asked_for = target.architecture, config.speculative_algorithm == "MTP"
     if arch.mtp and has_mtp_head(target):
         common = _shape("MTP", config, device)
-        return MtpSpec(
-            **common, max_rows=config.max_running_requests, target=target, taps=(arch.num_layers,), dtype=target.dtype
-        )
+        return MtpSpec(**common, target=target, taps=(arch.num_layers,), dtype=target.dtype)
     name = target.checkpoint.name
     problem = f"The config of {name} declares an MTP head, but its weights lack one" if arch.mtp else None
     if is_asked_for:
@@ -115,7 +113,6 @@ def _read(checkpoint: Checkpoint, config: EngineConfig, target: ModelSpec, devic
             form.require_fit(target.architecture)
 
     common = _shape(algorithm, config, device)
-    common["max_rows"] = config.max_running_requests
     if form is None:
         model = ModelSpec.read(checkpoint, config.dtype, target.load_format)
         if model.architecture.is_recurrent:

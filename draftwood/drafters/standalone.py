@@ -1,26 +1,24 @@
 """A small model of the same vocabulary that grows a best-first tree, one pass for each depth."""
 
-import functools
-import itertools
-import time
-from collections.abc import Sequence
+from collections.abc import Callable
 from dataclasses import dataclass
 
+import numpy as np
+from numpy.typing import NDArray
 from torch import Tensor
 
-from draftwood.core.config import PAGE_SIZE
-from draftwood.core.messages.step import Budget, RequestView
-from draftwood.core.tree import Candidates
-from draftwood.drafters.base import GRAPH_TOKENS, Drafter, DrafterSpec, DraftRow, Span
-from draftwood.drafters.coverage import Coverage
-from draftwood.drafters.trees.growth import Grower, Growth, add_children
-from draftwood.drafters.trees.ranking import Ranker
-from draftwood.kernels.graphs import Limits, Passes
+from draftwood.core.config import PAGE_SIZE, pages_for
+from draftwood.core.drafts import NO_DRAFTS, Drafts
+from draftwood.core.messages.step import Budget, StepPlan
+from draftwood.core.request_table import RequestTable, Spans
+from draftwood.drafters.base import Drafter, DrafterSpec, DraftRows
+from draftwood.drafters.batches import TextFacts, blank_text, lay_out_text, node_batch, text_batch
+from draftwood.drafters.model_drafter import GRAPH_TOKENS, ModelDrafter
+from draftwood.drafters.trees.growth import grow
+from draftwood.drafters.trees.ranking import Search
 from draftwood.kernels.group import Group
 from draftwood.kernels.interface import Kernels
-from draftwood.kernels.layout import HOST, Batch, RowInput, build_batch
-from draftwood.models.base import Model
-from draftwood.models.layers.caches import total_costs
+from draftwood.kernels.layout import Arrays, Batch, Tensors, stage
 from draftwood.models.registry import ModelSpec
 
 _STEADY_TOKENS = 16  # A row with more to catch up on has missed steps.
@@ -30,89 +28,89 @@ _STEADY_TOKENS = 16  # A row with more to catch up on has missed steps.
 class StandaloneSpec(DrafterSpec):
     model: ModelSpec
     target_vocab_size: int
-    max_rows: int
     max_catch_up: int  # Tokens that one step may spend on requests whose entries are missing.
 
     def load(self, kernels: Kernels) -> Drafter:
         return StandaloneDrafter(self, kernels)
 
 
-class StandaloneDrafter(Drafter):
+class StandaloneDrafter(ModelDrafter):
+    """It has a gapless prefix of each request, which the first pass of a proposal brings up to the root."""
+
+    _text: TextFacts  # Of that pass.
+
     def __init__(self, spec: StandaloneSpec, kernels: Kernels) -> None:
         self._model, self.weight_bytes = spec.model.load(kernels, Group())
-        self._spec, self._window = spec, spec.model.architecture.max_positions
-        self._passes = Passes(kernels, functools.partial(_logits, self._model, spec.target_vocab_size))
-        self._ranker, self._first_scratch_slot = Ranker(kernels, spec.target_vocab_size, spec.shares_noise), 0
-        self.cache_costs = total_costs(self._model.caches)
+        # Two models may pad one vocabulary to different sizes.
+        self._vocab_size = min(spec.target_vocab_size, spec.model.architecture.vocab_size)
+        columns = np.arange(self._vocab_size)
+        super().__init__(spec, kernels, self._model.caches, spec.target_vocab_size, columns, spec.width * spec.depth)
+        self._window, self._max_catch_up = spec.model.architecture.max_positions, spec.max_catch_up
 
-    def allocate(self, num_pages: int) -> None:
-        self._passes.release()
-        self._coverage, self._grower = Coverage(), Grower(self._spec.width)
-        scratch_slots = self._spec.max_rows * self._spec.width * self._spec.depth
-        for cache in self._model.caches:
-            cache.allocate(num_pages, scratch_slots)
-        self._first_scratch_slot = num_pages * PAGE_SIZE
+    def allocate(self, requests: RequestTable, num_pages: int) -> None:
+        super().allocate(requests, num_pages)
+        self._filled = np.zeros(num_pages, np.int32)  # How many of each page's first positions have entries.
 
-    def capture(self, rows: int, pages: int) -> None:
-        row_tokens = max(self._spec.width, self._spec.depth + 1)
-        self._passes.capture(
-            Limits(rows=rows, row_tokens=row_tokens, depth=self._spec.depth, pages=pages, tokens=GRAPH_TOKENS)
-        )
+    def follow(self, plan: StepPlan) -> None:
+        super().follow(plan)
+        self._filled[[*plan.blank_pages]] = 0
 
-    def release(self, request_id: int) -> None:
-        self._coverage.release(request_id)
+    def read_prompts(self, spans: Spans) -> None:
+        fits = self.requests.lengths[spans.slots] < self._window
+        _, missing = self._catch_up(spans.slots[fits], spans.ends[fits])
+        if len(missing.slots):
+            arrays, facts = lay_out_text(self.requests, missing)
+            inputs = stage({**arrays, "outputs": np.empty(0, int)}, self._kernels.device)
+            self._logits(text_batch(self._pages, inputs, facts))
 
-    def ingest(self, spans: Sequence[Span], hidden: Tensor | None) -> None:
-        fitting = [(span.request, span.end) for span in spans if len(span.request.tokens) < self._window]
-        if inputs := self._catch_up(fitting):
-            self._forward(list(inputs.values()), [])
+    def launch(self, rows: DraftRows, budget: Budget) -> Callable[[], Drafts]:
+        lengths = self.requests.lengths[rows.slots]
+        depths = np.minimum(rows.depths, self._window - lengths)
+        chosen, spans = self._catch_up(rows.slots, lengths * (depths > 0))
+        self.is_catching_up = bool((spans.ends - spans.starts > _STEADY_TOKENS).any())
+        if not len(chosen):
+            self.pass_seconds = 0.0
+            return lambda: NO_DRAFTS
+        arrays, self._text = lay_out_text(self.requests, spans)
+        behind = DraftRows(spans.slots, depths[chosen] * (spans.ends == lengths[chosen]), rows.steered[chosen])
+        fits = self._text.row_bound <= _STEADY_TOKENS and len(arrays["tokens"]) <= self._graph_tokens(len(chosen))
+        read = self._launch(behind, budget, {**arrays, "outputs": arrays["row_starts"][1:] - 1}, may_replay=fits)
+        return lambda: (drafts := read()).with_rows(chosen[drafts.rows])
 
-    def propose(self, rows: Sequence[DraftRow], budget: Budget) -> list[Candidates]:
-        trees = [Growth(row.request, min(row.depth, self._window - len(row.request.tokens))) for row in rows]
-        inputs = self._catch_up([(tree.request, len(tree.request.tokens)) for tree in trees if tree.depth > 0])
-        ends = dict(zip(inputs, itertools.accumulate(len(row.tokens) for row in inputs.values()), strict=True))
-        growing = [
-            tree
-            for tree in trees
-            if (row := inputs.get(tree.request.id)) and row.start + len(row.tokens) == len(tree.request.tokens)
-        ]
-        batch, outputs = list(inputs.values()), [ends[tree.request.id] - 1 for tree in growing]
-        self.is_catching_up = any(len(row.tokens) > _STEADY_TOKENS for row in batch)
-        for depth, trees_here in self._grower.depths(growing, budget, itertools.count(self._first_scratch_slot)):
-            if depth > 1:
-                batch = [_frontier(tree) for tree in trees_here]
-                outputs = list(range(sum(len(tree.frontier) for tree in trees_here)))
-            logits = self._forward(batch, outputs) if batch else None
-            if trees_here and logits is not None:
-                add_children(trees_here, logits, self._ranker, depth, self._spec.width)
-        return [tree.candidates() for tree in trees]
+    def _blanks(self, rows: int) -> Arrays:
+        return {**blank_text(self._graph_tokens(rows), rows, self._pages.spare), "outputs": np.full(rows, 0)}
 
-    def _catch_up(self, wanted: Sequence[tuple[RequestView, int]]) -> dict[int, RowInput]:
-        """Rows that bring each request up to its end, as far as one step's allowance goes, nearest first."""
-        allowance = self._spec.max_catch_up + len(wanted) * (self._spec.depth + 1)
-        gaps = [(request, self._coverage.valid_length(request), end) for request, end in wanted]
-        inputs = {}
-        for request, start, end in sorted(gaps, key=lambda gap: gap[2] - gap[1]):
-            end = min(end, start + allowance)
-            if end > start:
-                allowance -= end - start
-                inputs[request.id] = RowInput(request.pages, start, request.tokens[start:end])
-                self._coverage.record(Span(request, start, end))
-        return inputs
+    def _graph_tokens(self, rows: int) -> int:
+        """Room for the runs that the previous step has accepted."""
+        return min(rows * _STEADY_TOKENS, max(_STEADY_TOKENS, rows * (self._spec.depth + 1)), 2 * GRAPH_TOKENS)
 
-    def _forward(self, rows: Sequence[RowInput], outputs: Sequence[int]) -> Tensor:
-        batch = build_batch(rows, outputs, HOST)
-        began = time.perf_counter()
-        (logits,) = self._passes([batch])
-        self.pass_seconds += time.perf_counter() - began
-        return logits[: len(outputs)]
+    def _propose(self, search: Search, inputs: Tensors) -> Tensor:
+        facts = TextFacts(self._pages.width, _STEADY_TOKENS) if search.bounds is None else self._text
+        first = text_batch(self._pages, inputs, facts)
 
+        def expand(level: int, tokens: Tensor, parents: Tensor, paths: Tensor) -> Tensor:
+            lengths = inputs["lengths"]
+            return self._logits(node_batch(search, first.page_table, lengths, tokens, lengths - 1 + level, paths))
 
-def _logits(model: Model, vocab_size: int, batch: Batch) -> list[Tensor]:
-    # Two models may pad one vocabulary to different sizes.
-    return [model.forward(batch)[0][:, :vocab_size].contiguous()]
+        no_path = first.paths.new_empty(len(first.outputs), 0)
+        return grow(search, inputs, self._ranker, self._logits(first), no_path, expand, self._first_scratch_slot)
 
+    def _logits(self, batch: Batch) -> Tensor:
+        return self._model.forward(batch)[0][:, : self._vocab_size].contiguous()
 
-def _frontier(tree: Growth) -> RowInput:
-    tokens, paths = [tree.tokens[n] for n in tree.frontier], [tree.paths[n] for n in tree.frontier]
-    return RowInput(tree.request.pages, len(tree.request.tokens), (), tokens, paths)
+    def _catch_up(self, slots: NDArray, ends: NDArray) -> tuple[NDArray, Spans]:
+        """Which of these requests to bring how far towards their ends, within one step's allowance, nearest first."""
+        requests = self.requests
+        filled = np.zeros((len(slots), pages_for(int(ends.max(initial=0))) + 1), np.int32)
+        filled[:, :-1] = self._filled[requests.pages[slots, : filled.shape[1] - 1]]
+        whole = (filled < PAGE_SIZE).argmax(axis=1)
+        # The newest position never counts, since its logits are needed.
+        starts = np.minimum(whole * PAGE_SIZE + filled[np.arange(len(slots)), whole], requests.lengths[slots] - 1)
+        order = (gaps := np.maximum(ends - starts, 0)).argsort(kind="stable")
+        allowance = self._max_catch_up + len(slots) * (self._spec.depth + 1)
+        counts = np.diff(np.minimum(gaps[order].cumsum(), allowance), prepend=0)
+        chosen = order[counts > 0]
+        spans = Spans(slots[chosen], starts[chosen], starts[chosen] + counts[counts > 0])
+        owners, positions = spans.positions()
+        np.maximum.at(self._filled, requests.pages[owners, positions // PAGE_SIZE], positions % PAGE_SIZE + 1)
+        return chosen, spans

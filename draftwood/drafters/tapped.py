@@ -29,7 +29,6 @@ class TappedSpec(DrafterSpec):
     checkpoint: Checkpoint
     format: DraftFormat
     target: ModelSpec
-    max_rows: int
 
     def open_weights(self, device: torch.device = HOST) -> Weights:
         files = self.checkpoint.files

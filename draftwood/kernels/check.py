@@ -4,6 +4,7 @@ import math
 from collections.abc import Callable
 
 import torch
+from msgspec.structs import replace
 from torch import Tensor
 
 from draftwood.core.errors import last_line
@@ -13,10 +14,11 @@ from draftwood.kernels.interface import (
     Filters,
     Kernels,
     Norm,
+    Penalties,
     QuantizedMatrix,
     TokenMasks,
 )
-from draftwood.kernels.layout import Batch, Query, RowInput, build_batch, build_queries
+from draftwood.kernels.layout import Batch, RowInput, build_batch
 from draftwood.kernels.reference.kernels import ReferenceKernels
 from draftwood.kernels.stacks import Coding, Stack
 
@@ -125,9 +127,13 @@ def _attention(given: Inputs) -> list[Tensor]:
     for rows in [RowInput([2, 0], 0, [0] * 19, *_TREE), RowInput([1], 0, [0])], [RowInput([2, 0], 21, [0])]:
         count = len((batch := given.batch(*rows)).tokens)
         results.append(kernels.attend(given.random(count, 320), cache, batch, given.exact(count, 32) / 2, (norm, norm)))
-        kernels.move(cache, given.ints(64, 66), given.ints(3, 4))
+        kernels.move(cache, given.ints(64, 65, 66), given.ints(3, -1, 4))
     kernels.store(given.random(5, 4 * 32), cache, given.batch(RowInput([3], 0, [0] * 5)), given.exact(5, 32) / 2, norm)
-    batch = build_queries([([3], [Query(0, 5, 64, 0, [49, 64, 65]), Query(0, 6, 65, 4, [64])])], [], kernels.device)
+    paths = given.ints(49, 64, 65, -1, -1, 64).view(2, 3)
+    batch = replace(
+        given.batch(RowInput([3], 4, [], [0, 0], _TREE[1][:2])), paths=paths, prefix_lengths=given.ints(0, 4)
+    )
+    batch = replace(batch, causal_rows=())
     results.append(kernels.attend(given.random(2, 320), cache, batch, given.exact(2, 32) / 2, None))
     # Both round these alike, as long as nothing is turned.
     qkv, unturned = given.random(3, 320).to(torch.float8_e4m3fn).to(kernels.activation_dtype), given.tensor(1, 1, 0, 0)
@@ -140,6 +146,12 @@ def _sampling(given: Inputs) -> list[Tensor]:
     masks, logits = TokenMasks(given.bytes(2, 43), given.ints(1, -1, 0)), given.exact(3, 333)
     draw = Draw(tensor(1, 0.5, 2), tensor(0, 1, 1), tensor(5, 2**60 + 9, 77, dtype=torch.int64), noisy=True)
     results = [*kernels.choose(logits.clone(), draw, masks, 7), *kernels.top_scores(logits, draw, 7, 3)]
+    reduced = Draw(draw.scales, draw.noise_scales, draw.keys, noisy=True, token_ids=given.ints(*range(999, 0, -3)))
+    results += kernels.top_scores(logits, reduced, 0, 3)
+    history = (given.exact(3, 334) * 9 - 12).clamp(min=0).int()
+    terms = tensor(1, 1.3, 0.5, -1, 0, 2, 2, 2, 1, 1, 0, 1).view(3, 4)
+    nodes = given.ints(0, 1, 2), given.ints(5, 5, 7, 333, 332, 333).view(3, 2), given.ints(0, 1, 1)
+    results.append(kernels.penalize(logits.clone(), Penalties(history, given.exact(3, 334).relu(), terms), *nodes))
     kernels.mask(logits, masks, 7)
     filters = Filters(tensor(1, 2), given.ints(40, 333), tensor(0.8, 1), tensor(0, 0.1))
     return [*results, logits.isfinite(), kernels.truncate(given.exact(2, 333), filters).isfinite()]

@@ -36,7 +36,7 @@ logger = logging.getLogger("draftwood")
 
 Arguments = dict[str, Any]
 
-_PURE = ("normalize", "linear", "route", "mix_experts", "choose", "top_scores", "walk")
+_PURE = ("normalize", "linear", "route", "mix_experts", "choose", "top_scores", "penalize")
 # Their plain torch versions take no padded batch, and so cannot be in a graph.
 _ON_CACHES = "attend", "store", "move", "attend_latents", "store_latents", "move_latents", "delta_net", "advance_states"
 OPERATIONS = (*_PURE, *_ON_CACHES)

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from draftwood.kernels.layout import Batch
+from draftwood.kernels.moments import Moment
 from draftwood.kernels.stacks import Stack
 
 
@@ -67,6 +68,7 @@ class Draw:
     noise_scales: Tensor  # [nodes] float32
     keys: Tensor  # [nodes] int64
     noisy: bool  # False if every noise scale is zero.
+    token_ids: Tensor | None = None  # [columns] int32, whose noise each gets, if `top_scores` has a reduced vocabulary.
 
 
 @dataclass(frozen=True, slots=True)
@@ -78,8 +80,20 @@ class Filters:
     top_p: Tensor  # [nodes] float32
     min_p: Tensor  # [nodes] float32
 
-    def __getitem__(self, nodes: slice) -> "Filters":
+    def __getitem__(self, nodes: slice | Tensor) -> "Filters":
         return Filters(self.scales[nodes], self.top_k[nodes], self.top_p[nodes], self.min_p[nodes])
+
+
+IS_END, IN_PROMPT, ONE_USE = 1, 2, 4  # The parts of a word of `Penalties.history`.
+
+
+@dataclass(frozen=True, slots=True)
+class Penalties:
+    """By request slot and column of the logits. One more column stands for the tokens that have none."""
+
+    history: Tensor  # [slots, columns + 1] int32: a token's uses in the answer, and its two flags
+    bias: Tensor  # [slots, columns + 1] float32
+    terms: Tensor  # [slots, 4] float32: 1 if the slot has any of this, then its repetition, frequency and presence
 
 
 @dataclass(frozen=True, slots=True)
@@ -134,12 +148,6 @@ class DeltaStates:
     node_decays: Tensor  # [nodes, value heads], G
 
 
-@dataclass(frozen=True, slots=True)
-class Walked:
-    destinations: Tensor  # [tokens] int32: for an accepted node the slot of its position, and else -1
-    paths: Tensor  # [rows, depth] int32: the scratch slots of the accepted nodes, padded with -1
-
-
 class Kernels(Protocol):
     name: str
     device: torch.device
@@ -151,6 +159,10 @@ class Kernels(Protocol):
     captures: bool = False  # Whether passes run as graphs, for which every operation must take a padded batch.
     graph_nodes: int = 0  # The most nodes below a root that a recurrent model's graphs can have.
     compiles_by_shape: bool = False  # If so, only the calls that a model makes can prove it right.
+    is_asynchronous: bool = False  # Operations return before the device has run them.
+
+    def now(self) -> Moment:
+        """When the device has run all that it was given so far."""
 
     def vector(self, weight: Tensor) -> Tensor:
         """Take a norm's weight or a bias onto the device."""
@@ -218,7 +230,10 @@ class Kernels(Protocol):
         """
 
     def advance_states(self, states: DeltaStates, sources: Tensor, destinations: Tensor, paths: Tensor) -> None:
-        """Move states along paths [moves, depth] of the latest nodes. No move writes a state that another reads."""
+        """Move states along paths [moves, depth] of the latest nodes. No move writes a state that another reads.
+
+        Here and in `move`, a destination of -1 is no move.
+        """
 
     def move(self, cache: KeyValues, sources: Tensor, destinations: Tensor) -> None:
         """Copy cache entries between int32 slots. No destination is another entry's source."""
@@ -226,8 +241,12 @@ class Kernels(Protocol):
     def move_latents(self, cache: Tensor, sources: Tensor, destinations: Tensor) -> None:
         """As `move`, for a latent cache."""
 
-    def walk(self, drawn: Tensor, batch: Batch) -> Walked:
-        """Each tree's accepted path, from the int32 token that the target drew at each node."""
+    def penalize(self, logits: Tensor, penalties: Penalties, slots: Tensor, branches: Tensor, short: Tensor) -> Tensor:
+        """Apply penalties and bias to float32 logits [nodes, columns], in place.
+
+        The others are int32. A node also counts its `branches` [nodes, depth], the columns of the drafts that lead to
+        it. Where `short` [nodes] is set, end tokens get -inf.
+        """
 
     def choose(self, logits: Tensor, draw: Draw, masks: TokenMasks | None, first_token: int) -> tuple[Tensor, Tensor]:
         """The best score that the masks allow and its token, each [nodes, 1]. It may overwrite the logits."""

@@ -1,20 +1,22 @@
-"""The flat tensors that describe a forward pass, and how the host builds them."""
+"""The flat tensors that describe a forward pass, and how arrays get from the host to the device."""
 
 import itertools
-from array import array
 from collections.abc import Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 import torch
 from msgspec import Struct
-from msgspec.structs import asdict, replace
 from numpy.typing import ArrayLike, NDArray
 from torch import Tensor
 
 from draftwood.core.config import PAGE_SIZE
 
+Arrays = Mapping[str, NDArray]
+Tensors = Mapping[str, Tensor]
+
 HOST = torch.device("cpu")
+RECURRENT = "states", "counts", "rows", "snapshots"  # The tensors of a `Recurrence`.
 
 
 def upload(values: ArrayLike, dtype: Any, device: torch.device) -> Tensor:
@@ -28,18 +30,75 @@ def pinned(values: NDArray[Any], device: torch.device) -> Tensor:
     return torch.from_numpy(values).pin_memory() if device.type == "cuda" else torch.from_numpy(values)
 
 
-def pack_aligned(parts: Mapping[str, NDArray[np.int32]]) -> tuple[NDArray[np.int32], dict[str, slice]]:
+def stage(arrays: Arrays, device: torch.device) -> dict[str, Tensor]:
+    """Takes them to the device in one copy. Floats become float32, uint64 becomes int64, and all else int32."""
+    if device.type == "cpu":
+        return {name: torch.from_numpy(narrowed(array)) for name, array in arrays.items()}
+    packed = Packed(arrays)
+    return packed.tensors(upload(packed.words, np.int32, device))
+
+
+def narrowed(array: NDArray) -> NDArray:
+    dtype = np.float32 if array.dtype.kind == "f" else np.int64 if array.dtype == np.uint64 else np.int32
+    return np.ascontiguousarray(array, dtype)
+
+
+class Packed:
     """Arrays in one vector, each on a boundary of 16 bytes. Triton would compile a kernel again for each alignment."""
-    starts = [0, *itertools.accumulate(part.size + -part.size % 4 for part in parts.values())]
-    places = {name: slice(at, at + part.size) for at, (name, part) in zip(starts, parts.items(), strict=False)}
-    whole = np.zeros(starts[-1], np.int32)
-    for name, part in parts.items():
-        whole[places[name]] = part.ravel()
-    return whole, places
+
+    def __init__(self, arrays: Arrays) -> None:
+        parts = {name: narrowed(array) for name, array in arrays.items()}
+        starts = [0, *itertools.accumulate(-(-part.nbytes // 16) * 4 for part in parts.values())]
+        self.words = np.zeros(starts[-1], np.int32)
+        self._places = {name: slice(at, at + parts[name].nbytes // 4) for name, at in zip(parts, starts, strict=False)}
+        self.arrays = {name: self.words[self._places[name]].view(p.dtype).reshape(p.shape) for name, p in parts.items()}
+        for name, part in parts.items():
+            self.arrays[name][...] = part
+
+    def tensors(self, words: Tensor) -> dict[str, Tensor]:
+        """The same views of a copy of `words`."""
+        return {
+            name: words[self._places[name]].view(getattr(torch, array.dtype.name)).view(array.shape)
+            for name, array in self.arrays.items()
+        }
 
 
 def slot_of(pages: Sequence[int], position: int) -> int:
     return pages[position // PAGE_SIZE] * PAGE_SIZE + position % PAGE_SIZE
+
+
+class Recurrence(Struct, frozen=True):
+    """What recurrent layers need to know of each row."""
+
+    node_bound: int  # No row has more tree nodes.
+    states: Tensor  # [rows]
+    counts: Tensor  # [rows], its tokens before the tree nodes
+    rows: Tensor  # [tokens]
+    snapshots: Tensor  # [tokens], the state that is to be a copy of its row's after it, or -1
+    on_host: tuple[Sequence[int], Sequence[int]] = ((), ())  # `counts` and `snapshots`, unless it is padded.
+
+
+class Batch(Struct, frozen=True):
+    """One forward pass. All tensors are int32.
+
+    Token t attends to the first `prefix_lengths[t]` positions of its row's pages, then to the slots `paths[t]`.
+    Causal attention and trees are both data in that form, so no kernel tells them apart.
+    """
+
+    extents: tuple[tuple[int, int, int], ...]  # Each row's first and end token, and a bound on its prefix. Or none.
+    row_bound: int  # No row has more tokens.
+    page_table: Tensor  # [rows, pages]
+    tokens: Tensor  # [tokens]
+    positions: Tensor  # [tokens]
+    slots: Tensor  # [tokens], where each writes its cache entry
+    prefix_lengths: Tensor  # [tokens]
+    paths: Tensor  # [tokens, depth], in which -1 is no slot
+    row_starts: Tensor  # [rows + 1]
+    row_lengths: Tensor  # [rows], its longest prefix, and at least 1: flash-attention writes out of bounds for 0
+    outputs: Tensor  # [outputs], the tokens whose logits are wanted
+    recurrence: Recurrence | None = None
+    is_flat: bool = False  # It is known that in each row, all tokens see the same prefix.
+    causal_rows: tuple[bool, ...] = ()  # If all other rows are flat: those in which each token sees one more.
 
 
 class RowInput(Struct, frozen=True):
@@ -54,160 +113,40 @@ class RowInput(Struct, frozen=True):
     snapshots: tuple[tuple[int, int], ...] = ()  # After so many of `tokens`, its state is copied to that one.
 
 
-class Query(NamedTuple):
-    """One token of a `Batch`, spelled out."""
-
-    token: int
-    position: int
-    slot: int
-    prefix_length: int
-    path: Sequence[int]
-
-
-class Recurrence(Struct, frozen=True):
-    """What recurrent layers need to know of each row."""
-
-    node_bound: int  # No row has more tree nodes.
-    states: Tensor  # [rows]
-    counts: Tensor  # [rows], its tokens before the tree nodes
-    rows: Tensor  # [tokens]
-    snapshots: Tensor  # [tokens], the state that is to be a copy of its row's after it, or -1
-
-
-class Batch(Struct, frozen=True):
-    """One forward pass. All tensors are int32.
-
-    Token t attends to the first `prefix_lengths[t]` positions of its row's pages, then to the slots `paths[t]`.
-    Causal attention and trees are both data in that form, so no kernel tells them apart.
-    """
-
-    extents: tuple[tuple[int, int, int], ...]  # Each row's first token, end token and longest prefix. Empty if padded.
-    row_bound: int  # No row has more tokens.
-    page_table: Tensor  # [rows, pages]
-    tokens: Tensor  # [tokens]
-    positions: Tensor  # [tokens]
-    slots: Tensor  # [tokens], where each writes its cache entry
-    prefix_lengths: Tensor  # [tokens]
-    paths: Tensor  # [tokens, depth], padded with -1
-    row_starts: Tensor  # [rows + 1]
-    row_lengths: Tensor  # [rows], its longest prefix, and at least 1: flash-attention writes out of bounds for 0
-    outputs: Tensor  # [outputs], the tokens whose logits are wanted
-    recurrence: Recurrence | None = None
-    is_flat: bool = False  # It is known that in each row, all tokens see the same prefix.
-    host: "Batch | None" = None  # The same on the host, if this is elsewhere.
-
-    def tensors(self) -> dict[str, Tensor]:
-        """Its own and its recurrence's, by name."""
-        fields = asdict(self) | (asdict(self.recurrence) if self.recurrence else {})
-        return {name: value for name, value in fields.items() if isinstance(value, Tensor)}
-
-    @staticmethod
-    def of(tensors: Mapping[str, Any], node_bound: int = 0, **facts: Any) -> "Batch":
-        """The inverse of `tensors`."""
-        own = dict(tensors)
-        recurrent = {name: own.pop(name) for name in Recurrence.__struct_fields__ if name in own}
-        return Batch(**own, **facts, recurrence=Recurrence(node_bound, **recurrent) if recurrent else None)
-
-    def to(self, device: torch.device) -> "Batch":
-        """From the host, in one copy."""
-        if device.type == "cpu":
-            return self
-        parts = {name: tensor.numpy() for name, tensor in self.tensors().items()}
-        whole, places = pack_aligned(parts)
-        moved, node_bound = upload(whole, np.int32, device), self.recurrence.node_bound if self.recurrence else 0
-        tensors = {name: moved[places[name]].view(part.shape) for name, part in parts.items()}
-        return Batch.of(tensors, node_bound, extents=self.extents, row_bound=self.row_bound, host=self)
-
-
-class _Columns(NamedTuple):
-    tokens: Sequence[int]
-    positions: Sequence[int]
-    slots: Sequence[int]
-    prefix_lengths: Sequence[int]
-    paths: Sequence[int]
-
-
 def build_batch(rows: Sequence[RowInput], outputs: Sequence[int], device: torch.device) -> Batch:
-    tokens: list[int] = []
-    positions: list[int] = []
-    slots: list[int] = []
-    prefix_lengths: list[int] = []
-    paths: list[int] = []
+    """A batch that is spelled out token by token, for trials of kernels. Steps lay out theirs on the device."""
+    tokens: list[tuple[int, ...]] = []
+    paths: list[Sequence[int]] = []
     extents = []
-    depth = max([len(path) for row in rows for path in row.node_paths], default=0)
-    padding = [[-1] * (depth - length) for length in range(depth + 1)]
-
-    for row in rows:
-        first, start, end = len(tokens), row.start, row.start + len(row.tokens)
-        tokens += row.tokens
-        if end - start == 1:  # As in most rows of most steps.
-            positions.append(start)
-            slots.append(slot_of(row.pages, start))
-            prefix_lengths.append(end)
-            paths += padding[0]
-        else:
-            positions += range(start, end)
-            slots += [slot_of(row.pages, position) for position in range(start, end)]
-            prefix_lengths += range(start + 1, end + 1)
-            paths += padding[0] * (end - start)
-        if row.node_paths:
-            tokens += row.node_tokens
-            prefix_lengths += [end] * len(row.node_paths)
-            for path in row.node_paths:
-                positions.append(end - 1 + len(path))
-                slots.append(path[-1])
-                paths += path
-                paths += padding[len(path)]
+    for index, row in enumerate(rows):
+        first, end, marks = len(tokens), row.start + len(row.tokens), dict(row.snapshots)
+        for at, token in enumerate(row.tokens, row.start):
+            tokens.append((token, at, slot_of(row.pages, at), at + 1, index, marks.get(at + 1 - row.start, -1)))
+        for token, path in zip(row.node_tokens, row.node_paths, strict=True):
+            tokens.append((token, end - 1 + len(path), path[-1], end, index, -1))
+        paths += [*[()] * len(row.tokens), *row.node_paths]
         extents.append((first, len(tokens), end))
-
-    columns = _Columns(tokens, positions, slots, prefix_lengths, paths)
-    batch = _assemble(extents, columns, depth, [row.pages for row in rows], outputs)
-    return (batch if rows[0].state is None else replace(batch, recurrence=_recurrence(rows, extents))).to(device)
-
-
-def _recurrence(rows: Sequence[RowInput], extents: Sequence[tuple[int, int, int]]) -> Recurrence:
-    owners = [index for index, (first, end, _) in enumerate(extents) for _ in range(first, end)]
-    snapshots = [-1] * len(owners)
-    for row, (first, _, _) in zip(rows, extents, strict=True):
-        for count, state in row.snapshots:
-            snapshots[first + count - 1] = state
-    parts: list[Any] = [[row.state for row in rows], [len(row.tokens) for row in rows], owners, snapshots]
-    return Recurrence(max(len(row.node_tokens) for row in rows), *(upload(part, np.int32, HOST) for part in parts))
-
-
-def build_queries(
-    rows: Sequence[tuple[Sequence[int], Sequence[Query]]], outputs: Sequence[int], device: torch.device
-) -> Batch:
-    """For attention that is neither causal nor a tree. Each row is its pages and its tokens."""
-    queries: list[Query] = []
-    extents = []
-    for _, row in rows:
-        extents.append((len(queries), len(queries) + len(row), max(query.prefix_length for query in row)))
-        queries += row
-    tokens, positions, slots, prefix_lengths, paths = zip(*queries, strict=True)
-    depth = max(map(len, paths))
-    padded = [slot for path in paths for slot in (*path, *[-1] * (depth - len(path)))]
-    columns = _Columns(tokens, positions, slots, prefix_lengths, padded)
-    return _assemble(extents, columns, depth, [pages for pages, _ in rows], outputs).to(device)
+    names = "tokens", "positions", "slots", "prefix_lengths", "rows", "snapshots"
+    arrays = dict(zip(names, np.array(tokens).T, strict=True))
+    firsts, ends, lengths = np.array(extents).T
+    arrays |= {"paths": _padded(paths, -1, 0), "page_table": _padded([row.pages for row in rows], 0, 1)}
+    arrays |= {"row_starts": np.append(0, ends), "row_lengths": lengths.clip(1), "outputs": np.array(outputs, int)}
+    counts = [len(row.tokens) for row in rows]
+    tensors: dict[str, Any] = stage(
+        arrays | {"states": np.array([row.state or 0 for row in rows]), "counts": np.array(counts)}, device
+    )
+    recurrent = {name: tensors.pop(name) for name in RECURRENT}
+    node_bound, on_host = max(len(row.node_tokens) for row in rows), (counts, arrays["snapshots"].tolist())
+    tensors["recurrence"] = None if rows[0].state is None else Recurrence(node_bound, **recurrent, on_host=on_host)
+    causal = causal_rows(np.array(counts), ends - firsts)
+    return Batch(tuple(extents), int((ends - firsts).max()), **tensors, causal_rows=causal)
 
 
-def _assemble(
-    extents: Sequence[tuple[int, int, int]],
-    columns: _Columns,
-    depth: int,
-    pages: Sequence[Sequence[int]],
-    outputs: Sequence[int],
-) -> Batch:
-    page_table, width = array("i"), max(1, *map(len, pages))
-    for row in pages:
-        page_table.extend(row)  # One memory copy for an array, however long the context.
-        if len(row) < width:
-            page_table.frombytes(bytes(page_table.itemsize * (width - len(row))))
-    row_starts, row_lengths = [0, *(end for _, end, _ in extents)], [length or 1 for *_, length in extents]
-    parts = columns._asdict() | {"row_starts": row_starts, "row_lengths": row_lengths, "outputs": outputs}
-    # Splitting one tensor is quicker than making each.
-    whole = upload(page_table + array("i", list(itertools.chain(*parts.values()))), np.int32, HOST)
-    table, *pieces = whole.split_with_sizes([len(page_table), *map(len, parts.values())])
-    tensors: dict[str, Any] = dict(zip(parts, pieces, strict=True))
-    tensors["paths"] = tensors["paths"].view(len(columns.tokens), depth)
-    return Batch(tuple(extents), max(end - first for first, end, _ in extents), table.view(-1, width), **tensors)
+def causal_rows(counts: NDArray, sizes: NDArray) -> tuple[bool, ...]:
+    """For rows of so many tokens, of which the first `counts` are text and the others a tree."""
+    return () if ((counts > 1) & (sizes > counts)).any() else tuple((counts > 1).tolist())
+
+
+def _padded(rows: Sequence[Sequence[int]], padding: int, least: int) -> NDArray:
+    width = max(least, *map(len, rows))
+    return np.array([[*row, *[padding] * (width - len(row))] for row in rows], int)

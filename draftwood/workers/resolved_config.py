@@ -2,7 +2,8 @@
 
 from dataclasses import dataclass
 
-from draftwood.core.config import EngineConfig
+from draftwood.core.config import PAGE_SIZE, EngineConfig
+from draftwood.core.request_table import RequestTable
 from draftwood.drafters.base import DrafterSpec
 from draftwood.models.loading.checkpoint import Checkpoint
 from draftwood.models.registry import ModelSpec
@@ -29,6 +30,9 @@ class ResolvedConfig:
     def max_nodes(self) -> int:
         """The most draft nodes that one step can verify, and so the number of scratch slots."""
         return self.config.max_running_requests * (self.drafter.tree_size - 1) if self.drafter else 0
+
+    def request_table(self, num_pages: int) -> RequestTable:
+        return RequestTable(self.config.max_running_requests, min(self.context_length, num_pages * PAGE_SIZE))
 
     @property
     def graph_rows(self) -> int:

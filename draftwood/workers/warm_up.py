@@ -3,18 +3,19 @@
 They compile and check each kernel, so that no request waits for that. The largest show how much memory a step needs.
 """
 
-import itertools
 import random
-from array import array
 from collections.abc import Sequence
 
+import numpy as np
 import torch
 
 from draftwood.core.config import PAGE_SIZE, mask_words, pages_for
+from draftwood.core.drafts import Drafts
 from draftwood.core.messages.lifecycle import Allocate
-from draftwood.core.messages.step import Budget, Masks, RequestView, Row, Sampling
-from draftwood.core.tree import Source, TokenTree
-from draftwood.drafters.base import Drafter, DraftRow, Span
+from draftwood.core.messages.step import Admission, Budget, Masks, Row, Sampling, StepPlan
+from draftwood.core.request_table import RequestTable, Spans
+from draftwood.core.tree import Source
+from draftwood.drafters.base import Drafter, DraftRows
 from draftwood.kernels.group import Group
 from draftwood.kernels.guard import Guard
 from draftwood.kernels.interface import Kernels
@@ -36,6 +37,9 @@ _PLAIN = Sampling(logit_bias=((_FAVOURITE, 1e4),))
 _COSTLY = Sampling(1, 1.0, top_p=0.9, repetition_penalty=1.1, logit_bias=_PLAIN.logit_bias, top_logprobs=20)
 
 
+_Request = tuple[int, int, Sampling, Sequence[int]]  # Its cached tokens, all its tokens, and its pages.
+
+
 class _Requests:
     """Every rank makes the same ones. Decoding requests read the same first pages, and write to pages of their own."""
 
@@ -46,38 +50,47 @@ class _Requests:
         self.most_rows, self.longest_prompt = config.max_running_requests, min(resolved.prefill_size, longest)
         self._vocab_size, self._own_states = resolved.target.architecture.vocab_size, own_states
         self._shared = min(_SHARED_PAGES, max(longest // PAGE_SIZE - 2, 0))
-        self._own = pages_for(2 + self.depth)
+        self._own = pages_for(4 + self.depth)
         self._first_prompt_page = self._shared + self.most_rows * self._own
-        self.num_pages = self._first_prompt_page + pages_for(self.longest_prompt + 1 + self.depth)
-        self._random, self._ids = random.Random(0), itertools.count()
+        self._prompt_pages = pages_for(self.longest_prompt + 2 + self.depth)
+        self.num_pages = self._first_prompt_page + self._prompt_pages
+        self._length = max(longest, PAGE_SIZE * max(self._shared + self._own, self._prompt_pages))
+        self._random = random.Random(0)
 
     @property
     def prompt_sizes(self) -> list[int]:
         return [*(size for size in _PROMPT_SIZES if size < self.longest_prompt), self.longest_prompt]
 
-    def prompt(self, length: int, sampling: Sampling) -> RequestView:
-        return self._request(length, sampling, range(self._first_prompt_page, self.num_pages), -1)
+    def table(self) -> RequestTable:
+        """No smaller than the one that will serve."""
+        return RequestTable(self.most_rows, self._length)
 
-    def decoding(self, count: int, sampling: Sampling, *, has_prefix: bool = True) -> list[RequestView]:
+    def prompt(self, length: int, sampling: Sampling) -> _Request:
+        return 0, length, sampling, range(self._first_prompt_page, self.num_pages)
+
+    def decoding(self, count: int, sampling: Sampling, *, has_prefix: bool = True) -> list[_Request]:
         """Each has two tokens on its own pages."""
         firsts, shared = range(self._shared, self._shared + count * self._own, self._own), self._shared * has_prefix
         pages = ([*range(shared), *range(first, first + self._own)] for first in firsts)
-        return [self._request(shared * PAGE_SIZE + 2, sampling, each, row) for row, each in enumerate(pages)]
+        return [(shared * PAGE_SIZE + 1, shared * PAGE_SIZE + 2, sampling, each) for each in pages]
 
-    def tree(self, request: RequestView, size: int) -> TokenTree:
-        """A chain that will be accepted, and siblings of its first node."""
-        size = min(size, self._vocab_size)
-        depth = min(size - 1, self.depth)
-        siblings = self._random.sample(range(1, self._vocab_size), size - 1 - depth)
-        tokens = request.tokens[-1], *[_FAVOURITE] * depth, *siblings
-        return TokenTree(tokens, (*range(-1, depth), *[0] * (size - 1 - depth)), (Source.MODEL,) * size)
+    def plan(self, requests: Sequence[_Request], *, masked: bool = False) -> StepPlan:
+        """Admits them, and runs all their tokens."""
+        rows, admissions = [], []
+        for slot, (cached, length, sampling, pages) in enumerate(requests):
+            states = (0, 1 + slot % self._own_states) if self._own_states else None
+            tokens = tuple(self._random.choices(range(1, self._vocab_size), k=length))
+            admissions.append(Admission(slot, tokens, length, self._length, sampling, cached, states))
+            rows.append(Row(slot, 0, tuple(pages), (cached, length), self.depth, masked))
+        return StepPlan(-1, -1, tuple(rows), tuple(admissions), blank_pages=tuple(range(self.num_pages)))
 
-    def _request(self, length: int, sampling: Sampling, pages: Sequence[int], row: int) -> RequestView:
-        state = 1 + row % self._own_states if self._own_states else None
-        return RequestView(next(self._ids), length, sampling, self._tokens(length), array("i", pages), state)
-
-    def _tokens(self, count: int) -> list[int]:
-        return self._random.choices(range(1, self._vocab_size), k=count)
+    def trees(self, rows: int, size: int) -> Drafts:
+        """For each, a chain that will be accepted, and siblings of its first node."""
+        count = min(size, self._vocab_size) - 1
+        nodes, numbers = np.tile(np.arange(count), rows), np.arange(rows * count)
+        in_chain = nodes < self.depth
+        tokens, parents = np.where(in_chain, _FAVOURITE, nodes), np.where(in_chain & (nodes > 0), numbers - 1, -1)
+        return Drafts.of(numbers // max(count, 1), tokens, parents, 1 + nodes * in_chain, Source.MODEL, 1)
 
 
 def warm_up_rank(resolved: ResolvedConfig, model: Model, guard: Guard, group: Group, taps: Sequence[int]) -> int | None:
@@ -92,22 +105,17 @@ def warm_up_rank(resolved: ResolvedConfig, model: Model, guard: Guard, group: Gr
     size = Allocate(made.num_pages, (rows + 2) * is_recurrent)
     allow_all = b"\xff" * 4 * mask_words(model.head.vocab_size)
 
-    def step(runner: StepRunner, decoding: list[RequestView], nodes: int, *prompts: int, masked: bool = False) -> None:
-        requests = [*decoding, *(made.prompt(length, _COSTLY) for length in prompts)]
-        starts = [*(len(request.tokens) - 1 for request in decoding), *[0] * len(prompts)]
-        plan = [Row(r.id, (), 0, (), at, len(r.tokens), made.depth) for r, at in zip(requests, starts, strict=True)]
-        trees = [made.tree(request, nodes if row < len(decoding) else 1) for row, request in enumerate(requests)]
-        masks = Masks((allow_all,) * (count := sum(map(len, trees))), tuple(range(count)))
-        batch, placed = runner.lay_out(plan, requests, trees)
-        decision = runner.decide(batch, plan, placed, taps, (lambda: masks) if masked else None)
-        if kernels.captures and not prompts and decision.tokens is not None:  # Only graphs walk on the device.
-            kernels.walk(decision.tokens, batch.to(kernels.device))
-        runner.settle(runner.read(plan, requests, placed, decision))
+    def step(runner: StepRunner, decoding: list[_Request], nodes: int, *prompts: int, masked: bool = False) -> None:
+        decoding = decoding[: made.most_rows - len(prompts)]
+        plan = made.plan([*decoding, *(made.prompt(length, _COSTLY) for length in prompts)], masked=masked)
+        drafts = made.trees(len(decoding), nodes)
+        choices = tuple((0,) * (1 + count) for count in np.bincount(drafts.rows, minlength=len(plan.rows)).tolist())
+        runner.verify(plan, drafts, Masks(-1, -1, (allow_all,) * sum(map(len, choices)), choices) if masked else None)
 
-    runner = StepRunner(model, kernels, group, size, resolved.max_nodes)
+    runner = StepRunner(model, kernels, group, made.table(), size, resolved.max_nodes, taps)
     with guard:
         for length in made.prompt_sizes:
-            step(runner, [], 0, length)
+            step(runner, [], 1, length)
         for nodes in (nodes for nodes in _TREE_SIZES if nodes < tree_size):
             step(runner, made.decoding(1, _PLAIN), nodes)
             step(runner, made.decoding(1, _PLAIN), nodes, min(made.longest_prompt, _PROMPT_SIZES[-1]))
@@ -115,10 +123,12 @@ def warm_up_rank(resolved: ResolvedConfig, model: Model, guard: Guard, group: Gr
     if kernels.device.type != "cuda":
         return None
 
+    del runner
     peak = Peak(kernels.device)
-    runner = open_runner(resolved, model, kernels, group, size, taps)
+    runner = open_runner(resolved, model, kernels, group, made.table(), size, taps)
     whole, rest = divmod(resolved.prefill_size, made.longest_prompt)
     prompts = [*[made.longest_prompt] * whole, *[rest] * bool(rest)][: made.most_rows]
+    step(runner, made.decoding(made.most_rows, _COSTLY), tree_size, masked=True)
     step(runner, made.decoding(made.most_rows, _COSTLY), tree_size, *prompts, masked=True)
     working_bytes = peak.bytes() + 2 * WINDOW_BYTES["cuda"] * bool(taps)  # The window, and a backlog from it.
     del runner
@@ -133,21 +143,24 @@ def warm_up_drafter(resolved: ResolvedConfig, drafter: Drafter, guard: Guard) ->
     spec, kernels, made = resolved.drafter, guard.kernels, _Requests(resolved)
     if not (spec and _needs_warm_up(kernels)):
         return None
-    budget = Budget(made.most_rows * (spec.tree_size - 1), spec.tree_size - 1)
+    budget, table = Budget(made.most_rows * (spec.tree_size - 1), spec.tree_size - 1), made.table()
 
-    def step(requests: list[RequestView]) -> None:
+    def step(requests: list[_Request]) -> None:
         """The target has just run each one's prompt, and drawn a token."""
-        spans = [Span(request, 0, len(request.tokens), (_FAVOURITE,)) for request in requests]
-        shape = sum(span.end for span in spans), len(spec.taps), resolved.target.architecture.hidden_size
-        hidden = torch.ones(shape, dtype=kernels.activation_dtype, device=kernels.device) if spec.taps else None
-        drafter.ingest(spans, hidden)
-        for request in requests:
-            request.tokens.append(_FAVOURITE)
-        drafter.propose([DraftRow(request, spec.depth, steered=True) for request in requests], budget)
-        for request in requests:
-            drafter.release(request.id)
+        table.apply(plan := made.plan(requests))
+        drafter.follow(plan)
+        slots = np.arange(len(requests))
+        spans = Spans(slots, slots * 0, table.lengths[slots])
+        table.extend(*(news := (slots, spans.ends, np.full(len(slots), _FAVOURITE))))
+        drafter.extend(*news)
+        if spec.taps:
+            shape = int(spans.ends.sum()), len(spec.taps), resolved.target.architecture.hidden_size
+            drafter.ingest(*spans.positions(), torch.ones(shape, dtype=kernels.activation_dtype, device=kernels.device))
+        else:
+            drafter.read_prompts(spans)
+        drafter.propose(DraftRows(slots, np.full(len(slots), spec.depth), slots >= 0), budget)
 
-    drafter.allocate(made.num_pages)
+    drafter.allocate(table, made.num_pages)
     with guard:
         for length in made.prompt_sizes:
             step([made.prompt(length, _PLAIN)])
@@ -155,12 +168,14 @@ def warm_up_drafter(resolved: ResolvedConfig, drafter: Drafter, guard: Guard) ->
     if kernels.device.type != "cuda":
         return None
 
+    drafter.allocate(RequestTable(1, 1), 1)
     peak = Peak(kernels.device)
-    drafter.capture(resolved.graph_rows, pages_for(resolved.context_length))
+    drafter.allocate(table, made.num_pages)
+    drafter.capture(resolved.graph_rows)
     step([made.prompt(made.longest_prompt, _COSTLY)])
     step(made.decoding(made.most_rows, _COSTLY, has_prefix=False))
     working_bytes = peak.bytes() + WINDOW_BYTES["cuda"] * bool(spec.taps)  # A backlog from rank 0.
-    drafter.allocate(1)
+    drafter.allocate(RequestTable(1, 1), 1)
     torch.cuda.empty_cache()
     return working_bytes
 

@@ -1,48 +1,55 @@
 import random
-from array import array
 
-from draftwood.core.messages.step import RequestView, Sampling
-from draftwood.drafters.base import Span
-from draftwood.drafters.coverage import Coverage
+import pytest
+import torch
+
+from draftwood.core.messages.step import Row, StepPlan
+from draftwood.core.request_table import RequestTable
+from draftwood.drafters.coverage import LOOSE_PAGES, Coverage
 from draftwood.kernels.layout import slot_of
+from draftwood.kernels.page_tables import PageTables
+from draftwood.kernels.reference.kernels import ReferenceKernels
 
 
-def view(request_id, tokens, pages):
-    return RequestView(request_id, len(tokens), Sampling(), list(tokens), array("i", pages))
+def ints(*values):
+    return torch.tensor(values, dtype=torch.int32)
 
 
-def slots(pages, length, loose):
-    return sorted([*(slot_of(pages, at) for at in range(length)), *loose])
+def coverage_of(*page_tables):
+    kernels = ReferenceKernels(torch.device("cpu"), torch.float32)
+    tables = PageTables(kernels, RequestTable(len(page_tables), 400))
+    tables.follow(StepPlan(0, 0, tuple(Row(slot, 0, tuple(pages)) for slot, pages in enumerate(page_tables))))
+    return Coverage(kernels, tables, 99)
 
 
-def test_a_context_is_exactly_the_positions_that_were_written():
-    for seed in range(200):
-        rng, coverage, written, end = random.Random(seed), Coverage(), [], 0
-        request = view(0, range(400), rng.sample(range(99), 25))
-        for _ in range(8):
-            start, end = end, end + rng.choice([1, 3, 16, 40])
-            coverage.follow(request, start)
-            if rng.random() < 0.3:
-                continue
-            coverage.record(Span(request, start, end))
-            written += range(start, end)
-            low, newest = rng.randrange(start + 1), rng.randrange(end - start)
-            context = coverage.context(request, low, end)
-            for count in 0, newest:
-                expected = sorted(slot_of(request.pages, at) for at in written if low <= at < end - count)
-                assert slots(context.pages, *context.before(count)) == expected
+def attended(coverage, slot, start, end):
+    (pages,), (length,), (loose,), _ = (
+        each.tolist() for each in coverage.context(ints(slot), ints(start), ints(end), 25)
+    )
+    return sorted([*(slot_of(pages, at) for at in range(length)), *(slot for slot in loose if slot >= 0)])
 
 
-def test_a_page_counts_only_for_the_text_that_it_holds():
-    coverage, text = Coverage(), list(range(40))
-    coverage.record(Span(view(0, text, [5, 6, 7]), 3, 40))
+@pytest.mark.parametrize("seed", range(50))
+def test_a_context_is_the_positions_that_were_written_but_for_old_pages_with_gaps(seed):
+    rng, written, end = random.Random(seed), [], 0
+    coverage = coverage_of(pages := rng.sample(range(99), 25))
+    for _ in range(9):
+        start, end = end, end + rng.choice([1, 3, 16, 40])
+        if rng.random() < 0.3:
+            continue
+        coverage.record(ints(*(slot_of(pages, at) for at in range(start, end))))
+        written += range(start, end)
+        low = rng.randrange(start + 1)
+        wanted = {at for at in written if low <= at}
+        with_gaps = sorted({at // 16 for at in wanted} & {at // 16 for at in range(end) if at not in wanted})
+        expected = [slot_of(pages, at) for at in wanted if at // 16 not in with_gaps[:-LOOSE_PAGES]]
+        assert attended(coverage, 0, low, end) == sorted(expected)
 
-    def held(request, end=32):
-        coverage.follow(request, end)
-        return [at for at in range(end) if coverage.holds(request, at)]
 
-    assert held(view(1, text, [5, 6, 8])) == list(range(3, 32))
-    assert held(view(2, [9, *text[1:]], [5, 6, 8])) == [], "the pages were reused while drafting was off"
-    assert held(view(0, text, [5, 9, 7]), 40) == [*range(3, 16), *range(32, 40)], "one was swapped for a blank twin"
-    coverage.record(Span(view(3, [1, 2, 3], [5]), 0, 3))
-    assert held(view(4, text, [5, 6, 8])) == list(range(16, 32)), "the first page was partly overwritten"
+def test_a_page_counts_for_all_who_share_it_until_it_is_handed_out_again():
+    coverage = coverage_of([5, 6, 7], [5, 6, 8], [5, 9, 7])
+    coverage.record(ints(*range(83, 120)))
+    assert attended(coverage, 1, 0, 40) == [*range(83, 112)]
+    assert attended(coverage, 2, 0, 40) == [*range(83, 96), *range(112, 120)], "one was swapped for a blank twin"
+    coverage.forget([5])
+    assert attended(coverage, 0, 0, 40) == [*range(96, 120)]

@@ -1,42 +1,40 @@
-from array import array
-
+import numpy as np
 import pytest
 import torch
 
-from draftwood.core.messages.step import Budget, RequestView, Sampling
-from draftwood.drafters.base import DraftRow, Span
-from draftwood.drafters.coverage import Coverage
+from draftwood.core.messages.step import Sampling
+from draftwood.core.request_table import RequestTable, Spans
 from draftwood.drafters.standalone import StandaloneSpec
 from draftwood.drafters.trees.ranking import _SHARPNESS
 from draftwood.kernels.reference.kernels import ReferenceKernels
 from draftwood.kernels.sampling.noise import gumbel, position_key
 from draftwood.models.loading.checkpoint import Checkpoint
 from draftwood.models.registry import ModelSpec
+from tests.support.drafting import Request, admit, candidates
 from tests.support.engines import start
 from tests.support.models.checkpoints import oracle_logits, random_prompts
+from tests.support.trees import branches
 
 
-def view(request_id, tokens, pages, sampling=None):
-    return RequestView(request_id, len(tokens), sampling or Sampling(), list(tokens), array("i", pages))
+def load(tiny):
+    model, shape = ModelSpec.read(Checkpoint.locate(tiny), "float32", "auto"), {"tree_size": 12, "depth": 4, "width": 3}
+    spec = StandaloneSpec(name="", **shape, max_catch_up=99, model=model, target_vocab_size=258)
+    (drafter := spec.load(ReferenceKernels(torch.device("cpu"), torch.float32))).allocate(RequestTable(2, 64), 10)
+    return drafter
 
 
 @pytest.mark.parametrize("temperature", [0.0, 0.8])
-def test_each_worth_is_its_paths_probability_under_the_shared_noise(tiny, temperature):
-    model = ModelSpec.read(Checkpoint.locate(tiny), "float32", "auto")
-    shape = {"name": "", "tree_size": 12, "depth": 4, "width": 3, "max_rows": 2, "max_catch_up": 99}
-    drafter = StandaloneSpec(**shape, model=model, target_vocab_size=258).load(
-        ReferenceKernels(torch.device("cpu"), torch.float32)
-    )
-    drafter.allocate(8)
+def test_each_score_is_its_paths_probability_under_the_shared_noise(tiny, temperature):
     requests = [
-        view(row, prompt, [3 + row, row], Sampling(noise_seed=row, temperature=temperature))
+        Request(row, prompt, [3 + row, row], Sampling(noise_seed=row, temperature=temperature))
         for row, prompt in enumerate(random_prompts([20, 5]))
     ]
-    found = drafter.propose([DraftRow(requests[0], 4), DraftRow(requests[1], 2)], Budget(22, 11, 0.0))
-    assert max(map(len, found[0].tree.paths())) >= 3
-    assert max(map(len, found[1].tree.paths())) == 2
-    for request, candidates in zip(requests, found, strict=True):
-        for path, accept_prob in list(zip(candidates.tree.branches(), candidates.accept_probs, strict=True))[1:]:
+    admit(drafter := load(tiny), requests)
+    found = candidates(drafter, requests, [4, 2], steered=True)
+    assert max(map(len, branches(found[0].tree))) >= 3
+    assert max(map(len, branches(found[1].tree))) == 2
+    for request, own in zip(requests, found, strict=True):
+        for path, accept_prob in list(zip(branches(own.tree), own.accept_probs, strict=True))[1:]:
             scores = oracle_logits(tiny, request.tokens, path)
             if temperature:
                 keys = [position_key(request.id, len(request.tokens) + n) for n in range(len(path))]
@@ -69,21 +67,13 @@ def test_it_catches_up_on_what_it_missed_while_off(tiny):
     assert result.speculation.accepted == result.speculation.drafted > 40
 
 
-def test_the_ledger_trusts_a_page_only_for_the_text_that_it_holds():
-    coverage, text = Coverage(), list(range(40))
-    coverage.record(Span(view(0, text, [5, 6, 7]), 0, 40))
-    assert coverage.valid_length(view(1, text, [5, 6, 8])) == 32
-    assert coverage.valid_length(view(2, text[:32], [5, 6])) == 16, "the newest token has to be run"
-    assert coverage.valid_length(view(3, [9, *text[1:]], [5, 6, 8])) == 0, (
-        "the pages were reused while drafting was off"
-    )
-    assert coverage.valid_length(view(0, [*text, 1], [5, 9, 7])) == 16, "a page was swapped for one it never wrote"
-    coverage.record(Span(view(4, [1, 2, 3], [5]), 0, 3))
-    assert coverage.valid_length(view(5, text, [5, 6, 8])) == 0, "the first page was partly overwritten"
-
-
-def test_a_page_that_another_request_fills_later_counts():
-    coverage, text = Coverage(), list(range(40))
-    assert coverage.valid_length(waiting := view(0, text, [5, 6, 7])) == 0
-    coverage.record(Span(view(1, text, [5, 6, 8]), 0, 32))
-    assert coverage.valid_length(waiting) == 32
+@pytest.mark.parametrize(
+    ("length", "pages", "blank", "first_missing"),
+    [(40, [5, 6, 8], [], 32), (32, [5, 6], [], 31), (40, [5, 6, 8], [5], 0), (40, [5, 9, 7], [], 16)],
+    ids=["shared", "the newest token has to be run", "handed out again", "swapped for a blank twin"],
+)
+def test_it_computes_only_what_its_pages_lack(tiny, length, pages, blank, first_missing):
+    admit(drafter := load(tiny), [Request(0, list(range(41)), [5, 6, 7])])
+    drafter.read_prompts(Spans.of([(0, 0, 40)]))
+    admit(drafter, [Request(1, list(range(length)), pages)], blank)
+    assert drafter._catch_up(np.array([1]), np.array([length]))[1].starts.tolist() == [first_missing]

@@ -3,9 +3,10 @@
 import re
 from unittest import mock
 
+import numpy as np
 import pytest
 
-from draftwood.core.tree import walk
+from draftwood.workers.target.runner import StepRunner
 from tests.support.engines import accepted, assert_drains, start, start_on_threads, tokens_of
 from tests.support.models.checkpoints import NEWER, random_prompts
 from tests.support.models.releases import WITH_MTP
@@ -22,16 +23,19 @@ CASES = [{"temperature": 0, "frequency_penalty": 0.5}, {"temperature": 1.5}, {"r
 )
 @pytest.mark.slow
 def test_the_seeded_text_is_the_same_with_and_without_drafts(releases, random_drafters, family, algorithm):
-    detours = []
+    detours, advance = [], StepRunner.advance
 
-    def watching(tree, tokens):
-        path = walk(tree, tokens)
-        detours.extend(node for node in path[1:] if tree.parents.index(tree.parents[node]) != node)
-        return path
+    def watching(runner, verdict):
+        """Notes accepted drafts that are not their parents' first children."""
+        layout = verdict.layout
+        families = [*zip(layout.drafts.rows.tolist(), layout.drafts.parents.tolist(), strict=True)]
+        accepted = np.isin((~layout.is_text).nonzero()[0], layout.outputs[verdict.nodes]).nonzero()[0]
+        detours.extend(draft for draft in accepted if families.index(families[draft]) != draft)
+        advance(runner, verdict)
 
     settings = {"speculative_algorithm": algorithm, "speculative_draft_model_path": random_drafters.get(algorithm)}
     with (
-        mock.patch("draftwood.workers.target.runner.walk", watching),
+        mock.patch.object(StepRunner, "advance", watching),
         start_on_threads(releases[family], 2, grammar_backend="llguidance", **settings) as engine,
     ):
         for case in CASES:

@@ -1,6 +1,5 @@
 """Drafting that stops and starts again."""
 
-import json
 import time
 from unittest import mock
 
@@ -46,17 +45,3 @@ def test_the_measured_budget_follows_what_the_drafts_are_worth(tiny, manner):
         assert stats["drafting"] == "on" and accepted(results) > 200
     else:
         assert (stats["drafting"], stats["node_budget"]) == ("does not pay", 0)
-
-
-def test_a_trace_shows_every_process_on_one_clock(tiny, tmp_path):
-    with start(tiny, speculative_draft_model_path=tiny, trace_file=tmp_path / "trace.json") as engine:
-        steps = engine.generate(PROMPT, max_tokens=30, temperature=0).speculation.steps
-        engine.generate(PROMPT, max_tokens=1)
-    events = json.loads((tmp_path / "trace.json").read_text())
-    tracks = {event["tid"]: event["args"]["name"] for event in events if event["ph"] == "M"}
-    times = {}
-    for event in (event for event in events if event["ph"] == "X"):
-        times.setdefault((tracks[event["tid"]], event["name"]), []).append(event["ts"])
-    plans, drafts, passes = times["controller", "plan"][1:], times["drafter", "draft"], times["rank 0", "verify"][1:]
-    assert steps > 2 and len(drafts) >= steps - 1
-    assert all(plans[step] < drafts[step] < passes[step] < plans[step + 1] for step in range(steps - 1))

@@ -81,9 +81,9 @@ def test_across_switching_drafts_off_and_on(tiny, fields, expected, drafting):
         scheduler = engine._head._controller._loop.scheduler
         commit, drafted = scheduler.commit, []
 
-        def watch(plan, outcome):
-            drafted.append(plan.wants_trees)
-            return commit(plan, outcome)
+        def watch(outcome):
+            drafted.append(scheduler.in_flight[0].plan.wants_trees)
+            return commit(outcome)
 
         scheduler.commit = watch
         # The second prompt takes several steps to prefill, and has room for only 16 tokens.

@@ -1,22 +1,35 @@
 """A warm-up of full length on the simulated GPU. Triton's launches are noted and not run, which is far quicker."""
 
 import random
+import threading
+from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
 
+from draftwood.drafters.model_drafter import ModelDrafter
 from draftwood.kernels.cuda import launching
 from draftwood.kernels.guard import Guard
+from draftwood.workers.draft.loop import DrafterLoop
+from draftwood.workers.target.runner import StepRunner
 from tests.support.engines import accepted, start
 from tests.support.models.checkpoints import random_prompts, write_model
 from tests.support.models.oracles import write_random_drafter
 from tests.support.models.releases import write_release
-from tests.support.simulated_gpu import binary_of, simulated_gpu
+from tests.support.simulated_gpu import WAITS, binary_of, simulated_gpu
 
 pytestmark = pytest.mark.skipif(torch.cuda.is_available(), reason="the soak checks it on a real GPU")
 
-EXTRAS = [{}, {"top_p": 0.8}, {"top_k": 5}, {"temperature": 0}, {"logprobs": True}, {"regex": "[!-~]+"}]
+EXTRAS = [
+    {},
+    {"presence_penalty": 1, "min_tokens": 1},
+    {"top_p": 0.8},
+    {"top_k": 5},
+    {"temperature": 0},
+    {"logprobs": True},
+    {"regex": "[!-~]+"},
+]
 
 
 @pytest.fixture
@@ -35,6 +48,24 @@ def binaries(monkeypatch):
         yield found
 
 
+@pytest.fixture
+def allowed_waits(monkeypatch):
+    """By thread: one for a rank's step, one for a draft model's proposal, and one to time its reading of a prompt."""
+    counts = Counter()
+
+    def count(owner, name, counts_if=lambda *_, **__: True):
+        def counted(*arguments, method=getattr(owner, name), **keywords):  # noqa: B008
+            counts[threading.get_ident()] += counts_if(*arguments, **keywords)
+            return method(*arguments, **keywords)
+
+        monkeypatch.setattr(owner, name, counted)
+
+    count(StepRunner, "forward")
+    count(ModelDrafter, "_launch")
+    count(DrafterLoop, "_reading", lambda *_, is_prompt: is_prompt)
+    return counts
+
+
 @pytest.mark.parametrize(
     ("family", "algorithm"),
     [
@@ -46,7 +77,9 @@ def binaries(monkeypatch):
         ("llama", "STANDALONE"),
     ],
 )
-def test_no_request_needs_a_kernel_that_is_not_compiled(family, algorithm, byte_tokenizer_path, tmp_path, binaries):
+def test_no_request_needs_a_kernel_that_is_not_compiled_and_a_step_waits_for_the_device_once(
+    family, algorithm, byte_tokenizer_path, tmp_path, binaries, allowed_waits
+):
     model, rng = write_model(tmp_path / "target", family, max_position_embeddings=2048), random.Random(0)
     settings = {"speculative_algorithm": algorithm, "max_running_requests": 8, "chunked_prefill_size": 512}
     if algorithm == "MTP":
@@ -62,7 +95,9 @@ def test_no_request_needs_a_kernel_that_is_not_compiled(family, algorithm, byte_
         ThreadPoolExecutor(8) as clients,
     ):
         compiled = set(binaries)
+        WAITS.clear(), allowed_waits.clear()
         results = list(clients.map(lambda prompt, own: engine.generate(prompt, **own), prompts, fields))
         results += [engine.generate(prompt, **own) for prompt, own in zip(prompts[:6], fields, strict=False)]
     assert accepted(results) > 0
     assert sorted(map(str, binaries - compiled)) == []
+    assert WAITS.total() > 30 and not WAITS - allowed_waits

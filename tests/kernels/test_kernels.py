@@ -15,8 +15,9 @@ from draftwood.kernels.cpu.kernels import CpuKernels
 from draftwood.kernels.interface import Norm, TokenMasks
 from draftwood.kernels.layout import RowInput, build_batch
 from draftwood.kernels.reference.kernels import ReferenceKernels
-from draftwood.kernels.sampling.draws import build_draw, build_filters
 from draftwood.kernels.sampling.noise import gumbel
+from tests.support import trees as plain_trees
+from tests.support.sampling import build_draw, build_filters
 from tests.support.trees import random_candidates
 
 CPU = torch.device("cpu")
@@ -84,7 +85,7 @@ class Scene:
             cached, fresh = rng.choice([0, 1, 15, 16, 17, 50]), rng.choice([1, 1, 2, 16, 19])
             tree = random_candidates(rng, rng.choice([1, 2, 9, 20])).tree
             qkv = torch.randn(cached + fresh + len(tree) - 1, (self.group + 2) * self.heads * self.dim)
-            paths, mine = tree.paths()[1:], pages[6 * row : 6 * row + 6]
+            paths, mine = plain_trees.paths(tree)[1:], pages[6 * row : 6 * row + 6]
             if cached:
                 self.first.append(RowInput(mine, 0, [0] * cached))
             slots = [[scratch + node - 1 for node in path] for path in paths]

@@ -10,10 +10,12 @@ from pathlib import Path
 
 import torch
 
-from draftwood.core.tree import Candidates, Source, merge
+from draftwood.core.drafts import NO_DRAFTS, concatenate, merge
+from draftwood.core.request_table import Spans
 from draftwood.drafters.base import Drafter, DrafterSpec
 from draftwood.workers.distributed import link
 from draftwood.workers.distributed.channel import Channel
+from tests.support.trees import chain
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -46,13 +48,13 @@ class _ScriptedDrafter(Drafter):
     def __init__(self, spec):
         self.spec, self.random, self.spans, self.stall = spec, random.Random(0), [], spec.stall_seconds
 
-    def ingest(self, spans, hidden):
+    def ingest(self, slots, positions, hidden):
         if self.spec.record:
-            parts = hidden.split([span.end - span.start for span in spans])
-            self.spans += [
-                ([*span.request.tokens, *span.settled], span.start, part)
-                for span, part in zip(spans, parts, strict=True)
-            ]
+            spans = Spans.joining(slots, positions)
+            parts = zip(
+                spans.slots, spans.starts.tolist(), hidden.split((spans.ends - spans.starts).tolist()), strict=True
+            )
+            self.spans += [(self.requests.text(slot).tolist(), start, part) for slot, start, part in parts]
             torch.save(self.spans, f"{self.spec.record}.new")
             Path(f"{self.spec.record}.new").replace(self.spec.record)
 
@@ -61,13 +63,16 @@ class _ScriptedDrafter(Drafter):
             raise ZeroDivisionError("scripted crash")
         if self.spec.dies_while_file_exists and os.path.exists(self.spec.dies_while_file_exists):
             os.remove(self.spec.dies_while_file_exists)
-            link._INLINE_INTEGERS = -1
+            link._INLINE_BYTES = -1
             Channel.send = lambda *call, send=Channel.send: (send(*call), os.kill(os.getpid(), signal.SIGKILL))
         time.sleep(self.stall + self.spec.pass_seconds)
         self.stall = 0.0
-        return [self._tree(row.request.tokens) for row in rows]
+        texts = (self.requests.text(slot).tolist() for slot in rows.slots)
+        return merge(
+            concatenate([NO_DRAFTS, *(each for row, text in enumerate(texts) for each in self._chains(row, text))])
+        )
 
-    def _tree(self, tokens):
+    def _chains(self, row, tokens):
         spec, rng = self.spec, self.random
         known = next((text[len(tokens) :] for text in spec.texts if list(text[: len(tokens)]) == tokens), [])
         truth = [*known, *[0] * spec.depth][: spec.depth]
@@ -82,10 +87,6 @@ class _ScriptedDrafter(Drafter):
         else:
             branches = [[(token + (spec.manner == "wrong")) % spec.vocab_size for token in truth]]
         branches[:0] = [[*truth[:depth], *decoy] for depth in range(spec.depth) for decoy in spec.decoys]
-        chains = [
-            Candidates.chain(
-                tokens[-1], branch, sorted((rng.uniform(0.5, 1) for _ in branch), reverse=True), Source.MODEL
-            )
-            for branch in branches
+        return [
+            chain(branch, sorted((rng.uniform(0.5, 1) for _ in branch), reverse=True), row=row) for branch in branches
         ]
-        return merge(tokens[-1], chains)

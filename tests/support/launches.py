@@ -5,7 +5,6 @@ import json
 import re
 import subprocess
 import tempfile
-from array import array
 from dataclasses import replace
 from pathlib import Path
 from unittest import mock
@@ -15,14 +14,14 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 from draftwood.core.messages.lifecycle import Allocate
-from draftwood.core.messages.step import RequestView, Row, Sampling
+from draftwood.core.messages.step import Admission, Row, Sampling, StepPlan
+from draftwood.core.request_table import RequestTable
 from draftwood.kernels.cuda import launching
 from draftwood.kernels.cuda.kernels import TritonKernels
-from draftwood.kernels.graphs import Limits
 from draftwood.kernels.group import LoneRank
 from draftwood.models.loading.checkpoint import Checkpoint
 from draftwood.models.registry import ModelSpec
-from draftwood.workers.target.graph_runner import GraphRunner
+from draftwood.workers.target.graph_runner import GraphRunner, Limits
 from tests.support.models.full_size import KIMI, QWEN
 
 DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
@@ -84,29 +83,31 @@ def full_size(name, layers=None):
     return replace(spec, architecture=replace(spec.architecture, num_layers=layers or spec.architecture.num_layers))
 
 
-def graph_runner(spec, device, group, *, rows, row_tokens, pages=4, depth=6, fp8=False, sizes=None, taps=()):
+def graph_runner(spec, device, group, *, rows, tree_size, pages=4, depth=6, fp8=False, sizes=None, prompt=0, taps=()):
     """With `sizes`, it has only those buckets."""
     kernels = TritonKernels(torch.device(device), spec.dtype)
     kernels.captures, is_recurrent = True, spec.architecture.is_recurrent
     model, _ = spec.load(kernels, group, fp8)
-    limits = Limits(rows=rows, row_tokens=row_tokens, depth=depth, pages=pages, is_flat=True, is_recurrent=is_recurrent)
-    size = Allocate(rows * pages, (2 * rows + 1) * is_recurrent)
-    with mock.patch.object(Limits, "sizes", sizes) if sizes else contextlib.nullcontext():
-        return GraphRunner(model, kernels, group, size, rows * row_tokens, limits, taps), model
+    limits = Limits(rows=rows, tree_size=tree_size, depth=depth, prompt_tokens=prompt)
+    requests, size = RequestTable(rows, 16 * pages), Allocate(rows * pages, (2 * rows + 1) * is_recurrent)
+    with mock.patch("draftwood.kernels.graphs._SIZES", tuple(sizes)) if sizes else contextlib.nullcontext():
+        return GraphRunner(model, kernels, group, requests, size, rows * tree_size, taps, limits), model
 
 
 def graphs_of(runner, size):
-    return runner.passes.buckets[size][2], runner.buckets[size].sample, runner.buckets[size].commit
+    return [runner.graphs.captured[key][1] for key in (("forward", size, False), ("sample", size), ("commit", size))]
 
 
 def decoding(lengths, pages=4, recurrent=False):
-    """Rows and their requests, each at its newest token."""
-    requests = [
-        RequestView(n, 1, Sampling(n, 0.7 * n), [7] * length, array("i", range(n * pages, (n + 1) * pages)), n + 1)
+    """A plan that admits requests, each at its newest token."""
+    rows = tuple(Row(n, 0, tuple(range(n * pages, (n + 1) * pages)), depth=6) for n in range(len(lengths)))
+    admissions = tuple(
+        Admission(
+            n, (7,) * length, 1, 16 * pages, Sampling(n, 0.7 * n), length - 1, (n + 1, n + 1) if recurrent else None
+        )
         for n, length in enumerate(lengths)
-    ]
-    rows = [Row(n, (), 0, (), length - 1, length, 6) for n, length in enumerate(lengths)]
-    return rows, requests if recurrent else [replace(request, state=None) for request in requests]
+    )
+    return StepPlan(0, 0, rows, admissions)
 
 
 def specializations(trace):

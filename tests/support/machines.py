@@ -2,7 +2,7 @@
 
 import functools
 import random
-from array import array
+from collections import deque
 from collections.abc import Callable
 from dataclasses import dataclass
 from types import SimpleNamespace
@@ -12,12 +12,15 @@ import numpy as np
 from draftwood import EngineConfig
 from draftwood.cluster.speculation.budget import Load
 from draftwood.cluster.speculation.control import SpeculationControl
-from draftwood.core.messages.step import Proposal, RequestView, Row, Sampling, StepOutcome, StepPlan
+from draftwood.core.drafts import concatenate
+from draftwood.core.messages.step import Proposal, Row, StepOutcome, StepPlan, StepTiming
+from draftwood.core.request_table import RequestTable
 from draftwood.core.tree import Candidates, Source, TokenTree
 from draftwood.drafters.dflash.ddtree import grow_ddtree
 from draftwood.drafters.trees.calibration import Calibration
-from draftwood.workers.draft.proposals import choose_size
+from draftwood.workers.draft.selection import choose_drafts
 from tests.support.drafters import Scripted
+from tests.support.trees import drafts_of, paths
 
 ROW_NODES, CONTEXT, NOISE, PHASE_SECONDS = 15, 1000, 0.1, 60
 GOOD, FAIR, USELESS = 1.0, 0.6, 0.03  # How often the drafter is right, over how often it claims to be.
@@ -34,12 +37,15 @@ def _tree(rng):
 
 
 TREES = [_tree(random.Random(seed)) for seed in range(200)]  # Each has its nodes best first.
+_DRAFTS = [drafts_of([tree]) for tree in TREES]
 
 
 @functools.cache
 def chances(quality):
     """[trees, nodes], without the roots."""
-    return np.array([np.array(each.accept_probs) * quality ** np.array(each.tree.depths()) for each in TREES])[:, 1:]
+    return np.array(
+        [np.array(each.accept_probs) * quality ** np.array([*map(len, paths(each.tree))]) for each in TREES]
+    )[:, 1:]
 
 
 @dataclass(frozen=True)
@@ -105,14 +111,17 @@ def _continuation(found, quality, rng):
 
 @functools.cache
 def _rows(count, drafting):
-    return tuple(Row(row, (), 0, (), 0, 1, int(row < drafting)) for row in range(count))
+    return tuple(Row(row, depth=int(row < drafting)) for row in range(count))
 
 
 def simulate(machine, seed):
-    """Tokens are counted at their expected value, which takes the luck out of the comparison."""
-    rng, calibration, step, was_on, results = random.Random(seed), Calibration(), 0, True, []
+    """Tokens are counted at their expected value, which takes the luck out of the comparison.
+
+    The policy hears of each step only after it has decided the next two, as with two plans in flight.
+    """
+    requests, unheard = RequestTable(_SAMPLED_ROWS, 1 << 20), deque()
+    rng, calibration, step, was_on, results = random.Random(seed), Calibration(requests), 0, True, []
     control = SpeculationControl(SimpleNamespace(config=EngineConfig(), drafter=Scripted(tree_size=ROW_NODES + 1)))
-    requests = [RequestView(row, 1, Sampling(), [0], array("i")) for row in range(_SAMPLED_ROWS)]
 
     def noisy(milliseconds):
         return milliseconds / 1e3 * rng.lognormvariate(-(NOISE**2) / 2, NOISE)
@@ -125,19 +134,23 @@ def simulate(machine, seed):
             drafting = (decision.rows or rows) if decision else 0
             if decision:
                 picks = [rng.randrange(len(TREES)) for _ in range(min(drafting, _SAMPLED_ROWS))]
-                found, copies = [calibration.apply(TREES[pick]) for pick in picks], drafting // len(picks)
-                size, histogram = choose_size(found * copies, decision.budget)
-                order = np.argsort(
-                    [-accept_prob for each in found for accept_prob in each.accept_probs[1:]], kind="stable"
-                )
+                scored = concatenate([_DRAFTS[pick].with_rows(row) for row, pick in enumerate(picks)])
+                found, copies = calibration.apply(scored), drafting // len(picks)
+                everyone = concatenate([found.with_rows(found.rows + copy * len(picks)) for copy in range(copies)])
+                chosen, histogram = choose_drafts(everyone, decision.budget)
+                size, order = len(chosen), np.argsort(-found.scores, kind="stable")
                 gained = chances(quality)[picks].ravel()[order].repeat(copies)[:size].sum()
-                calibration.learn(step, zip(requests, (TREES[pick] for pick in picks), strict=False))
-                for request, pick in zip(requests, picks, strict=False):
-                    request.tokens += _continuation(TREES[pick], quality, rng)
+                calibration.learn(step, np.arange(len(picks)), scored)
+                for slot, pick in enumerate(picks):
+                    tokens = np.array(_continuation(TREES[pick], quality, rng))
+                    requests.extend(np.full(len(tokens), slot), requests.lengths[slot] + np.arange(len(tokens)), tokens)
                 proposal = Proposal(0, step, 0.0, wait := noisy(machine.draft(drafting)), histogram)
             seconds = wait + noisy(machine.verify(rows + size))
-            plan = StepPlan(0, step, (), (), _rows(rows, drafting), decision.budget if decision else None)
-            control.observe(load, plan, StepOutcome(0, step, (), 0.0, ((1, 1, size),), wait, 0.0, proposal), seconds)
+            plan = StepPlan(0, step, _rows(rows, drafting), budget=decision.budget if decision else None)
+            timing = StepTiming(busy=seconds - wait, idle=wait)
+            unheard.append((load, plan, StepOutcome(0, step, (), rows, rows + size, timing, (), proposal)))
+            if len(unheard) > 2:
+                control.observe(*unheard.popleft())
             is_on, step = control.policy._mode is not None, step + 1
             phase.tokens, phase.seconds = phase.tokens + rows + gained, phase.seconds + seconds
             phase.switches, was_on = phase.switches + (is_on != was_on), is_on

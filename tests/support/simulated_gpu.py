@@ -8,8 +8,10 @@ import contextlib
 import functools
 import inspect
 import threading
+import time
 import types
 import weakref
+from collections import Counter
 from unittest import mock
 
 import torch
@@ -23,6 +25,8 @@ from draftwood.kernels.cuda import autotune, launching
 
 GPU, TOTAL_BYTES = torch.device("cuda", 0), 16 << 30
 RUNS_KERNELS = True  # A test that takes their place says otherwise.
+
+WAITS = Counter()  # By thread: how often the host has waited for the device.
 
 _aten = torch.ops.aten
 _INDEXING = {_aten.index, _aten.index_put, _aten.index_put_, _aten._index_put_impl_}
@@ -69,6 +73,31 @@ def _outside_graphs(what):
         raise DeviceError(f"{what} inside a graph's region")
 
 
+def _wait(what):
+    _outside_graphs(what)
+    WAITS[threading.get_ident()] += 1
+
+
+class _Event:
+    """It seems not to have passed when it is first asked, so that steps are launched ahead."""
+
+    def __init__(self, enable_timing):
+        self._queries = 0
+
+    def record(self):
+        self._time = time.perf_counter()
+
+    def query(self):
+        self._queries += 1
+        return self._queries > 1
+
+    def synchronize(self):
+        _wait("the host waits")
+
+    def elapsed_time(self, later):
+        return 1e3 * (later._time - self._time)
+
+
 @contextlib.contextmanager
 def _on_the_host():
     with torch._C.DisableTorchFunction(), _disable_current_modes():
@@ -88,7 +117,7 @@ class _Naming(TorchFunctionMode):
         elif is_on_gpu and name in ("numpy", "__array__"):
             raise DeviceError("a device's tensor is read as a numpy array")
         elif is_on_gpu and name == "tolist":
-            _outside_graphs("a tensor is read")
+            _wait("a tensor is read")
         elif name == "pin_memory":
             return arguments[0].clone()
         elif name in ("to", "cpu"):
@@ -109,7 +138,9 @@ class _Naming(TorchFunctionMode):
             return function(*arguments, **keywords)
         if is_on_gpu and device.type == "cuda":
             return tensor.to(dtype or tensor.dtype, copy=keywords.get("copy", False))
-        _outside_graphs("a tensor is copied between the host and the device")
+        (_outside_graphs if keywords.get("non_blocking") else _wait)(
+            "a tensor is copied between the host and the device"
+        )
         with _on_the_host():
             moved = tensor.to("cpu" if device.type == "cuda" else device, dtype, copy=True)
         return _place(moved) if device.type == "cuda" else moved
@@ -119,7 +150,7 @@ class _Naming(TorchFunctionMode):
             with _on_the_host():
                 return function(*arguments, **keywords)
         if function.__name__ in ("tensor", "as_tensor", "new_tensor"):
-            _outside_graphs("a tensor is copied from the host")
+            _wait("a tensor is copied from the host")
         with _on_the_host():
             made = function(*arguments, **keywords | {"device": "cpu"}).clone()
         _record(functools.partial(function, *arguments, **keywords | {"device": "cpu"}), function.__name__, [made])
@@ -140,11 +171,12 @@ class _Operations(TorchDispatchMode):
             indices = arguments[1] if is_indexing else ()
             if not is_copy and not all(any(tensor is index for index in indices) for tensor in strays):
                 raise DeviceError(f"{function} mixes tensors of the host and of the device")
-            _outside_graphs(f"{function} copies between the host and the device")
+            is_queued = is_copy and arguments[2:] == (True,)
+            (_outside_graphs if is_queued else _wait)(f"{function} copies between the host and the device")
         result = function(*arguments, **keywords)
         has_mask = is_indexing and any(index.dtype is torch.bool for index in _tensors(arguments[1]))
         if has_mask or not _tensors(result) or (torch.Tag.dynamic_output_shape in function.tags and not is_indexing):
-            _outside_graphs(f"{function} reads a tensor")
+            _wait(f"{function} reads a tensor")
         storages = [tensor.untyped_storage() for tensor in given]
         fresh = [each for each in _tensors(result) if not any(each.untyped_storage() is old for old in storages)]
         if fresh or function._schema.is_mutable:
@@ -241,7 +273,7 @@ def simulated_gpu():
         "memory_reserved": lambda _=None: _memory.held,
         "max_memory_reserved": lambda _=None: _memory.peak,
         "reset_peak_memory_stats": lambda _=None: setattr(_memory, "peak", _memory.held),
-        "current_stream": lambda: types.SimpleNamespace(synchronize=lambda: _outside_graphs("the host waits")),
+        "Event": _Event,
         "graph_pool_handle": object,
         "graph": _capture,
         "CUDAGraph": _Graph,

@@ -1,7 +1,43 @@
+"""Trees as Python objects, with the plainest versions of what `Drafts` does to them."""
+
 import random
 
+import numpy as np
+
+from draftwood.core.drafts import Drafts
 from draftwood.core.tree import Candidates, Source, TokenTree
 from draftwood.kernels.layout import RowInput
+
+
+def paths(tree):
+    """For each node, the nodes below the root that lead to it, itself last."""
+    found = [()]
+    for node in range(1, len(tree)):
+        found.append((*found[tree.parents[node]], node))
+    return found
+
+
+def branches(tree):
+    return [tuple(tree.tokens[node] for node in path) for path in paths(tree)]
+
+
+def scores_by_text(candidates):
+    return dict(zip(branches(candidates.tree), candidates.accept_probs, strict=True))
+
+
+def tree_of(drafts, row=0, root=0):
+    return drafts.candidates({row: root})[row]
+
+
+def drafts_of(trees):
+    """From a tree or candidates for each row."""
+    scored = (each if isinstance(each, Candidates) else Candidates(each, (1.0,) * len(each)) for each in trees)
+    return Drafts.from_candidates(enumerate(scored))
+
+
+def chain(tokens, scores, source=Source.MODEL, row=0):
+    steps = np.arange(len(tokens))
+    return Drafts.of(row, np.array(tokens, int), steps - 1, steps + 1, source, scores)
 
 
 def random_candidates(rng, size, root=0, vocab_size=5):
@@ -24,7 +60,7 @@ def ragged_rows(seed, num_pages):
     starts = [0, [1, 15, 16, 17][seed % 4], rng.choice([31, 32, 45])]
     for start, count, size in zip(starts, rng.sample([1, 2, 17], 3), rng.sample([1, 4, 19], 3), strict=True):
         trees.append(random_candidates(rng, size).tree)
-        paths = [[scratch + node for node in path] for path in trees[-1].paths()[1:]]
-        rows.append(RowInput([pages.pop() for _ in range(4)], start, [0] * count, trees[-1].tokens[1:], paths))
-        scratch += len(paths)
+        slots = [[scratch + node for node in path] for path in paths(trees[-1])[1:]]
+        rows.append(RowInput([pages.pop() for _ in range(4)], start, [0] * count, trees[-1].tokens[1:], slots))
+        scratch += len(slots)
     return rows, trees

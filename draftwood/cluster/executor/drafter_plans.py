@@ -1,50 +1,41 @@
 """The drafter is not woken for steps in which it has no part. What they changed is folded into its next plan."""
 
-from dataclasses import dataclass, field
-
 from msgspec.structs import replace
 
 from draftwood.core.messages.step import Admission, Row, StepPlan
 
 
-@dataclass(slots=True)
-class _Changes:
-    admission: Admission | None = None
-    tokens: list[int] = field(default_factory=list)
-    first_page: int | None = None
-    pages: list[int] = field(default_factory=list)
-
-
 class DrafterPlanBuilder:
     def __init__(self) -> None:
-        self._released: list[int] = []
-        self._changes: dict[int, _Changes] = {}
+        self._released: list[tuple[int, int]] = []
+        self._admissions: dict[int, Admission] = {}
+        self._pages: dict[int, tuple[int, list[int]]] = {}  # By slot: an index in its table, and the pages from there.
+        self._blank_pages: set[int] = set()
 
     def skip(self, plan: StepPlan) -> None:
-        for request_id in plan.released:
-            if not self._changes.pop(request_id, _Changes()).admission:
-                self._released.append(request_id)
-        self._changes |= {new.request_id: _Changes(new) for new in plan.admissions}
+        for slot, length in plan.released:
+            self._pages.pop(slot, None)
+            if not self._admissions.pop(slot, None):
+                self._released.append((slot, length))
+        self._admissions |= {new.slot: new for new in plan.admissions}
+        self._blank_pages.update(plan.blank_pages)
         for row in plan.rows:
-            if (changes := self._changes.get(row.request_id)) is None:
-                changes = self._changes[row.request_id] = _Changes()
-            changes.tokens += row.new_tokens
-            if changes.first_page is None or row.first_page < changes.first_page:
-                changes.first_page = row.first_page
-            changes.pages[row.first_page - changes.first_page :] = row.pages
+            if row.pages:
+                first, pages = self._pages.get(row.slot, (row.first_page, []))
+                first = min(first, row.first_page)
+                pages[row.first_page - first :] = row.pages
+                self._pages[row.slot] = first, pages
 
     def build(self, plan: StepPlan) -> StepPlan:
         """The same plan, if nothing was skipped."""
-        if not (self._released or self._changes):
+        if not (self._released or self._admissions or self._pages or self._blank_pages):
             return plan
         self.skip(plan)
-        folded = [self._changes.pop(row.request_id) for row in plan.rows]
-        released, self._released = tuple(self._released), []
-        admissions = tuple(changes.admission for changes in folded if changes.admission)
-        return replace(plan, released=released, admissions=admissions, rows=tuple(map(_folded, plan.rows, folded)))
+        changes = tuple(self._admissions.values()), tuple(self._released), tuple(self._blank_pages)
+        self._admissions, self._released, self._blank_pages = {}, [], set()
+        rows = tuple(map(self._folded, plan.rows))
+        return replace(plan, rows=rows, admissions=changes[0], released=changes[1], blank_pages=changes[2])
 
-
-def _folded(row: Row, changes: _Changes) -> Row:
-    return replace(
-        row, new_tokens=tuple(changes.tokens), first_page=changes.first_page or 0, pages=tuple(changes.pages)
-    )
+    def _folded(self, row: Row) -> Row:
+        first, pages = self._pages.pop(row.slot, (0, []))
+        return replace(row, first_page=first, pages=tuple(pages))

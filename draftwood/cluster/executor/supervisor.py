@@ -132,7 +132,7 @@ class Supervisor:
             if connection := self._connections.pop(rank, None):
                 connection.end("was stopped.")
         if 0 in ranks:
-            self._worker_group.ranks, self._worker_group.plan = [], None
+            self._worker_group.lose_ranks()
         self._worker_group.drafter = None
         await self._executor.stop(ranks)
 

@@ -10,7 +10,7 @@ from typing import Any
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, Metric
 
 from draftwood.cluster.scheduling.entry import Entry
-from draftwood.core.messages.step import StepOutcome, StepPlan
+from draftwood.core.messages.step import StepOutcome
 from draftwood.core.requests.outputs import Delta
 from draftwood.core.tree import ORIGINS
 
@@ -77,13 +77,13 @@ class Metrics:
         if self._times.pop(entry.id, None):
             self._ended.labels(outcome).inc()
 
-    def planned(self, plan: StepPlan, running: Mapping[int, Entry]) -> None:
-        for admission in plan.admissions:
-            if not (times := self._times[admission.request_id]).was_admitted:
+    def admitted(self, entries: Sequence[Entry]) -> None:
+        for entry in entries:
+            if not (times := self._times[entry.id]).was_admitted:
                 times.was_admitted = True
                 self._queue.observe(time.monotonic() - times.arrival)
-                self._prompt.inc(admission.num_prompt_tokens)
-                self._cached.inc(running[admission.request_id].cached_tokens or 0)
+                self._prompt.inc(entry.sequence.num_prompt_tokens)
+                self._cached.inc(entry.cached_tokens or 0)
 
     def stepped(self, outcome: StepOutcome, deltas: Sequence[tuple[Entry, Delta]]) -> None:
         now = time.monotonic()

@@ -17,18 +17,19 @@ class DecodeTiming:
     rows: int = 0
     tokens: int = 0
     seconds: float = 0.0
-    draft_seconds: float = 0.0  # Rank 0's wait for trees.
+    draft_seconds: float = 0.0  # The device's wait in steps that draft.
     verify_seconds: float = 0.0
-    pass_seconds: float = 0.0  # Host time inside the two models.
+    pass_seconds: float = 0.0  # Inside the two models.
 
-    def add(self, outcome: StepOutcome, tokens: int, seconds: float) -> None:
+    def add(self, outcome: StepOutcome, tokens: int) -> None:
+        timing, proposal = outcome.timing, outcome.proposal
         self.steps += 1
-        self.rows += len(outcome.runs)
+        self.rows += outcome.rows
         self.tokens += tokens
-        self.seconds += seconds
-        self.draft_seconds += outcome.draft_seconds
-        self.verify_seconds += outcome.verify_seconds
-        self.pass_seconds += outcome.pass_seconds + (outcome.proposal.pass_seconds if outcome.proposal else 0)
+        self.seconds += timing.idle + timing.busy
+        self.draft_seconds += timing.idle if proposal else 0
+        self.verify_seconds += timing.busy
+        self.pass_seconds += timing.forward + (proposal.pass_seconds if proposal else 0)
 
 
 def processes(supervisor: Supervisor) -> list[dict[str, Any]]:

@@ -5,7 +5,7 @@ import json
 from typing import TextIO
 
 from draftwood.core.errors import ConfigError
-from draftwood.core.messages.step import Spans
+from draftwood.core.messages.step import TraceSpans
 from draftwood.workers.trace import Tracer
 
 _MOST_BYTES = 256 << 20  # Viewers open little more.
@@ -25,8 +25,9 @@ class Timeline:
             raise ConfigError(f"Cannot write --trace-file on the controller's node ({error}).") from None
         self.trace = Tracer(lambda spans: self.add("controller", spans))
 
-    def add(self, process: str, spans: Spans) -> None:
+    def add(self, process: str, spans: TraceSpans) -> None:
         events: list[dict[str, object]] = []
+        process += "'s device" * spans.on_device
         if process not in self._tracks:
             self._tracks[process] = len(self._tracks)
             events.append({"ph": "M", "name": "thread_name", "args": {"name": process}})

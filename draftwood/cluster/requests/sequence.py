@@ -49,7 +49,7 @@ class Sequence:
         self.problem: str | None = None  # Why its constraint cannot go on.
         self.fault: str | None = None  # Why the engine cannot.
         self.grammar: GrammarState | None = None  # It outlives preemption, as the tokens do.
-        self.constraint, self._limit = params.constraint, len(prompt) + max_tokens
+        self.constraint, self.limit = params.constraint, len(prompt) + max_tokens
         self._output = OutputParser(tokenizer, self.tokens, params, thinking, tools)
         self._end_tokens = frozenset(sampling.end_tokens)
         self._may_end_by_text = bool(params.stop or self.constraint or tools)
@@ -60,12 +60,16 @@ class Sequence:
         return self._output.finish_reason
 
     @property
+    def has_ended(self) -> bool:
+        return bool(self._output.finish_reason or self.problem or self.fault)
+
+    @property
     def generated(self) -> int:
         return len(self.tokens) - self.num_prompt_tokens
 
     @property
     def room(self) -> int:
-        return self._limit - len(self.tokens)
+        return self.limit - len(self.tokens)
 
     @property
     def awaits_grammar(self) -> bool:

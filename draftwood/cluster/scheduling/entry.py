@@ -1,34 +1,64 @@
 """A sequence's place in the scheduler, and what the workers know of it."""
 
+from typing import NamedTuple
+
 from draftwood.cluster.requests.sequence import Sequence
 from draftwood.core.config import PAGE_SIZE
 from draftwood.core.messages.step import Admission, Row
 
 
+class Share(NamedTuple):
+    """What a step is to run of a request."""
+
+    entry: "Entry"
+    tokens: int  # Before any drafts.
+    decodes: bool
+    draws: bool  # It reaches the newest token.
+
+
 class Entry:
-    """Only its own methods write its fields."""
+    """Only its own methods write its fields. With rows in flight, its length is known only within bounds."""
+
+    admission: Admission
 
     def __init__(self, identifier: int, sequence: Sequence) -> None:
         self.id, self.sequence = identifier, sequence
         self.cached_tokens: int | None = None  # The prefix hit of its first admission.
         self.pages: list[int] = []
-        self.computed = 0  # Positions that are in the cache.
-        self.draft_backlog = 0  # Those of them that the draft model has not read.
-        self._sent_tokens = self._sent_pages = 0  # How many the workers' request tables hold.
+        self.computed = 0  # Positions that are known to be in the cache.
+        self.planned = 0  # And that will be after its rows in flight, even if they accept no draft.
+        self.rows_in_flight = 0
+        self.draft_backlog = 0  # Positions that the draft model has not read.
+        self._promised = self._slack = 0  # Tokens that those rows must bring, and may bring besides.
+        self._sent_pages = 0
+
+    @property
+    def least_length(self) -> int:
+        """After its rows in flight."""
+        return len(self.sequence.tokens) + self._promised
+
+    @property
+    def most_length(self) -> int:
+        return min(len(self.sequence.tokens) + self._promised + self._slack, self.sequence.limit)
 
     @property
     def pending(self) -> int:
-        return len(self.sequence.tokens) - self.computed
+        """Tokens that are yet to be planned. There are none if its rows in flight must end it."""
+        return length - self.planned if (length := self.least_length) < self.sequence.limit else 0
 
     @property
     def decodes(self) -> bool:
-        return self.computed + 1 == len(self.sequence.tokens) > self.sequence.num_prompt_tokens
+        return self.planned + 1 == self.least_length > self.sequence.num_prompt_tokens
 
-    def start(self, hit: list[int]) -> None:
+    def start(self, slot: int, hit: list[int], states: tuple[int, int] | None) -> None:
         """Begins, or begins again after preemption, from the pages of a cached prefix."""
-        self.pages, self.computed, self._sent_tokens, self._sent_pages = hit, len(hit) * PAGE_SIZE, 0, 0
+        sequence, cached = self.sequence, len(hit) * PAGE_SIZE
+        self.pages, self.computed, self.planned = hit, cached, cached
+        self.rows_in_flight = self._promised = self._slack = self._sent_pages = 0
         self.draft_backlog = int(bool(hit))  # The drafter most likely has these pages too, but rank 0 has to check.
-        self.cached_tokens = self.computed if self.cached_tokens is None else self.cached_tokens
+        self.cached_tokens = cached if self.cached_tokens is None else self.cached_tokens
+        text = tuple(sequence.tokens), sequence.num_prompt_tokens, sequence.limit
+        self.admission = Admission(slot, *text, sequence.sampling, cached, states)
 
     def add_pages(self, pages: list[int]) -> None:
         self.pages += pages
@@ -38,35 +68,48 @@ class Entry:
         self.pages[index], self._sent_pages = twin, min(self._sent_pages, index)
         self.draft_backlog += 1
 
-    def advance(self, row: Row, computed: int) -> None:
-        self.computed = computed
-        self.draft_backlog += 0 if row.drafter_reads else computed - row.start
-
-    def admission(self, states: tuple[int, int] | None = None) -> Admission:
-        return Admission(self.id, self.sequence.num_prompt_tokens, self.sequence.sampling, states)
-
-    def next_row(self, count: int, depth: int, snapshots: tuple[tuple[int, int], ...], drafter_reads: bool) -> Row:
-        grammar = self.sequence.grammar if count == self.pending else None
+    def next_row(
+        self,
+        share: Share,
+        depth: int,
+        snapshots: tuple[tuple[int, int], ...],
+        page_snapshot: int | None,
+        drafter_reads: bool,
+    ) -> Row:
+        grammar = self.sequence.grammar if share.draws else None
         row = Row(
-            request_id=self.id,
-            new_tokens=tuple(self.sequence.tokens[self._sent_tokens :]),
+            slot=self.admission.slot,
             first_page=self._sent_pages,
             pages=tuple(self.pages[self._sent_pages :]),
-            start=self.computed,
-            end=self.computed + count,
+            chunk=None if share.decodes else (self.planned, self.planned + share.tokens),
             depth=depth,
             masked=grammar is not None,
             steered=bool(depth and grammar and not grammar.is_thinking),
             snapshots=snapshots,
+            page_snapshot=page_snapshot,
             drafter_reads=drafter_reads,
             drafter_is_behind=drafter_reads and self.draft_backlog > 0,
         )
-        self._sent_tokens, self._sent_pages = len(self.sequence.tokens), len(self.pages)
-        self.draft_backlog = 0 if drafter_reads else self.draft_backlog
+        self._sent_pages, self.rows_in_flight = len(self.pages), self.rows_in_flight + 1
+        self.planned, self._promised, self._slack = (
+            self.planned + share.tokens,
+            self._promised + share.draws,
+            self._slack + depth,
+        )
+        self.draft_backlog = 0 if drafter_reads else self.draft_backlog + share.tokens
         return row
 
+    def land(self, share: Share, row: Row) -> None:
+        """Its oldest row in flight has an outcome."""
+        self.rows_in_flight -= 1
+        self._promised, self._slack = self._promised - share.draws, self._slack - row.depth
+
+    def advance(self, share: Share, row: Row, computed: int) -> None:
+        accepted = computed - self.computed - share.tokens
+        self.computed, self.planned = computed, self.planned + accepted
+        self.draft_backlog += accepted if self.draft_backlog and not row.drafter_reads else 0
+
     def row_for_new_drafter(self) -> Row:
-        """All that its rows have said so far. It runs no token."""
-        self.draft_backlog = self.computed
-        tokens, pages = self.sequence.tokens[: self._sent_tokens], self.pages[: self._sent_pages]
-        return Row(self.id, tuple(tokens), 0, tuple(pages), 0, 0, 0)
+        """All that its rows have said so far."""
+        self.draft_backlog = self.planned
+        return Row(self.admission.slot, 0, tuple(self.pages[: self._sent_pages]))

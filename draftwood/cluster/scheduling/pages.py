@@ -1,7 +1,7 @@
 """The cache's pages: who holds them, and a radix tree over the full ones so that prefixes are shared."""
 
-from collections import OrderedDict
-from collections.abc import Callable, Sequence
+from collections import Counter, OrderedDict
+from collections.abc import Callable, Iterable, Sequence
 
 from draftwood.core.config import PAGE_SIZE
 
@@ -19,7 +19,7 @@ class PagePool:
     def __init__(self, total: int, share_prefixes: bool) -> None:
         self.total = total
         self.on_evict: Callable[[int], None] = lambda _: None
-        self._share_prefixes = share_prefixes
+        self.shares_prefixes = share_prefixes
         self._holders: dict[int, int] = {}
         self._cached: OrderedDict[int, None] = OrderedDict()
         self._blank: list[int] = []
@@ -77,6 +77,10 @@ class PagePool:
         """How many of these would stop being free once held."""
         return sum(page in self._cached for page in pages)
 
+    def freed_by(self, pages: Iterable[int]) -> int:
+        """How many would be free once these holds are released."""
+        return sum(count == self._holders[page] for page, count in Counter(pages).items())
+
     def hold(self, pages: Sequence[int]) -> None:
         for page in pages:
             self._holders[page] = self._holders.get(page, 0) + 1
@@ -93,15 +97,14 @@ class PagePool:
                     self._blank.append(page)
 
     def publish(self, pages: Sequence[int], tokens: Sequence[int], index: int, scope: bytes) -> int:
-        """Put a request's newly full page in the tree. If a twin is there already, the request holds that instead."""
-        if not self._share_prefixes:
+        """Put a request's newly full page in the tree. If a twin is there already, the request holds that as well."""
+        if not self.shares_prefixes:
             return pages[index]
         edge = _edge(pages, tokens, index, scope)
         page = self._children.setdefault(edge, pages[index])
         self._edges[page] = edge
         if page != pages[index]:
             self.hold([page])
-            self.release([pages[index]])
         return page
 
 

@@ -12,6 +12,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from draftwood.core.config import PAGE_SIZE
+from draftwood.core.messages.step import Row
 
 BLANK = 0  # The state at the start of a text, which is never written.
 
@@ -23,7 +24,6 @@ class _Holder:
     state: int
     prompt_end: int
     wanted: list[int]  # Positions in its prompt.
-    offers: tuple[tuple[int, int], ...] = ()  # Of the step in flight.
     latest: int | None = None  # The page of its answer's snapshot.
 
 
@@ -53,20 +53,23 @@ class StatePool:
         self._holders[request] = _Holder(self._take(), length, sorted(PAGE_SIZE * end for end in ends if end > count))
         return origin, self._holders[request].state
 
-    def offer(self, request: int, start: int, end: int, depth: int) -> tuple[tuple[int, int], ...]:
-        """For a row: positions that it may reach, each with the state in which to save what it has there."""
-        holder = self._holders[request]
-        positions = [at for at in holder.wanted if start < at <= end] if start < holder.prompt_end else []
-        if end >= holder.prompt_end and (boundary := end + -end % PAGE_SIZE) <= end + depth:
-            positions.append(boundary)
-        if positions and self._takes_snapshots:
-            holder.offers = tuple((position, self._take()) for position in positions if self.free)
-        return holder.offers
+    def offer(self, request: int, start: int, end: int) -> tuple[tuple[int, int], ...]:
+        """For `Row.snapshots`: positions in a chunk, each with the state in which to save what it has there."""
+        wanted = self._holders[request].wanted if self._takes_snapshots else ()
+        return tuple((position, self._take()) for position in wanted if start < position <= end and self.free)
 
-    def settle(self, request: int, pages: Sequence[int], computed: int) -> None:
-        """Keep the offers that the row reached. Its pages up to there are in the prefix cache by now."""
+    def offer_page(self, least: int, most: int) -> int | None:
+        """For `Row.page_snapshot`, if a page ends among the positions that the row may reach."""
+        return self._take() if self._takes_snapshots and least + -least % PAGE_SIZE <= most and self.free else None
+
+    def take_back(self, row: Row) -> None:
+        self._unused += [state for _, state in row.snapshots]
+        self._unused += [] if row.page_snapshot is None else [row.page_snapshot]
+
+    def settle(self, request: int, offers: Sequence[tuple[int, int]], pages: Sequence[int], computed: int) -> None:
+        """Keep the offers that a row reached. Its pages up to there are in the prefix cache by now."""
         holder = self._holders[request]
-        for position, state in holder.offers:
+        for position, state in offers:
             if position > computed or (page := pages[position // PAGE_SIZE - 1]) in self._snapshots:
                 self._unused.append(state)
                 continue
@@ -74,11 +77,9 @@ class StatePool:
             if position >= holder.prompt_end:
                 self.forget(holder.latest)
                 holder.latest = page
-        holder.offers = ()
 
     def release(self, request: int) -> None:
-        holder = self._holders.pop(request)
-        self._unused += [holder.state, *(state for _, state in holder.offers)]
+        self._unused.append(self._holders.pop(request).state)
 
     def forget(self, page: int | None) -> None:
         if page is not None and page in self._snapshots:

@@ -1,19 +1,31 @@
-"""Continuous batching: which tokens each step runs, and in which pages. It knows no sockets and no clock."""
+"""Continuous batching: which tokens each step runs, and in which pages. It knows no sockets and no clock.
+
+A step may be planned while the one before is in flight. Whatever a step in flight uses is held until it is committed.
+"""
 
 import itertools
-from collections import OrderedDict
+from collections import OrderedDict, deque
 from collections.abc import Callable
+from typing import NamedTuple
 
 from draftwood.cluster.requests.sequence import Sequence
 from draftwood.cluster.scheduling.crashes import CrashHistory
-from draftwood.cluster.scheduling.entry import Entry
+from draftwood.cluster.scheduling.entry import Entry, Share
 from draftwood.cluster.scheduling.pages import PagePool
 from draftwood.cluster.scheduling.recurrent_states import StatePool
 from draftwood.cluster.speculation.budget import Load
 from draftwood.cluster.speculation.control import SpeculationControl
 from draftwood.core.config import PAGE_SIZE, pages_for
-from draftwood.core.messages.step import Admission, Row, StepOutcome, StepPlan
+from draftwood.core.messages.step import Row, Run, StepOutcome, StepPlan
 from draftwood.core.requests.outputs import Delta
+
+
+class Step(NamedTuple):
+    plan: StepPlan
+    shares: list[Share]  # For each row.
+    admitted: list[Entry]
+    load: Load
+    swapped_out: list[int]  # Pages that it reads, and that their requests have since exchanged for twins.
 
 
 class Scheduler:
@@ -33,22 +45,28 @@ class Scheduler:
         self.compiling: dict[int, Entry] = {}  # These wait for a grammar, and have no place in the queue yet.
         self.waiting: OrderedDict[int, Entry] = OrderedDict()
         self.running: dict[int, Entry] = {}
+        self.retiring: dict[int, Entry] = {}  # These have ended, but still have a row in flight.
+        self.in_flight: deque[Step] = deque()
         self.preemptions, self.crashes = 0, CrashHistory()
         self._max_running, self._prefill_size = max_running, prefill_size
-        self._released: list[int] = []
+        self._slots = list(range(max_running - 1, -1, -1))  # That are free.
+        self._released: list[tuple[int, int]] = []
+        self._blank_pages: list[int] = []
         self._ids, self._steps, self._epoch = itertools.count(), itertools.count(), 0
-        self.load = Load()  # Of the latest plan.
-
-    @property
-    def has_work(self) -> bool:
-        return bool(self.running or self.waiting)
+        self._drafter_life, self._drafter_is_current = 0, False
 
     @property
     def queued(self) -> int:
         return len(self.waiting) + len(self.compiling)
 
+    @property
+    def free_pages(self) -> int:
+        """With those that only a step in flight holds."""
+        leaving = [*(entry.pages for entry in self.retiring.values()), *(step.swapped_out for step in self.in_flight)]
+        return self.pool.free + self.pool.freed_by(itertools.chain(*leaving))
+
     def add(self, sequence: Sequence) -> Entry:
-        assert pages_for(len(sequence.tokens) + sequence.room) <= self.pool.total
+        assert pages_for(sequence.limit) <= self.pool.total
         entry = Entry(next(self._ids), sequence)
         (self.compiling if sequence.awaits_grammar else self.waiting)[entry.id] = entry
         return entry
@@ -57,7 +75,6 @@ class Scheduler:
         self.waiting[entry.id] = self.compiling.pop(entry.id)
 
     def abort(self, entry: Entry) -> None:
-        """Safe in mid-step: its pages are reused only by the next plan, which waits for this one's outcome."""
         self.compiling.pop(entry.id, None)
         self.waiting.pop(entry.id, None)
         if entry.id in self.running:
@@ -66,79 +83,94 @@ class Scheduler:
     def status(self) -> tuple[int, str]:
         return self.speculation.status(self._measure(self._share_out()))
 
-    def plan(self) -> StepPlan:
-        preempted = self._reserve_roots()
-        admissions = () if preempted else self._admit()
-        shares = self._share_out()
-        self.load = self._measure(shares)
-        decision = self.speculation.decide(self.load)
-
-        rows, places = [], (decision.rows or len(shares)) if decision else 0
-        for entry, count, decodes in shares:
-            depth = self._reserve_depth(entry) if decodes and places > 0 else 0
-            will_draft = decodes or entry.sequence.room > 2 or self.speculation.is_fixed
-            drafter_reads = bool(decision and decision.budget.uses_model and places > 0 and will_draft)
-            start = entry.computed
-            snapshots = self.states.offer(entry.id, start, start + count, depth) if self.states else ()
-            rows.append(entry.next_row(count, depth, snapshots, drafter_reads))
-            places -= 1
-        released, self._released = tuple(self._released), []
-        return StepPlan(
-            self._epoch, next(self._steps), released, admissions, tuple(rows), decision.budget if decision else None
+    def plan(self) -> Step | None:
+        """`None` if there is nothing to run, or if that depends on the outcome of the step in flight."""
+        preemptions, suspect = self.preemptions, self.crashes.suspect(self.running)
+        if not self._reserve_roots() or (suspect and suspect.id in self.running and not suspect.pending):
+            return None
+        admitted = [] if self.preemptions > preemptions else self._admit()
+        if not (shares := self._share_out()):
+            return None
+        load = self._measure(shares)
+        decision = self.speculation.decide(load)
+        places = (decision.rows or len(shares)) if decision else 0
+        uses_model = bool(decision and decision.budget.uses_model)
+        plan = StepPlan(
+            self._epoch,
+            next(self._steps),
+            tuple(self._row(share, number < places, uses_model) for number, share in enumerate(shares)),
+            tuple(entry.admission for entry in admitted),
+            tuple(self._released),
+            tuple(self._blank_pages),
+            decision.budget if decision else None,
+            is_ahead=bool(self.in_flight),
+            resumes=not self._drafter_is_current,
+            drafter_life=self._drafter_life,
         )
+        self._released, self._blank_pages, self._drafter_is_current = [], [], plan.needs_drafter
+        self.in_flight.append(Step(plan, shares, admitted, load, []))
+        return self.in_flight[-1]
 
-    def commit(self, plan: StepPlan, outcome: StepOutcome) -> list[tuple[Entry, Callable[[], Delta]]]:
-        """Each delta is yet to be made, which can wait until the next plan is on its way."""
-        deltas = []
-        for row, run in zip(plan.rows, outcome.runs, strict=True):
-            if (entry := self.running.get(row.request_id)) is None:
-                continue  # Aborted during the step.
-            sequence = entry.sequence
+    def commit(self, outcome: StepOutcome) -> list[tuple[Entry, Callable[[], Delta]]]:
+        """For the oldest step in flight. Each delta is yet to be made, which must be done before the next commit."""
+        step, deltas = self.in_flight.popleft(), []
+        assert (outcome.epoch, outcome.step) == (step.plan.epoch, step.plan.step)
+        self.pool.release(step.swapped_out)
+        for share, row, run in zip(step.shares, step.plan.rows, outcome.runs, strict=True):
+            entry, sequence = share.entry, share.entry.sequence
+            entry.land(share, row)
+            if entry.id in self.retiring:
+                self._drop(entry, row)
+                continue
+            assert bool(run.tokens) == share.draws, "the workers take a running request to have ended"
             if run.tokens:
                 deltas.append((entry, sequence.take(run)))
-            if not sequence.fault:
-                # Drafts that were accepted past the answer's end are not among its tokens, so they are never shared.
-                self._advance(entry, row, len(sequence.tokens) - 1 if run.tokens else row.end)
-            if sequence.finish_reason or sequence.problem or sequence.fault:
+            self._advance(share, row, run)
+            if sequence.has_ended:
                 self.speculation.policy.observe_answer(
                     sequence.num_prompt_tokens - (entry.cached_tokens or 0), sequence.generated
                 )
                 self._retire(entry)
         return deltas
 
-    def restart(self, plan: StepPlan | None) -> Entry | None:
+    def restart(self) -> Entry | None:
         """Preempts every request, since the ranks crashed. Returns the request that is to blame, if that is known."""
-        culprit = self.crashes.record(plan, self.running) if plan else None
+        culprit = self.crashes.record({share.entry for step in self.in_flight for share in step.shares}, self.running)
+        while self.in_flight:
+            step = self.in_flight.popleft()
+            self.pool.release(step.swapped_out)
+            for share, row in zip(step.shares, step.plan.rows, strict=True):
+                share.entry.land(share, row)
+                self._drop(share.entry, row)
         for entry in reversed(list(self.running.values())):
             self._preempt(entry)
         self.pool.flush()
-        self._released, self._epoch = [], self._epoch + 1
+        self._released, self._blank_pages, self._epoch = [], [], self._epoch + 1
         return culprit
 
     def recap(self) -> StepPlan:
         """A plan that is not run, but tells a new drafter of all the running requests."""
-        admissions = tuple(entry.admission() for entry in self.running.values())
+        self._drafter_life, self._drafter_is_current = self._drafter_life + 1, False
         rows = tuple(entry.row_for_new_drafter() for entry in self.running.values())
-        return StepPlan(self._epoch, -1, (), admissions, rows, None)
+        return StepPlan(self._epoch, -1, rows, tuple(entry.admission for entry in self.running.values()))
 
-    def _share_out(self) -> list[tuple[Entry, int, bool]]:
-        """The requests of the next step, each with its number of tokens and whether it decodes."""
+    def _share_out(self) -> list[Share]:
         shares, allowance = [], self._prefill_size
         for entry in [suspect] if (suspect := self.crashes.suspect(self.running)) else self.running.values():
-            if entry.decodes:
-                shares.append((entry, 1, True))
-            elif count := min(entry.pending, allowance):
-                shares.append((entry, count, False))
+            if (pending := entry.pending) == 1 and entry.decodes:
+                shares.append(Share(entry, 1, decodes=True, draws=True))
+            elif count := min(pending, allowance):
+                shares.append(Share(entry, count, decodes=False, draws=count == pending))
                 allowance -= count
         return shares
 
-    def _measure(self, shares: list[tuple[Entry, int, bool]]) -> Load:
+    def _measure(self, shares: list[Share]) -> Load:
         if not shares:
             return Load()
         decoding = prompt_tokens = context = draft_backlog = remaining = 0
         typical = int(self.speculation.policy.answer_length)
-        for entry, count, decodes in shares:
-            context += entry.computed
+        for entry, count, decodes, _ in shares:
+            context += entry.planned
             draft_backlog += entry.draft_backlog
             remaining += min(entry.sequence.room, typical)
             if decodes:
@@ -148,23 +180,32 @@ class Scheduler:
         rows = min(len(self.running) + len(self.waiting), self._max_running) if prompt_tokens else decoding
         return Load(decoding, rows, prompt_tokens, context / len(shares), draft_backlog, remaining)
 
+    def _row(self, share: Share, may_draft: bool, uses_model: bool) -> Row:
+        entry, states = share.entry, self.states
+        depth = self._reserve_depth(entry) if share.decodes and may_draft else 0
+        will_draft = share.decodes or entry.sequence.room > 2 or self.speculation.is_fixed
+        snapshots = (
+            states.offer(entry.id, entry.planned, entry.planned + share.tokens) if states and not share.decodes else ()
+        )
+        at_page = states.offer_page(entry.least_length, entry.most_length + depth) if states and share.draws else None
+        return entry.next_row(share, depth, snapshots, at_page, may_draft and uses_model and will_draft)
+
     def _reserve_roots(self) -> bool:
-        """Give every running request a page for its newest token. Returns whether that preempted any."""
-        before = self.preemptions
-        for entry in [
-            each for each in self.running.values() if len(each.sequence.tokens) > len(each.pages) * PAGE_SIZE
-        ]:
-            while entry.id in self.running and not self._grow(entry, len(entry.sequence.tokens)):
+        """Give every running request a page for its newest token. Only a step that is not ahead may preempt for one."""
+        for entry in [each for each in self.running.values() if each.most_length > len(each.pages) * PAGE_SIZE]:
+            while entry.id in self.running and entry.pending and not self._grow(entry, entry.most_length):
+                if self.in_flight:
+                    return False
                 self._preempt(next(reversed(self.running.values())))
                 self.preemptions += 1
-        return self.preemptions > before
+        return True
 
-    def _admit(self) -> tuple[Admission, ...]:
+    def _admit(self) -> list[Entry]:
         if not self.waiting:
-            return ()
-        admissions = []
+            return []
+        admitted = []
         allowance = self._prefill_size - sum(entry.pending for entry in self.running.values() if not entry.decodes)
-        while self.waiting and allowance > 0 and len(self.running) < self._max_running:
+        while self.waiting and allowance > 0 and self._slots:
             entry = next(iter(self.waiting.values()))
             tokens = entry.sequence.tokens
             reusable = tokens[: entry.sequence.reusable + 1] if entry.cached_tokens is None else tokens
@@ -174,48 +215,95 @@ class Scheduler:
             needed = pages_for(len(tokens)) - len(hit) + self.pool.idle(hit) + len(self.running)
             if needed > self.pool.free or (self.states and not self.states.free):
                 break
+            if self._is_being_computed(reusable, len(matched), entry.sequence.cache_scope):
+                break
             states = self.states.admit(entry.id, matched, len(tokens)) if self.states else None
             self.pool.hold(hit)
-            entry.start(hit)
+            entry.start(self._slots.pop(), hit, states)
             self._grow(entry, len(tokens))
             self.running[entry.id] = self.waiting.pop(entry.id)
-            admissions.append(entry.admission(states))
+            admitted.append(entry)
             allowance -= entry.pending
-        return tuple(admissions)
+        return admitted
+
+    def _is_being_computed(self, tokens: list[int], page: int, scope: bytes) -> bool:
+        """Whether a chunk in flight holds this page of a text, so that a step's wait saves computing it twice."""
+        end = (page + 1) * PAGE_SIZE
+        return (
+            self.pool.shares_prefixes
+            and end < len(tokens)
+            and any(
+                row.chunk
+                and row.chunk[0] < end <= row.chunk[1]
+                and share.entry.sequence.cache_scope == scope
+                and share.entry.sequence.tokens[:end] == tokens[:end]
+                for step in self.in_flight
+                for share, row in zip(step.shares, step.plan.rows, strict=True)
+            )
+        )
 
     def _reserve_depth(self, entry: Entry) -> int:
         """How deep its tree may be: within its length limit, and within pages that are free without preempting."""
-        length = len(entry.sequence.tokens)
-        depth = min(
-            self.speculation.depth, entry.sequence.room - 1, (len(entry.pages) + self.pool.free) * PAGE_SIZE - length
+        limit, length, capacity = (
+            entry.sequence.limit,
+            entry.most_length,
+            (len(entry.pages) + self.pool.free) * PAGE_SIZE,
         )
-        self._grow(entry, length + depth)
+        depth = min(
+            self.speculation.depth, limit - entry.least_length - 1, capacity - length if capacity < limit else limit
+        )
+        self._grow(entry, min(length + depth, limit))
         return depth
 
     def _grow(self, entry: Entry, positions: int) -> bool:
         missing = pages_for(positions) - len(entry.pages)
         if 0 < missing <= self.pool.free:
-            entry.add_pages(self.pool.allocate(missing))
+            entry.add_pages(pages := self.pool.allocate(missing))
+            self._blank_pages += pages
         return len(entry.pages) * PAGE_SIZE >= positions
 
-    def _advance(self, entry: Entry, row: Row, computed: int) -> None:
-        for index in range(entry.computed // PAGE_SIZE, computed // PAGE_SIZE):
-            page = self.pool.publish(entry.pages, entry.sequence.tokens, index, entry.sequence.cache_scope)
-            if page != entry.pages[index]:
-                entry.swap_page(index, page)
-        entry.advance(row, computed)
+    def _advance(self, share: Share, row: Row, run: Run) -> None:
+        entry, sequence, end = share.entry, share.entry.sequence, share.entry.computed + share.tokens
+        if not sequence.fault:
+            # Drafts that were accepted past the answer's end are not among its tokens, so they are never shared.
+            computed = len(sequence.tokens) - 1 if run.tokens else end
+            for index in range(entry.computed // PAGE_SIZE, computed // PAGE_SIZE):
+                twin = self.pool.publish(entry.pages, sequence.tokens, index, sequence.cache_scope)
+                if twin != (own := entry.pages[index]):
+                    entry.swap_page(index, twin)
+                    if entry.rows_in_flight:
+                        self.in_flight[0].swapped_out.append(own)
+                    else:
+                        self.pool.release([own])
+            entry.advance(share, row, computed)
         if self.states:
-            self.states.settle(entry.id, entry.pages, computed)
+            at_page = () if row.page_snapshot is None else ((end + -end % PAGE_SIZE, row.page_snapshot),)
+            self.states.settle(entry.id, (*row.snapshots, *at_page), entry.pages, entry.computed)
+
+    def _drop(self, entry: Entry, row: Row) -> None:
+        """Nothing that the row wrote is kept."""
+        if self.states:
+            self.states.take_back(row)
+        if entry.id in self.retiring and not entry.rows_in_flight:
+            self._free(self.retiring.pop(entry.id))
 
     def _preempt(self, entry: Entry) -> None:
         """To the front of the queue, to be computed again."""
+        assert not entry.rows_in_flight
         self._retire(entry)
         self.waiting[entry.id] = entry
         self.waiting.move_to_end(entry.id, last=False)
 
     def _retire(self, entry: Entry) -> None:
         del self.running[entry.id]
+        if entry.rows_in_flight:
+            self.retiring[entry.id] = entry
+        else:
+            self._free(entry)
+
+    def _free(self, entry: Entry) -> None:
         self.pool.release(entry.pages)
         if self.states:
             self.states.release(entry.id)
-        self._released.append(entry.id)
+        self._released.append((entry.admission.slot, len(entry.sequence.tokens)))
+        self._slots.append(entry.admission.slot)

@@ -36,17 +36,16 @@ class SpeculationControl:
         nodes = self.policy.expected_nodes(load)
         return nodes, "on" if nodes else _DOES_NOT_PAY
 
-    def observe(self, load: Load, plan: StepPlan, outcome: StepOutcome, seconds: float) -> None:
-        """Learn from a step that took so long in all."""
-        if self._drafter is None:
+    def observe(self, load: Load, plan: StepPlan, outcome: StepOutcome) -> None:
+        """Learn from a step. Without drafts the device need not have waited, so a wait for trees is all their cost."""
+        if self._drafter is None or not outcome.rows:
             return
-        tokens = load.decoding + load.prompt_tokens + sum(count for _, _, count in outcome.drafted)
-        self.policy.observe_pass(load, tokens, len(plan.rows), seconds - outcome.draft_seconds, outcome.draft_seconds)
-        proposal, wait = outcome.proposal, outcome.draft_seconds
+        timing, proposal = outcome.timing, outcome.proposal
+        wait = timing.idle if plan.wants_trees else 0.0
+        self.policy.observe_pass(load, outcome.tokens, outcome.rows, timing.busy + timing.idle - wait, wait)
         if plan.budget and plan.budget.rate and proposal and proposal.seconds is not None:
-            # Rank 0 has also waited for its reading.
             if self._had_prompt or any(row.drafter_is_behind for row in plan.rows):
-                wait = min(wait, proposal.seconds)
+                wait = min(wait, proposal.seconds)  # It has also waited for the drafter's reading.
             rows = sum(row.depth > 0 for row in plan.rows)
             self.policy.observe_drafts(load, plan.budget.uses_model, rows, proposal, wait)
         self._had_prompt = load.prompt_tokens > 0

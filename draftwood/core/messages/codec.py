@@ -29,7 +29,7 @@ def decode(data: bytes) -> Any:
     """Raises `ValueError` for what `encode` cannot have written."""
     try:
         return _DECODER.decode(data)
-    except (AssertionError, LookupError, RecursionError, msgspec.DecodeError) as error:  # A tree checks its own shape.
+    except (RecursionError, msgspec.DecodeError) as error:
         raise ValueError(f"a malformed message ({error!r})") from None
 
 

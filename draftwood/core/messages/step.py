@@ -1,10 +1,6 @@
 """The messages of a step: from the controller to the workers and back, and between rank 0 and the drafter."""
 
-from array import array
-from dataclasses import dataclass
-
 from draftwood.core.messages.base import Message, Record
-from draftwood.core.tree import Candidates, TokenTree
 
 NO_TOKEN = -1
 
@@ -29,46 +25,41 @@ class Sampling(Record, frozen=True):
     def filters(self) -> bool:
         return self.temperature > 0 and (self.top_k > 0 or self.top_p < 1 or self.min_p > 0)
 
+    @property
+    def penalizes(self) -> bool:
+        penalties = self.repetition_penalty != 1 or self.frequency_penalty or self.presence_penalty
+        return bool(penalties or self.logit_bias or self.min_tokens)
+
 
 class Admission(Record, frozen=True):
-    """Introduces a request, on arrival and again after preemption. Its tokens and pages follow in its rows."""
+    """Gives a request a slot in the workers' tables, on arrival and again after preemption."""
 
-    request_id: int
+    slot: int
+    tokens: tuple[int, ...]
     num_prompt_tokens: int
+    limit: int  # The length at which it ends.
     sampling: Sampling
+    cached: int = 0  # Positions that its first pages hold already.
     states: tuple[int, int] | None = None  # In a recurrent model: the one that it starts from, and its own.
 
 
 class Row(Record, frozen=True):
-    """One request's share of a step: run its tokens from `start` to `end`.
+    """One request's share of a step: a chunk of its admitted tokens, or else its newest token and a tree below it.
 
-    If those reach the newest token, that one is the root of a tree, which may be `depth` deep.
+    It may be planned before the previous step's outcome is known, so only the workers know that token and its position.
     """
 
-    request_id: int
-    new_tokens: tuple[int, ...]  # Those added since its previous row.
-    first_page: int  # `pages` replaces its page table from this index on.
-    pages: tuple[int, ...]
-    start: int
-    end: int
-    depth: int
+    slot: int
+    first_page: int = 0  # `pages` replaces its page table from this index on.
+    pages: tuple[int, ...] = ()
+    chunk: tuple[int, int] | None = None  # A start and an end.
+    depth: int = 0  # Its pages have room for a tree so deep.
     masked: bool = False  # The ranks wait for its masks.
     steered: bool = False  # The drafter shows its candidates to the controller.
-    snapshots: tuple[tuple[int, int], ...] = ()  # If its recurrent state reaches this position, copy it to that state.
+    snapshots: tuple[tuple[int, int], ...] = ()  # A position inside its chunk, and the state to copy its own to there.
+    page_snapshot: int | None = None  # The same for the first end of a page that it reaches from its root on.
     drafter_reads: bool = False  # The drafter's model takes in its tokens.
-    drafter_is_behind: bool = False  # And has missed some before `start`.
-
-
-@dataclass(slots=True)
-class RequestView:
-    """What a request's admission and rows add up to, in each worker. Drafters only read it."""
-
-    id: int
-    num_prompt_tokens: int
-    sampling: Sampling
-    tokens: list[int]
-    pages: "array[int]"
-    state: int | None = None
+    drafter_is_behind: bool = False  # And has missed some earlier ones.
 
 
 class Budget(Record, frozen=True):
@@ -78,9 +69,7 @@ class Budget(Record, frozen=True):
     row_nodes: int
     min_accept_prob: float = 0.0  # A node less likely than this to be accepted is not worth its time.
     costs: tuple[tuple[int, float], ...] = ()  # Numbers of nodes to choose from, with their costs. Or just `nodes`.
-    rate: float = (
-        0.0  # The cost of a second. 0: the budget is fixed, and so the drafters' scores are taken as they are.
-    )
+    rate: float = 0.0  # The cost of a second. 0: the budget is fixed, and the drafters' scores are taken as they are.
     uses_model: bool = True  # Otherwise only n-grams and grammars draft.
     trust: float = 1.0  # How often the draft model is right, over how often it predicts that it is.
 
@@ -88,10 +77,14 @@ class Budget(Record, frozen=True):
 class StepPlan(Message, frozen=True):
     epoch: int
     step: int
-    released: tuple[int, ...]
-    admissions: tuple[Admission, ...]
     rows: tuple[Row, ...]
-    budget: Budget | None  # None: drafting is off.
+    admissions: tuple[Admission, ...] = ()
+    released: tuple[tuple[int, int], ...] = ()  # A slot, and its request's length. Workers may have run past that.
+    blank_pages: tuple[int, ...] = ()  # Handed out since the previous plan, so whatever they held is void.
+    budget: Budget | None = None  # None: drafting is off.
+    is_ahead: bool = False  # The previous step was in flight when this one was planned.
+    resumes: bool = False  # The drafter had no part in the previous step.
+    drafter_life: int = 0  # Changes when the drafter is replaced.
 
     @property
     def needs_drafter(self) -> bool:
@@ -105,19 +98,27 @@ class StepPlan(Message, frozen=True):
     def wants_masks(self) -> bool:
         return any(row.masked for row in self.rows)
 
+    @property
+    def has_backlog(self) -> bool:
+        """Whether rank 0 begins the step by telling the drafter what it has missed."""
+        return self.needs_drafter and (self.resumes or any(row.drafter_is_behind for row in self.rows))
+
 
 class DraftCandidates(Message, frozen=True):
-    """The drafter's candidates for the steered rows, in their order."""
+    """The drafter's candidates for the steered rows."""
 
     epoch: int
     step: int
-    candidates: tuple[Candidates, ...]
+    drafts: bytes  # Here and below, `Drafts.pack`.
+    depths: tuple[int, ...]  # For each row of the plan, how deep its tree may be at its true length.
 
 
 class Pruned(Message, frozen=True):
     """The controller's reply to `DraftCandidates`: the drafts that the grammars allow or force."""
 
-    candidates: tuple[Candidates, ...]
+    epoch: int
+    step: int
+    drafts: bytes = b""
 
 
 class Proposal(Message, frozen=True):
@@ -125,33 +126,36 @@ class Proposal(Message, frozen=True):
 
     epoch: int
     step: int
-    pass_seconds: float = 0.0  # Host time inside its model.
+    pass_seconds: float = 0.0  # Inside its model.
     seconds: float | None = None  # For all its drafting, unless it had to catch up too.
     histogram: tuple[float, ...] = ()  # Of its candidates' acceptance probabilities; see `acceptance.histogram`.
     token_seconds: float = 0.0  # What it takes to read a token of a prompt.
 
 
-class Backlog(Message, frozen=True):
-    """Announces hidden states that the drafter has missed: [positions, taps, width]."""
+class Progress(Message, frozen=True):
+    """What rank 0 has settled and the drafter has not heard of. It announces hidden states [positions, taps, width]."""
 
     epoch: int
     step: int
-    spans: tuple[tuple[int, int, int], ...]  # A row, and the start and end of some of its positions.
+    tokens: bytes  # int32 [3, tokens]: slots, positions and tokens.
+    positions: bytes  # int32 [2, positions]: the slots and positions of the hidden states.
 
 
 class Trees(Message, frozen=True):
-    """What rank 0 has settled that a step verifies: one tree a row, or `None` for an unfinished prompt."""
+    """The drafts that rank 0 has settled that a step verifies."""
 
     epoch: int
     step: int
-    trees: tuple[TokenTree | None, ...]
+    drafts: bytes
 
 
 class Masks(Message, frozen=True):
-    """The tokens that may follow each node of a step's trees. Nodes inside strings mostly share one mask."""
+    """The tokens that may follow each node of the masked rows. Nodes inside strings mostly share one mask."""
 
+    epoch: int
+    step: int
     table: tuple[bytes, ...]  # A bit for each token, the lowest first.
-    choices: tuple[int, ...]  # For each node of each tree, its mask in the table, or -1 for none.
+    choices: tuple[tuple[int, ...], ...]  # For each row of the plan and each of its nodes: a mask, or -1 for none.
 
 
 class TokenScore(Record, frozen=True):
@@ -161,9 +165,10 @@ class TokenScore(Record, frozen=True):
 
 
 class Run(Record, frozen=True):
-    """What a row settled: its accepted drafts, then the target's own token. Empty for an unfinished prompt.
+    """What a row settled: its accepted drafts, then the target's own token.
 
-    The last token is `NO_TOKEN` if the logits there were not numbers.
+    It is empty for an unfinished prompt, and for a request that had ended. The last token is `NO_TOKEN` if the logits
+    there were not numbers.
     """
 
     tokens: tuple[int, ...] = ()
@@ -172,29 +177,36 @@ class Run(Record, frozen=True):
     scores: tuple[TokenScore, ...] = ()
 
 
-class StepOutcome(Message, frozen=True):
-    """Also announces hidden states to the drafter: [tokens, taps, width], for the rows that it reads."""
+class StepTiming(Record, frozen=True):
+    """In seconds of the device's own clock."""
 
+    busy: float = 0.0  # From the step's first kernel to its tokens.
+    forward: float = 0.0  # The part of that in the model.
+    idle: float = 0.0  # Before it: since the previous step's tokens, or since its plan came if that was not ahead.
+
+
+class StepOutcome(Message, frozen=True):
     epoch: int
     step: int
     runs: tuple[Run, ...]
-    pass_seconds: float = 0.0  # Host time inside the target's forward pass.
+    rows: int = 0  # That ran.
+    tokens: int = 0  # In the pass.
+    timing: StepTiming = StepTiming()
     drafted: tuple[tuple[int, int, int], ...] = ()  # A source, a depth, and how many such nodes were verified.
-    draft_seconds: float = 0.0  # Rank 0's wait for the trees.
-    verify_seconds: float = 0.0  # From then until it had read the tokens.
     proposal: Proposal | None = None  # If it came in time.
 
 
-class Spans(Message, frozen=True):
+class TraceSpans(Message, frozen=True):
     """For the trace: what a worker did, when it began and for how long, in microseconds."""
 
     spans: tuple[tuple[str, int, int], ...]
+    on_device: bool = False
 
 
 class LinkHeader(Message, frozen=True):
-    """Precedes a tensor on the link, or carries a few integers itself. Without a dtype, the tensor is integers too."""
+    """Precedes a tensor on the link, or carries a small one's bytes itself. Without a dtype, the payload is bytes."""
 
-    message: Proposal | StepOutcome | Backlog
-    integers: tuple[int, ...] | None = None
+    message: Proposal | Progress
+    inline: bytes | None = None
     shape: tuple[int, ...] = ()
     dtype: str | None = None

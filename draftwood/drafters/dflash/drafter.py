@@ -1,34 +1,28 @@
 """DFlash: one pass over an anchor and mask tokens gives a distribution for each depth, and DDTree a tree of them."""
 
-import functools
-import math
-import time
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Mapping
+from dataclasses import dataclass
 
+import numpy as np
 import torch
+from msgspec.structs import replace
 from torch import Tensor
 
-from draftwood.core.config import PAGE_SIZE
 from draftwood.core.errors import ConfigError
-from draftwood.core.messages.step import Budget, RequestView
-from draftwood.core.tree import Candidates, Source, TokenTree
-from draftwood.drafters.base import GRAPH_TOKENS, LOOSE_SLOTS, Drafter, DraftRow, Span
-from draftwood.drafters.coverage import Coverage
-from draftwood.drafters.dflash.ddtree import grow_ddtree
+from draftwood.drafters.base import Drafter
+from draftwood.drafters.batches import TextFacts, entry_batch, flat_batch
+from draftwood.drafters.dflash.beams import Beams
 from draftwood.drafters.formats import BlockMask, DFlashFormat
+from draftwood.drafters.model_drafter import SURPLUS, TappedDrafter
 from draftwood.drafters.tapped import TappedSpec, Vocabulary, key_value_linear
-from draftwood.drafters.trees.ranking import Ranker
-from draftwood.kernels.graphs import Limits, Passes
+from draftwood.drafters.trees.ranking import Search
 from draftwood.kernels.interface import Kernels
-from draftwood.kernels.layout import HOST, Batch, Query, RowInput, build_batch, build_queries, slot_of
+from draftwood.kernels.layout import Batch, Tensors
 from draftwood.models.architectures.llama import Attention
-from draftwood.models.layers.caches import total_costs
 from draftwood.models.layers.linear import ColumnLinear, Loader
 from draftwood.models.loading.stored import unpickle
 
 _MASK_EMBEDDING = "mask_embedding.pt"
-_SURPLUS = 4  # Under a grammar, this many times the candidates, so that legal ones can replace the illegal.
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -78,107 +72,65 @@ class DFlash:
         return (logits / form.logit_cap).tanh() * form.logit_cap if form.logit_cap else logits
 
 
-class DFlashDrafter(Drafter):
+class DFlashDrafter(TappedDrafter):
+    _grows = False
+
     def __init__(self, spec: DFlashSpec, model: DFlash, loader: Loader) -> None:
-        self._spec, self._model = spec, model
-        self._ranker = Ranker(
-            loader.kernels, spec.format.layers.vocab_size, spec.shares_noise, model.vocabulary.token_ids
-        )
-        self._masks = list(dict.fromkeys(spec.format.masks))
-        self._drafting = Passes(loader.kernels, functools.partial(_logits, model, self._masks))
-        self._storing = Passes(loader.kernels, functools.partial(_store, model))
-        self._first_scratch_slot = 0
-        self.weight_bytes = loader.loaded_bytes
-        self.cache_costs = total_costs(model.caches)
+        form, token_ids = spec.format, model.vocabulary.token_ids
+        columns = np.arange(form.layers.vocab_size) if token_ids is None else token_ids.numpy()
+        super().__init__(spec, loader.kernels, model.caches, form.layers.vocab_size, columns, form.block_size)
+        self._model, self._form, self._beams = model, form, Beams()
+        self._hidden_size, self.weight_bytes = form.target_hidden_size, loader.loaded_bytes
+        self._pass_tokens, device = form.block_size, loader.kernels.device
+        self._offsets = torch.arange(form.block_size, dtype=torch.int32, device=device)
+        ahead = self._offsets - self._offsets[:, None]  # [queries, keys]
+        reaches = {mask: (mask.window or form.block_size) - 1 for mask in form.masks}
+        self._sees = {mask: (ahead >= -reach) & (ahead <= reach * (not mask.causal)) for mask, reach in reaches.items()}
 
-    def allocate(self, num_pages: int) -> None:
-        self._drafting.release()
-        self._storing.release()
-        self._coverage = Coverage()
-        for cache in self._model.caches:
-            cache.allocate(num_pages, self._spec.max_rows * self._spec.format.block_size)
-        self._first_scratch_slot = num_pages * PAGE_SIZE
+    def _store(self, facts: TextFacts, inputs: Tensors, hidden: Tensor) -> None:
+        batch = entry_batch(self._pages, inputs)
+        self._coverage.record(batch.slots)
+        self._model.store(batch, hidden)
 
-    def capture(self, rows: int, pages: int) -> None:
-        spec, size = self._spec, self._spec.format.block_size
-        depth = 2 * size + LOOSE_SLOTS
-        limits = Limits(rows=rows, row_tokens=size, depth=depth, pages=pages, tokens=GRAPH_TOKENS, is_flat=True)
-        self._drafting.capture(limits, batches=len(self._masks))
-        inputs = len(spec.taps), spec.format.target_hidden_size
-        self._storing.capture(replace(limits, row_tokens=spec.tree_size, depth=0, is_flat=False), inputs=inputs)
+    def _propose(self, search: Search, inputs: Tensors) -> Tensor:
+        form, slots, anchors, width = self._form, inputs["slots"], inputs["lengths"] - 1, self._spec.width
+        # Always the whole block, since a shorter one would change every row's logits.
+        tokens = torch.where(self._offsets == 0, inputs["roots"][:, None], form.mask_token)
+        numbers = torch.arange(tokens.numel(), dtype=torch.int32, device=slots.device).view_as(tokens)
+        outputs = numbers[:, form.block_size - form.depth :][:, : search.depth].flatten().contiguous()
+        scratch = numbers + self._first_scratch_slot
+        blocks = {mask: self._block(search, mask, slots, anchors, tokens, scratch) for mask in self._sees}
+        logits = self._model.forward({mask: replace(batch, outputs=outputs) for mask, batch in blocks.items()})
 
-    def release(self, request_id: int) -> None:
-        self._coverage.release(request_id)
-
-    def ingest(self, spans: Sequence[Span], hidden: Tensor | None) -> None:
-        assert hidden is not None
-        for span in spans:
-            self._coverage.follow(span.request, span.start)
-            self._coverage.record(span)
-        rows = [RowInput(span.request.pages, span.start, span.tokens(span.start, span.end)) for span in spans]
-        self._storing([build_batch(rows, [], HOST)], hidden)
-
-    def propose(self, rows: Sequence[DraftRow], budget: Budget) -> list[Candidates]:
-        for row in rows:
-            self._coverage.follow(row.request, len(row.request.tokens) - 1)
-        # Without the position just before the anchor, a block is guesswork.
-        ready = [row for row in rows if self._coverage.holds(row.request, len(row.request.tokens) - 2)]
-        found = self._draft(ready, budget) if ready else {}
-        return [found.get(row.request.id) or Candidates.root(row.request.tokens[-1]) for row in rows]
-
-    def _draft(self, rows: Sequence[DraftRow], budget: Budget) -> dict[int, Candidates]:
-        form, width = self._spec.format, self._spec.width
-        firsts = range(0, len(rows) * form.block_size, form.block_size)
-        skipped = form.block_size - form.depth
-        outputs = [
-            first + skipped + level for first, row in zip(firsts, rows, strict=True) for level in range(row.depth)
-        ]
-        blocks = (
-            [self._block(row.request, first, mask) for first, row in zip(firsts, rows, strict=True)]
-            for mask in self._masks
-        )
-        batches = [build_queries(each, outputs, HOST) for each in blocks]
-        began = time.perf_counter()
-        logits = self._drafting(batches)[0][: len(outputs)]
-        self.pass_seconds += time.perf_counter() - began
-
-        positions = [len(row.request.tokens) + level for row in rows for level in range(row.depth)]
-        if width > 1 and any(row.steered for row in rows):
-            width *= _SURPLUS
+        has_surplus = width > 1 and search.nodes > search.row_nodes
+        k = min(width * SURPLUS, search.nodes) if has_surplus else width
         # A depth's scores serve every path to it, so penalties can count no drafts.
-        ranked = iter(self._ranker.rank(logits, [(row.request, [()] * row.depth) for row in rows], positions, width))
-        found = {}
-        for row in rows:
-            surplus, levels = _SURPLUS if row.steered else 1, [next(ranked) for _ in range(row.depth)]
-            logs = [level[: self._spec.width * surplus] for _, level in levels]
-            tree = grow_ddtree(logs, [tokens for tokens, _ in levels], budget.row_nodes * surplus)
-            sources = (Source.TARGET, *[Source.MODEL] * len(tree.token_ids))
-            nodes = TokenTree((row.request.tokens[-1], *tree.token_ids), tree.parents, sources)
-            found[row.request.id] = Candidates(nodes, (1.0, *map(math.exp, tree.log_probs)))
-        return found
+        tokens, logs = self._ranker.rank(search, inputs, logits, range(search.depth), None, k)
+        if has_surplus:
+            logs[..., width:].masked_fill_(inputs["steered"][:, None, None] == 0, -torch.inf)
+        # Without the position just before the anchor, a block is guesswork.
+        is_ready = self._coverage.holds(self._pages.cache_slots(slots, (anchors - 1).clamp(min=0)))
+        logs.masked_fill_(
+            (self._offsets[: search.depth] >= (inputs["depths"] * is_ready)[:, None])[..., None], -torch.inf
+        )
+        return self._beams.best_tree(tokens, logs, search.nodes)
 
-    def _block(self, request: RequestView, first: int, mask: BlockMask) -> tuple[Sequence[int], list[Query]]:
-        """Always the whole block, since a shorter one would change every row's logits."""
-        form, anchor, scratch = self._spec.format, len(request.tokens) - 1, self._first_scratch_slot + first
-        reach = (mask.window or anchor + form.block_size) - 1
-        shared = min(max(anchor + form.block_size - 1 - reach, 0), anchor)  # From here on, all rows see the context.
-        context = self._coverage.context(request, shared, anchor)
-        queries = []
-        for row, token in enumerate([request.tokens[-1], *[form.mask_token] * (form.block_size - 1)]):
-            edge = (at for at in range(max(anchor + row - reach, 0), shared) if self._coverage.holds(request, at))
-            block = range(max(row - reach, 0), row + 1 if mask.causal else min(row + reach + 1, form.block_size))
-            path = (*(slot_of(request.pages, at) for at in edge), *context.loose, *(scratch + at for at in block))
-            queries.append(Query(token, anchor + row, scratch + row, context.length, path))
-        return context.pages, queries
-
-
-def _logits(model: DFlash, masks: Sequence[BlockMask], *batches: Batch) -> list[Tensor]:
-    return [model.forward(dict(zip(masks, batches, strict=True)))]
-
-
-def _store(model: DFlash, batch: Batch, hidden: Tensor) -> list[Tensor]:
-    model.store(batch, hidden)
-    return []
+    def _block(
+        self, search: Search, mask: BlockMask, slots: Tensor, anchors: Tensor, tokens: Tensor, scratch: Tensor
+    ) -> Batch:
+        """Tokens and their scratch slots are [rows, block]."""
+        size, positions = tokens.shape[1], anchors[:, None] + self._offsets
+        # From here on, all of a block sees the context.
+        shared = torch.minimum(anchors + size - mask.window, anchors).clamp(min=0) if mask.window else None
+        context = self._coverage.context(slots, shared, anchors, search.pages)
+        paths = [context.loose[:, None].expand(-1, size, -1), torch.where(self._sees[mask], scratch[:, None], -1)]
+        if mask.window and shared is not None:
+            edge = shared[:, None] - 1 - self._offsets
+            places = self._pages.cache_slots(slots[:, None], edge.clamp(min=0))
+            in_window = edge[:, None] >= (positions - mask.window + 1).clamp(min=0)[..., None]
+            paths.append(torch.where(in_window & self._coverage.holds(places)[:, None], places[:, None], -1))
+        flat = tokens.flatten(), positions.flatten(), scratch.flatten(), torch.cat(paths, dim=2).flatten(0, 1)
+        return flat_batch(search, context.pages, context.lengths, *flat)
 
 
 def _read_mask_embedding(spec: DFlashSpec, kernels: Kernels) -> Tensor | None:

@@ -21,7 +21,7 @@ class Eagle3Spec(TappedSpec):
 
     def load(self, kernels: Kernels) -> Drafter:
         with self.loading(kernels) as loader:
-            return FeatureDrafter(self, self.max_rows, Eagle3(self, loader), loader)
+            return FeatureDrafter(self, Eagle3(self, loader), loader)
 
 
 class Eagle3:
@@ -42,6 +42,7 @@ class Eagle3:
         self._rotary = arch.rope.on(loader.kernels.device)
         self._vocabulary = Vocabulary(spec, loader)
         self.width, self.vocab_size, self.token_ids = hidden, arch.vocab_size, self._vocabulary.token_ids
+        self.hidden_size = tap_width
         self.caches = [attention.cache for attention, _ in self._layers]
 
     def fuse(self, hidden: Tensor) -> Tensor:

@@ -4,34 +4,32 @@ An entry pairs the target's feature at one position with the token at the next, 
 So it depends on nothing past its own page, and prefixes can be shared.
 """
 
-import functools
-import itertools
-import time
 from collections.abc import Sequence
-from dataclasses import replace
 from typing import Protocol
 
 import numpy as np
 import torch
+from msgspec.structs import replace
 from torch import Tensor
 
 from draftwood.core.config import PAGE_SIZE
 from draftwood.core.messages.lifecycle import CacheCosts
-from draftwood.core.messages.step import Budget, RequestView
-from draftwood.core.tree import Candidates
-from draftwood.drafters.base import GRAPH_TOKENS, LOOSE_SLOTS, Drafter, DrafterSpec, DraftRow, Span
-from draftwood.drafters.coverage import Context, Coverage
-from draftwood.drafters.trees.growth import Grower, Growth, add_children
-from draftwood.drafters.trees.ranking import Ranker
-from draftwood.kernels.graphs import Limits, Passes
-from draftwood.kernels.layout import HOST, Batch, Query, RowInput, build_batch, build_queries, slot_of, upload
-from draftwood.models.layers.caches import LayerCache, total_costs
+from draftwood.core.messages.step import StepPlan
+from draftwood.core.request_table import RequestTable
+from draftwood.drafters.base import DrafterSpec
+from draftwood.drafters.batches import TextFacts, entry_batch, node_batch, text_batch
+from draftwood.drafters.model_drafter import TappedDrafter
+from draftwood.drafters.trees.growth import grow
+from draftwood.drafters.trees.ranking import Search
+from draftwood.kernels.layout import Batch, Tensors, upload
+from draftwood.models.layers.caches import LayerCache
 from draftwood.models.layers.linear import Loader
 
 
 class FeatureModel(Protocol):
     width: int  # Of a feature.
     vocab_size: int  # The target's.
+    hidden_size: int  # Of one of its taps.
 
     @property
     def token_ids(self) -> Tensor | None:
@@ -54,125 +52,81 @@ class FeatureModel(Protocol):
     def next_features(self, x: Tensor) -> Tensor: ...
 
 
-class FeatureDrafter(Drafter):
-    _page_features: Tensor  # [pages, width], the last of each page, from which a prefix hit goes on.
+class FeatureDrafter(TappedDrafter):
+    # The newest feature of each request slot, and then the last of each page, from which a prefix hit goes on.
+    _features: Tensor
+    _precedes: Tensor  # For each of those, the position that follows it, or -1.
 
-    def __init__(self, spec: DrafterSpec, max_rows: int, model: FeatureModel, loader: Loader) -> None:
-        self._spec, self._model, self._kernels = spec, model, loader.kernels
-        self._max_rows, self._ranker = (
-            max_rows,
-            Ranker(loader.kernels, model.vocab_size, spec.shares_noise, model.token_ids),
-        )
-        self._growing = Passes(loader.kernels, functools.partial(_expand, model))
-        self._storing = Passes(loader.kernels, functools.partial(_store, model))
-        self._newest: dict[int, tuple[int, Tensor]] = {}  # By request: a position, and the feature before it.
-        self._first_scratch_slot = 0
-        self.weight_bytes = loader.loaded_bytes
-        costs, feature_bytes = total_costs(model.caches), model.width * loader.kernels.activation_dtype.itemsize
-        self.cache_costs = CacheCosts.total([costs, CacheCosts(token=feature_bytes // PAGE_SIZE)])
+    def __init__(self, spec: DrafterSpec, model: FeatureModel, loader: Loader) -> None:
+        columns = np.arange(model.vocab_size) if model.token_ids is None else model.token_ids.numpy()
+        super().__init__(spec, loader.kernels, model.caches, model.vocab_size, columns, spec.width * spec.depth)
+        self._model, self._hidden_size, self.weight_bytes = model, model.hidden_size, loader.loaded_bytes
+        self._stores_by_attending = len(model.caches) > 1
+        feature_bytes = model.width * loader.kernels.activation_dtype.itemsize
+        self.cache_costs = CacheCosts.total([self.cache_costs, CacheCosts(token=feature_bytes // PAGE_SIZE)])
 
-    def allocate(self, num_pages: int) -> None:
-        spec, kernels = self._spec, self._kernels
-        self._growing.release()
-        self._storing.release()
-        self._coverage, self._grower = Coverage(), Grower(spec.width)
-        for cache in self._model.caches:
-            cache.allocate(num_pages, self._max_rows * spec.width * spec.depth)
-        shape = (num_pages, self._model.width)
-        self._page_features = torch.empty(shape, dtype=kernels.activation_dtype, device=kernels.device)
-        self._first_scratch_slot = num_pages * PAGE_SIZE
+    def allocate(self, requests: RequestTable, num_pages: int) -> None:
+        super().allocate(requests, num_pages)
+        self._first_page = self._pages.spare + 1
+        count = self._first_page + num_pages + 1
+        self._features = self._kernels.zeros((count, self._model.width), self._kernels.activation_dtype)
+        self._precedes = torch.full([count], -1, dtype=torch.int32, device=self._kernels.device)
 
-    def capture(self, rows: int, pages: int) -> None:
-        spec, inputs = self._spec, [self._model.width]
-        depth = spec.depth + LOOSE_SLOTS
-        limits = Limits(rows=rows, row_tokens=spec.width, depth=depth, pages=pages, tokens=GRAPH_TOKENS, is_flat=True)
-        self._growing.capture(limits, inputs=inputs)
-        if len(self._model.caches) == 1:
-            self._storing.capture(replace(limits, row_tokens=spec.tree_size, depth=0, is_flat=False), inputs=inputs)
+    def follow(self, plan: StepPlan) -> None:
+        super().follow(plan)
+        if stale := [*(new.slot for new in plan.admissions), *(self._first_page + page for page in plan.blank_pages)]:
+            self._precedes.index_fill_(0, upload(stale, np.int64, self._kernels.device), -1)
 
-    def release(self, request_id: int) -> None:
-        self._coverage.release(request_id)
-        self._newest.pop(request_id, None)
-
-    def ingest(self, spans: Sequence[Span], hidden: Tensor | None) -> None:
-        assert hidden is not None
-        fused = self._model.fuse(hidden).split([span.end - span.start for span in spans])
-        entries, features = [], []
-        for span, own in zip(spans, fused, strict=True):
-            request = span.request
-            before = self._feature_before(request, span.start)
-            entries.append(replace(span, start=span.start + (before is None)))
-            features += [own[:-1]] if before is None else [before, own[:-1]]
-            self._coverage.record(entries[-1])
-            self._newest[request.id] = span.end, own[-1:].clone()
-            for index in range(span.start // PAGE_SIZE, span.end // PAGE_SIZE):
-                self._page_features[request.pages[index]] = own[(index + 1) * PAGE_SIZE - 1 - span.start]
-        if entries := [span for span in entries if span.start < span.end]:
-            self._write(entries, torch.cat(features))
-
-    def propose(self, rows: Sequence[DraftRow], budget: Budget) -> list[Candidates]:
-        trees = [Growth(row.request, row.depth) for row in rows]
-        roots = {tree: self._feature_before(tree.request, len(tree.request.tokens) - 1) for tree in trees}
-        if growing := [tree for tree in trees if roots[tree] is not None]:
-            self._grow(growing, torch.cat([root for root in roots.values() if root is not None]), budget)
-        return [tree.candidates() for tree in trees]
-
-    def _grow(self, trees: list[Growth], features: Tensor, budget: Budget) -> None:
-        device, width, slots = self._kernels.device, self._spec.width, itertools.count(self._first_scratch_slot)
-        contexts = {tree: self._coverage.context(tree.request, 0, len(tree.request.tokens) - 1) for tree in trees}
-        for tree in trees:
-            tree.paths[0] = (next(slots),)
-        passed: dict[tuple[Growth, int], int] = {}  # Each node's row in the pass before.
-        for depth, growing in self._grower.depths(trees, budget, slots):
-            if passed:
-                parents = [passed[tree, tree.parents[node]] for tree in growing for node in tree.frontier]
-                features = features.index_select(0, upload(parents, np.int32, device))
-            batch = build_queries([_frontier(tree, contexts[tree]) for tree in growing], [], HOST)
-            began = time.perf_counter()
-            logits, features = (each[: len(batch.tokens)] for each in self._growing([batch], features))
-            self.pass_seconds += time.perf_counter() - began
-            add_children(growing, logits, self._ranker, depth, width)
-            passed = {key: row for row, key in enumerate((tree, node) for tree in growing for node in tree.frontier)}
-
-    def _feature_before(self, request: RequestView, position: int) -> Tensor | None:
-        """`None` at the start of a text, and after a step that the drafter did not see."""
-        self._coverage.follow(request, position)
-        if (newest := self._newest.get(request.id)) and newest[0] == position:
-            return newest[1]
-        if position % PAGE_SIZE == 0 and self._coverage.holds(request, position - 1):
-            return self._page_features[request.pages[position // PAGE_SIZE - 1]][None]
-        return None
-
-    def _write(self, spans: Sequence[Span], features: Tensor) -> None:
-        device = self._kernels.device
-        if len(self._model.caches) == 1:
-            rows = [RowInput(span.request.pages, span.start, span.tokens(span.start, span.end)) for span in spans]
-            self._storing([build_batch(rows, [], HOST)], features)
+    def _store(self, facts: TextFacts, inputs: Tensors, hidden: Tensor) -> None:
+        attends, fused, spare = self._stores_by_attending, self._model.fuse(hidden), self._pages.spare
+        batch = text_batch(self._pages, inputs, facts) if attends else entry_batch(self._pages, inputs)
+        owners, positions, following = inputs["owners"], batch.positions, batch.positions + 1
+        places = torch.where(following % PAGE_SIZE == 0, self._first_page + batch.slots // PAGE_SIZE, spare)
+        self._features[places], self._precedes[places] = fused, following
+        before, is_known = self._feature_before(owners, positions)
+        # A backlog may be older than what the request has.
+        self._precedes.scatter_reduce_(0, owners.long(), following, "amax")
+        self._features[torch.where(self._precedes[owners] == following, owners, spare)] = fused
+        is_first = (owners != owners.roll(1)) | (positions != following.roll(1))
+        features = torch.where(is_first[:, None], before, fused.roll(1, 0))
+        batch = replace(batch, slots=torch.where(is_first & ~is_known, self._spare_page * PAGE_SIZE, batch.slots))
+        self._coverage.record(batch.slots)
+        if attends:
+            self._model.forward(self._around_gaps(batch, inputs, facts.width), features)
         else:
-            contexts = [self._coverage.context(span.request, 0, span.end) for span in spans]
-            self._model.forward(build_queries([*map(_causal, spans, contexts)], [], device), features)
+            self._model.store(batch, features)
 
+    def _propose(self, search: Search, inputs: Tensors) -> Tensor:
+        slots, roots, model = inputs["slots"], inputs["lengths"] - 1, self._model
+        features, is_known = self._feature_before(slots, roots)
+        context = self._coverage.context(slots, None, roots, search.pages)
 
-def _expand(model: FeatureModel, batch: Batch, features: Tensor) -> list[Tensor]:
-    x = model.forward(batch, features)
-    return [model.logits(x), model.next_features(x)]
+        def expand(level: int, tokens: Tensor, parents: Tensor | None, paths: Tensor) -> Tensor:
+            nonlocal features
+            batch = node_batch(search, context.pages, context.lengths, tokens, roots + level, paths)
+            x = model.forward(batch, features if parents is None else model.next_features(features[parents]))
+            features = x
+            return model.logits(x)
 
+        first = self._first_scratch_slot
+        own = torch.arange(first, first + len(slots), dtype=torch.int32, device=slots.device)
+        paths = torch.cat([context.loose, own[:, None]], dim=1)
+        inputs = {**inputs, "depths": inputs["depths"] * is_known}
+        logits = expand(0, inputs["roots"], None, paths)
+        return grow(search, inputs, self._ranker, logits, paths, expand, first + len(slots))
 
-def _store(model: FeatureModel, batch: Batch, features: Tensor) -> list[Tensor]:
-    model.store(batch, features)
-    return []
+    def _feature_before(self, slots: Tensor, positions: Tensor) -> tuple[Tensor, Tensor]:
+        """And whether it is known. It is not at the start of a text, or after a step that the drafter did not see."""
+        page = self._first_page + self._pages.pages(slots, (positions - 1).clamp(min=0))
+        places = torch.where(self._precedes[slots] == positions, slots, page)
+        return self._features[places], self._precedes[places] == positions
 
-
-def _frontier(tree: Growth, context: Context) -> tuple[Sequence[int], list[Query]]:
-    nodes, before_root = [(tree.tokens[n], tree.paths[n]) for n in tree.frontier], len(tree.request.tokens) - 2
-    return context.pages, [
-        Query(token, before_root + len(path), path[-1], context.length, (*context.loose, *path))
-        for token, path in nodes
-    ]
-
-
-def _causal(span: Span, context: Context) -> tuple[Sequence[int], list[Query]]:
-    return context.pages, [
-        Query(token, position, slot_of(span.request.pages, position), *context.before(span.end - 1 - position))
-        for position, token in enumerate(span.tokens(span.start, span.end), span.start)
-    ]
+    def _around_gaps(self, batch: Batch, inputs: Tensors, width: int) -> Batch:
+        """The same tokens, each attending to the entries up to its own."""
+        rows, ends = inputs["rows"], inputs["row_lengths"]
+        context = self._coverage.context(inputs["row_slots"], None, ends, width)
+        loose, is_later = context.loose[rows], context.loose_positions[rows] > batch.positions[:, None]
+        later_in_pages = ends[rows] - 1 - batch.positions - ((loose >= 0) & is_later).sum(dim=1).int()
+        lengths = torch.where(batch.prefix_lengths > 0, context.lengths[rows] - later_in_pages, 0)
+        changes = {"page_table": context.pages, "prefix_lengths": lengths, "paths": loose.masked_fill(is_later, -1)}
+        return replace(batch, **changes, causal_rows=())

@@ -19,12 +19,11 @@ from draftwood.models.registry import SPARE_TENSORS, ModelSpec
 @dataclass(frozen=True, kw_only=True)
 class MtpSpec(DrafterSpec):
     target: ModelSpec
-    max_rows: int
 
     def load(self, kernels: Kernels) -> Drafter:
         loader = Loader(self.target.open_weights(kernels.device), kernels, Group())
         model = Mtp(self.target, loader)
-        return FeatureDrafter(self, self.max_rows, model, loader)
+        return FeatureDrafter(self, model, loader)
 
 
 def has_mtp_head(target: ModelSpec) -> bool:
@@ -42,7 +41,7 @@ class Mtp:
         arch, weights, self._kernels = target.architecture, loader.weights, loader.kernels
         names = arch.mtp
         assert names
-        self.width, self.vocab_size = arch.hidden_size, arch.vocab_size
+        self.width, self.hidden_size, self.vocab_size = arch.hidden_size, arch.hidden_size, arch.vocab_size
         self._target_norm, self._final_norm = arch.norm(loader, "model.norm"), arch.norm(loader, names.final_norm)
         self._token_norm, self._hidden_norm = arch.norm(loader, names.token_norm), arch.norm(loader, names.hidden_norm)
         self._projection = loader.pack(weights.unpacked(names.projection, (self.width, 2 * self.width)))

@@ -1,17 +1,17 @@
 """Drafts what followed the same words before, in the prompt or in the answer so far."""
 
-from collections import defaultdict
-from collections.abc import Sequence
 from dataclasses import dataclass
 
-from draftwood.core.messages.step import Budget, RequestView
-from draftwood.core.tree import Candidates, Source, merge
-from draftwood.drafters.base import Drafter, DrafterSpec, DraftRow
-from draftwood.kernels.interface import Kernels
+import numpy as np
+from numpy.typing import NDArray
 
-_LONGEST_MATCH = 24
-_RECENT = 16  # Occurrences examined for each suffix, which bounds a step's work however long the text.
-_SUFFIXES = (1, 2, 4)  # Lengths that are indexed. The longer ones reach old matches that the shorter have crowded out.
+from draftwood.core.drafts import NO_DRAFTS, Drafts, merge
+from draftwood.core.messages.step import Budget, StepPlan
+from draftwood.core.request_table import RequestTable
+from draftwood.core.tree import Source
+from draftwood.drafters.base import Drafter, DrafterSpec, DraftRows
+from draftwood.drafters.lookup.ngram_index import LONGEST_MATCH, NgramIndex
+from draftwood.kernels.interface import Kernels
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -20,67 +20,53 @@ class NgramSpec(DrafterSpec):
     has_lookups = True
 
     def load(self, kernels: Kernels) -> Drafter:
-        return NgramDrafter(self.width)
-
-
-class _Index:
-    """Where each short run of a request's tokens has ended."""
-
-    def __init__(self) -> None:
-        self._ends: defaultdict[tuple[int, ...], list[int]] = defaultdict(list)
-        self._size = 0
-
-    def matches(self, tokens: list[int]) -> list[tuple[int, int]]:
-        """(length, end) of earlier runs that equal the newest tokens: longest first, then latest first."""
-        for end in range(self._size, len(tokens)):
-            for size in _SUFFIXES:
-                if size <= end:
-                    self._ends[tuple(tokens[end - size : end])].append(end)
-        self._size = len(tokens)
-        found, newest = [], tokens[-_LONGEST_MATCH:]
-        for end in {end for size in _SUFFIXES for end in self._ends.get(tuple(tokens[-size:]), ())[-_RECENT:]}:
-            length, most = 1, min(end, _LONGEST_MATCH)
-            if tokens[end - most : end] == newest:
-                length = most
-            while length < most and tokens[end - 1 - length] == tokens[-1 - length]:
-                length += 1
-            found.append((length, end))
-        return sorted(found, reverse=True)
+        return NgramDrafter(self.width, self.depth)
 
 
 class NgramDrafter(Drafter):
-    def __init__(self, width: int) -> None:
-        self._width = width
-        self._indexes: defaultdict[int, _Index] = defaultdict(_Index)
+    def __init__(self, width: int, depth: int) -> None:
+        self._width, self._steps = width, np.arange(depth)
+        matched = np.arange(LONGEST_MATCH + 1)[:, None] + self._steps
+        # By a match's length and a draft's depth. The longer a match has held, the likelier it holds once more.
+        self._scores = (matched / (matched + 4)).cumprod(axis=1)
+        self._weights = np.random.default_rng(0).integers(1 << 62, size=depth)
 
-    def propose(self, rows: Sequence[DraftRow], budget: Budget) -> list[Candidates]:
-        least = budget.min_accept_prob / 2  # Calibration may yet raise a score.
-        return [self._grow(row.request, row.depth, least) for row in rows]
+    def allocate(self, requests: RequestTable, num_pages: int) -> None:
+        super().allocate(requests, num_pages)
+        self._index = NgramIndex(requests)
 
-    def release(self, request_id: int) -> None:
-        self._indexes.pop(request_id, None)
+    def follow(self, plan: StepPlan) -> None:
+        """All that is known by now is indexed while the target is busy, and a prompt chunk by chunk."""
+        for new in plan.admissions:
+            self._index.admit(new.slot)
+        slots, ends = np.array([(row.slot, row.chunk[1] if row.chunk else 0) for row in plan.rows]).T
+        self._index.update(slots, np.where(ends > 0, ends, self.requests.lengths[slots]))
 
-    def _grow(self, request: RequestView, depth: int, min_accept_prob: float) -> Candidates:
-        tokens = request.tokens
-        chains: dict[tuple[int, ...], Candidates] = {}
-        for length, end in self._indexes[request.id].matches(tokens):
-            # A match that runs into the present is a repeating pattern, which is taken to go on.
-            continuation = tuple(tokens[end : end + depth])
-            if len(continuation) < depth:
-                continuation = (continuation * depth)[:depth]
-            if continuation in chains:
-                continue
-            accept_prob, accept_probs = 0.5 ** len(chains), []
-            for matched in range(length, length + depth):
-                accept_prob *= matched / (matched + 4)  # The longer a match has held, the likelier it holds once more.
-                if accept_prob < min_accept_prob:
-                    break
-                accept_probs.append(accept_prob)
-            if not accept_probs:  # Nor will any of the shorter matches be worth a node.
-                break
-            chains[continuation] = Candidates.chain(
-                tokens[-1], continuation[: len(accept_probs)], accept_probs, Source.NGRAM
-            )
-            if len(chains) == self._width:
-                break
-        return chains.popitem()[1] if len(chains) == 1 else merge(tokens[-1], chains.values())
+    def extend(self, slots: NDArray, positions: NDArray, tokens: NDArray) -> None:
+        self._index.append(slots, positions, tokens)
+
+    def propose(self, rows: DraftRows, budget: Budget) -> Drafts:
+        lengths = self.requests.lengths[rows.slots]
+        owners, ends, matched = self._index.matches(rows.slots, lengths)
+        if not len(owners):
+            return NO_DRAFTS
+        # A match that runs into the present is a repeating pattern, which is taken to go on.
+        positions = ends[:, None] + self._steps % (lengths[owners] - ends)[:, None]
+        tokens, is_allowed = (
+            self.requests.tokens[rows.slots[owners, None], positions],
+            self._steps < rows.depths[owners, None],
+        )
+        keys = ((tokens * is_allowed) @ self._weights + owners).tolist()
+        chains = np.array(
+            sorted(dict(zip(keys[::-1], range(len(keys) - 1, -1, -1), strict=True)).values())
+        )  # The first of each.
+        owners = owners[chains]
+        places = np.arange(len(chains)) - owners.searchsorted(owners)  # Among its row's distinct continuations.
+        scores = self._scores[matched[chains]] * (0.5**places * (places < self._width))[:, None]
+        # Calibration may yet raise a score.
+        chain, step = (is_allowed[chains] & (scores > budget.min_accept_prob / 2)).nonzero()
+        parents = np.where(step > 0, np.arange(len(step)) - 1, -1)
+        drafts = Drafts.of(
+            owners[chain], tokens[chains[chain], step], parents, step + 1, Source.NGRAM, scores[chain, step]
+        )
+        return merge(drafts) if places[chain].any() else drafts

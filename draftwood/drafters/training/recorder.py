@@ -1,17 +1,18 @@
 """A drafter that drafts nothing, and records each answer with the target's hidden states."""
 
-from collections.abc import Sequence
 from dataclasses import dataclass
 
+import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
 from draftwood.core.config import PAGE_SIZE
 from draftwood.core.messages.lifecycle import CacheCosts
-from draftwood.drafters.base import Drafter, DrafterSpec, Span
+from draftwood.core.request_table import RequestTable
+from draftwood.drafters.base import Drafter, DrafterSpec
 from draftwood.drafters.training.recordings import Recording, Recordings
 from draftwood.kernels.interface import Kernels
-from draftwood.kernels.layout import slot_of
 
 _DTYPE = torch.bfloat16  # Some residual streams outgrow float16.
 
@@ -38,24 +39,21 @@ class Recorder(Drafter):
 
     def __init__(self, spec: RecorderSpec) -> None:
         self._spec = spec
-        self._latest: dict[int, Span] = {}
+        self._ends: dict[int, int] = {}  # By slot, of its hidden states.
         self.cache_costs = CacheCosts(len(spec.taps) * spec.hidden_size * _DTYPE.itemsize)
 
-    def allocate(self, num_pages: int) -> None:
+    def allocate(self, requests: RequestTable, num_pages: int) -> None:
+        super().allocate(requests, num_pages)
         self._hidden = torch.empty(num_pages * PAGE_SIZE, len(self._spec.taps), self._spec.hidden_size, dtype=_DTYPE)
 
-    def ingest(self, spans: Sequence[Span], hidden: Tensor | None) -> None:
-        assert hidden is not None
-        self._hidden[[slot for span in spans for slot in _slots(span, span.start)]] = hidden.to(_DTYPE)
-        self._latest |= {span.request.id: span for span in spans}
+    def ingest(self, slots: NDArray, positions: NDArray, hidden: Tensor) -> None:
+        self._hidden[torch.from_numpy(self.requests.cache_slots(slots, positions))] = hidden.to(_DTYPE)
+        self._ends |= zip(slots.tolist(), (positions + 1).tolist(), strict=True)
 
-    def release(self, request_id: int) -> None:
+    def release(self, slot: int, length: int) -> None:
         """Its pages are still as it left them. What is saved of a preempted answer is replaced later."""
-        if (span := self._latest.pop(request_id, None)) and span.end > span.request.num_prompt_tokens:
-            request, tokens = span.request, torch.tensor(span.tokens(0, span.end + 1))
-            recording = Recording(tokens, self._hidden[_slots(span, 0)], request.num_prompt_tokens, request.sampling)
-            self._spec.recordings.save(recording)
-
-
-def _slots(span: Span, start: int) -> list[int]:
-    return [slot_of(span.request.pages, position) for position in range(start, span.end)]
+        end = min(self._ends.pop(slot, 0), length - 1)
+        if end > 0 and end > (request := self.requests.admissions[slot]).num_prompt_tokens:
+            tokens = torch.tensor(self.requests.text(slot)[: end + 1], dtype=torch.int64)
+            hidden = self._hidden[torch.from_numpy(self.requests.cache_slots(slot, np.arange(end)))]
+            self._spec.recordings.save(Recording(tokens, hidden, request.num_prompt_tokens, request.sampling))

@@ -1,18 +1,20 @@
 """Scores a drafter on recorded answers. The target is not needed: what it would draw is known."""
 
 import time
-from array import array
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
+import numpy as np
 import torch
+from numpy.typing import NDArray
 
 from draftwood.core.config import pages_for
-from draftwood.core.messages.step import Budget, RequestView
-from draftwood.core.tree import select, walk
-from draftwood.drafters.base import DrafterSpec, DraftRow, Span
+from draftwood.core.drafts import Drafts, rank, select
+from draftwood.core.messages.step import Admission, Budget, Row, StepPlan
+from draftwood.core.request_table import RequestTable, Spans
+from draftwood.drafters.base import DrafterSpec, DraftRows
 from draftwood.drafters.training.recordings import Recordings
 from draftwood.kernels.interface import Kernels
 
@@ -39,26 +41,40 @@ def replay(spec: DrafterSpec, kernels: Kernels, recordings: Recordings, paths: S
     """As an engine with a fixed budget would run it."""
     drafter, found = spec.load(kernels), Agreement()
     budget = Budget(spec.tree_size - 1, spec.tree_size - 1)
-    drafter.allocate(max(pages_for(len(recordings.load(path, ()).tokens)) for path in paths))
+    longest = max(len(recordings.load(path, ()).tokens) for path in paths)
+    requests, pages, slot = RequestTable(1, longest), tuple(range(pages_for(longest))), np.zeros(1, int)
+    drafter.allocate(requests, len(pages))
+
+    def settle(start: int, end: int) -> None:
+        """The target has run these positions, and drawn the token after them."""
+        new = np.arange(requests.lengths[0], end + 1)
+        requests.extend(slot.repeat(len(new)), new, tokens[new])
+        drafter.extend(slot.repeat(len(new)), new, tokens[new])
+        if spec.taps:
+            drafter.ingest(slot.repeat(end - start), np.arange(start, end), hidden[start:end])
+        elif not start:
+            drafter.read_prompts(Spans.of([(0, start, end)]))
+
     for recording in (recordings.load(path, spec.taps) for path in paths):
-        tokens, known = recording.tokens.tolist(), recording.num_prompt_tokens
+        tokens, known = recording.tokens.numpy(), recording.num_prompt_tokens
         hidden = recording.hidden.to(kernels.device, kernels.activation_dtype)
-        request = RequestView(0, known, recording.sampling, tokens[:known], array("i", range(pages_for(len(tokens)))))
-        drafter.ingest([Span(request, 0, known)], hidden[:known])
-        request.tokens.append(tokens[known])
+        admission = Admission(0, tuple(tokens[:known].tolist()), known, len(tokens), recording.sampling)
+        requests.apply(plan := StepPlan(0, 0, (Row(0, 0, pages),), (admission,), blank_pages=pages))
+        drafter.follow(plan)
+        settle(0, known)
         began = time.perf_counter()
-        while (known := len(request.tokens)) < len(tokens):
+        while (known := int(requests.lengths[0])) < len(tokens):
             depth, run = min(spec.depth, len(tokens) - known - 1), 1
             if depth:
-                (tree,) = select(drafter.propose([DraftRow(request, depth)], budget), budget.nodes, budget.row_nodes)
-                run = len(walk(tree, [tokens[known + len(path)] for path in tree.paths()]))
+                drafts = drafter.propose(DraftRows(slot, slot + depth, slot > 0), budget)
+                run += _accepted(select(drafts, rank(drafts, budget.row_nodes), budget.nodes), tokens[known:])
             found.reached.update(range(1, min(run, depth) + 1))
             found.accepted.update(range(1, run))
             found.steps, found.tokens = found.steps + 1, found.tokens + run
-            span = Span(request, known - 1, known - 1 + run, tuple(tokens[known : known + run]))
-            if spec.taps:
-                drafter.ingest([span], hidden[span.start : span.end])
-            request.tokens += span.settled
+            settle(known - 1, known - 1 + run)
         found.answers, found.seconds = found.answers + 1, found.seconds + time.perf_counter() - began
-        drafter.release(request.id)
     return found
+
+
+def _accepted(drafts: Drafts, following: NDArray) -> int:
+    return len(drafts.prune(drafts.tokens == following[drafts.depths - 1]))

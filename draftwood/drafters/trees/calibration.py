@@ -4,14 +4,12 @@ Candidates are compared with the text whether they were verified or not. So the 
 and what is learned does not depend on what was chosen.
 """
 
-import math
-from collections import defaultdict
-from collections.abc import Iterable, Sequence
-
 import numpy as np
+from numpy.typing import NDArray
 
-from draftwood.core.messages.step import RequestView
-from draftwood.core.tree import Candidates, Source
+from draftwood.core.drafts import NO_DRAFTS, Drafts, concatenate
+from draftwood.core.request_table import RequestTable
+from draftwood.core.tree import Source
 
 _SUREST = 0.995
 _TYPICAL = 0.6  # A model's score for its favourite.
@@ -25,68 +23,60 @@ class _Curve:
     """logit(p) = a + b logit(score) + c [below another draft], tracked by an extended Kalman filter."""
 
     def __init__(self) -> None:
-        self._mean, self._covariance, self._step = np.array([0.0, 1.0, 0.0]), _PRIOR, 0
-        self._factors, self._power = (1.0, 1.0), 1.0
+        self.mean, self._covariance, self._step = np.array([0.0, 1.0, 0.0]), _PRIOR, 0
 
-    def probability(self, score: float, is_deep: bool) -> float:
-        score = min(score, _SUREST)
-        odds = self._factors[is_deep] * (score / (1 - score)) ** self._power
-        return odds / (1 + odds)
-
-    def learn(self, step: int, lessons: Sequence[tuple[float, bool, bool]]) -> None:
-        """Each lesson is a score, whether it was below another draft, and whether its token came."""
-        scores, deep, came = np.array(lessons).T
+    def learn(self, step: int, scores: NDArray, deep: NDArray, came: NDArray) -> None:
+        """From drafts' scores, whether they were below other drafts, and whether their tokens came."""
         scores = scores.clip(1 - _SUREST, _SUREST)
         terms = np.stack([np.ones_like(scores), np.log(scores / (1 - scores)), deep], axis=1)
-        probabilities = 1 / (1 + np.exp(-terms @ self._mean))
+        probabilities = 1 / (1 + np.exp(-terms @ self.mean))
         drifted = self._covariance + _DRIFT * min(abs(step - self._step), _LONGEST_GAP)
         # The floor keeps a curve that is sure, and wrong, from overshooting.
         information = (terms.T * np.maximum(probabilities * (1 - probabilities), 0.05)) @ terms
         self._covariance, self._step = np.linalg.inv(np.linalg.inv(drifted) + information), step
-        moved = self._mean + self._covariance @ terms.T @ (came - probabilities)
-        self._mean = moved.clip([-6, 0.25, -3], [6, 3, 3])
-        a, self._power, c = self._mean.tolist()
-        self._factors = math.exp(a), math.exp(a + c)
+        moved = self.mean + self._covariance @ terms.T @ (came - probabilities)
+        self.mean = moved.clip([-6, 0.25, -3], [6, 3, 3])
 
 
 class Calibration:
-    def __init__(self) -> None:
-        self._curves = [_Curve() for _ in Source]
-        # By request: candidates, the node that its text has reached in them, and the position below that node.
-        self._open: defaultdict[int, list[tuple[Candidates, int, int]]] = defaultdict(list)
+    def __init__(self, requests: RequestTable) -> None:
+        self._requests, self._curves = requests, [_Curve() for _ in Source]
+        self._terms = np.array([curve.mean for curve in self._curves]).T  # [3, sources]
+        self.trust = 1.0  # See `Budget.trust`.
+        # Earlier candidates that the text has neither reached nor left, with request slots for rows. For each, its
+        # position and its score given its parent.
+        self._open, self._positions, self._scores = concatenate([NO_DRAFTS]), np.empty(0, int), np.empty(0)
 
-    @property
-    def trust(self) -> float:
-        return self._curves[Source.MODEL].probability(_TYPICAL, True) / _TYPICAL
+    def apply(self, drafts: Drafts) -> Drafts:
+        logs = self._log_probabilities(drafts.sources, drafts.step_scores(), drafts.depths > 1)
+        return drafts.with_scores(np.exp(drafts.sum_paths(logs)))
 
-    def apply(self, candidates: Candidates) -> Candidates:
-        tree, scores, accept_probs = candidates.tree, candidates.accept_probs, [1.0]
-        for node, parent in enumerate(tree.parents[1:], 1):
-            probability = self._curves[tree.sources[node]].probability(scores[node] / (scores[parent] or 1), parent > 0)
-            accept_probs.append(accept_probs[parent] * probability)
-        return Candidates(tree, tuple(accept_probs))
-
-    def learn(self, step: int, proposed: Iterable[tuple[RequestView, Candidates]]) -> None:
+    def learn(self, step: int, slots: NDArray, drafts: Drafts) -> None:
         """Judge the requests' earlier candidates by their newest tokens, and keep these ones for later."""
-        lessons: defaultdict[int, list[tuple[float, bool, bool]]] = defaultdict(list)
-        for index, (request, candidates) in enumerate(proposed):
-            earlier, tokens = self._open.pop(request.id, ()), request.tokens
-            if index >= _ROWS:
-                continue
-            for found, node, position in earlier:
-                tree, scores = found.tree, found.accept_probs
-                while node >= 0 and position < len(tokens):
-                    children, above, node = [n for n, p in enumerate(tree.parents) if p == node], node, -1
-                    for child in children:
-                        came = tree.tokens[child] == tokens[position]
-                        lessons[tree.sources[child]].append((scores[child] / (scores[above] or 1), above > 0, came))
-                        node = child if came else node
-                    position += 1
-                if node >= 0:
-                    self._open[request.id].append((found, node, position))
-            self._open[request.id].append((candidates, 0, len(tokens)))
-        for source, each in lessons.items():
-            self._curves[source].learn(step, each)
+        requests, old = self._requests, self._open
+        is_known = self._positions < requests.lengths[old.rows]
+        is_wrong = is_known & (requests.tokens[old.rows, self._positions] != old.tokens)
+        is_reached = old.sum_paths(is_wrong.astype(int)) == is_wrong  # No draft above it was wrong.
+        for source in np.bincount(old.sources[is_known & is_reached]).nonzero()[0].tolist():
+            lessons = is_known & is_reached & (old.sources == source)
+            self._curves[source].learn(step, self._scores[lessons], old.depths[lessons] > 1, ~is_wrong[lessons])
+            self._terms[:, source] = self._curves[source].mean
+        self.trust = float(np.exp(self._log_probabilities(Source.MODEL, np.array(_TYPICAL), True))) / _TYPICAL
 
-    def release(self, request_id: int) -> None:
-        self._open.pop(request_id, None)
+        old.parents[is_known[old.parents]] = -1
+        self._keep(is_reached & ~is_known & (old.rows[:, None] == slots[:_ROWS]).any(axis=1))
+        new = drafts.take((drafts.rows < _ROWS).nonzero()[0])
+        self._open = concatenate([self._open, new.with_rows(slots[new.rows])])
+        self._positions = np.concatenate([self._positions, requests.lengths[slots[new.rows]] + new.depths - 1])
+        self._scores = np.concatenate([self._scores, new.step_scores()])
+
+    def release(self, slot: int) -> None:
+        self._keep(self._open.rows != slot)
+
+    def _keep(self, kept: NDArray) -> None:
+        nodes = kept.nonzero()[0]
+        self._open, self._positions, self._scores = self._open.take(nodes), self._positions[nodes], self._scores[nodes]
+
+    def _log_probabilities(self, sources: NDArray | int, scores: NDArray, deep: NDArray | bool) -> NDArray:
+        (a, b, c), scores = self._terms[:, sources], np.minimum(np.maximum(scores, 1e-30), _SUREST)
+        return -np.log1p(np.exp(-(a + b * np.log(scores / (1 - scores)) + c * deep)))

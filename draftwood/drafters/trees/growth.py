@@ -1,80 +1,74 @@
-"""Best-first trees that grow a depth with each pass of a drafter."""
+"""Best-first trees that grow a depth with each pass of a drafter, in tensors of fixed shapes."""
 
-import heapq
-import itertools
-import math
-import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
 
+import numpy as np
+import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
-from draftwood.core.messages.step import Budget, RequestView
-from draftwood.core.tree import Candidates, Source, TokenTree
-from draftwood.drafters.trees.ranking import Ranker
+from draftwood.core.drafts import Drafts
+from draftwood.core.tree import Source
+from draftwood.drafters.trees.ranking import Ranker, Search
+from draftwood.kernels.layout import Tensors
 
-_BEST_CHILD = 0.7  # The score that a model typically gives it.
-
-
-class Growth:
-    """One row's tree. Every node that was ever scored stays a candidate."""
-
-    def __init__(self, request: RequestView, depth: int) -> None:
-        self.request, self.depth = request, depth
-        self.tokens, self.parents, self.accept_probs = [request.tokens[-1]], [-1], [1.0]
-        self.paths: dict[int, tuple[int, ...]] = {0: ()}  # Scratch slots, for the nodes that went through the model.
-        self.frontier = [0]
-        self._first_new = 1
-
-    def advance(self, budget: Budget, width: int, slots: Iterator[int]) -> float:
-        """Choose which of the newest nodes to expand. Returns the tokens that their children may bring, less cost."""
-        ranked = heapq.nlargest(
-            budget.row_nodes - 1, range(1, len(self.accept_probs)), key=self.accept_probs.__getitem__
-        )
-        share = _BEST_CHILD * budget.trust ** (len(self.paths[self.frontier[0]]) - len(self.paths[0]) + 2)
-        profits = {
-            n: min(self.accept_probs[n] * share, 1) - budget.min_accept_prob for n in ranked if n >= self._first_new
-        }
-        self.frontier, self._first_new = [node for node in profits if profits[node] >= 0][:width], len(self.tokens)
-        for node in self.frontier:
-            self.paths[node] = (*self.paths[self.parents[node]], next(slots))
-        return sum(profits[node] for node in self.frontier)
-
-    def branch(self, node: int) -> tuple[int, ...]:
-        return (*self.branch(self.parents[node]), self.tokens[node]) if node else ()
-
-    def candidates(self) -> Candidates:
-        sources = (Source.TARGET, *[Source.MODEL] * (len(self.tokens) - 1))
-        return Candidates(TokenTree(tuple(self.tokens), tuple(self.parents), sources), tuple(self.accept_probs))
+# Runs nodes at a level through the model, and gives their logits. It takes their tokens, their parents' places in the
+# pass before, and their paths.
+Expand = Callable[[int, Tensor, Tensor, Tensor], Tensor]
 
 
-class Grower:
-    """Goes a depth further while that brings more tokens than its pass costs."""
+class Level(NamedTuple):
+    """The candidates at one depth, best first. All are [rows, nodes]."""
 
-    def __init__(self, width: int) -> None:
-        self._width, self._pass_seconds = width, 0.0
-
-    def depths(self, trees: list[Growth], budget: Budget, slots: Iterator[int]) -> Iterator[tuple[int, list[Growth]]]:
-        """Each depth, with the trees whose frontiers are to get children there."""
-        yield 1, trees
-        for depth in itertools.count(2):
-            trees = [tree for tree in trees if depth <= tree.depth]
-            profit = sum(tree.advance(budget, self._width, slots) for tree in trees)
-            if not (trees := [tree for tree in trees if tree.frontier]):
-                return
-            if profit < budget.rate * self._pass_seconds:
-                self._pass_seconds *= 0.98 if depth == 2 else 1  # Or one slow pass would be the last ever timed.
-                return
-            began = time.perf_counter()
-            yield depth, trees
-            self._pass_seconds += 0.1 * (time.perf_counter() - began - self._pass_seconds)
+    tokens: Tensor
+    logs: Tensor  # The log probability of the whole path, or -inf where there is no node.
+    parents: Tensor  # Places in the level above.
 
 
-def add_children(trees: Sequence[Growth], logits: Tensor, ranker: Ranker, depth: int, width: int) -> None:
-    """`logits` has a row for each frontier node."""
-    nodes = [(tree, node) for tree in trees for node in tree.frontier]
-    rows = [(tree.request, [tree.branch(node) for node in tree.frontier]) for tree in trees]
-    positions = [len(tree.request.tokens) - 1 + depth for tree, _ in nodes]
-    for (tree, parent), (tokens, logs) in zip(nodes, ranker.rank(logits, rows, positions, width), strict=True):
-        tree.tokens += tokens
-        tree.parents += [parent] * len(tokens)
-        tree.accept_probs += [tree.accept_probs[parent] * math.exp(log) for log in logs]
+def grow(
+    search: Search, inputs: Tensors, ranker: Ranker, logits: Tensor, paths: Tensor, expand: Expand, scratch: int
+) -> Tensor:
+    """From the roots' logits and paths. Nodes take scratch slots from `scratch` on."""
+    levels: list[Level] = []
+    rows, branches = torch.arange(len(logits), device=logits.device)[:, None], None
+    for level in range(search.depth):
+        tokens, logs = ranker.rank(search, inputs, logits, range(level, level + 1), branches, search.width)
+        _, fan, k = logs.shape
+        logs = (logs + levels[-1].logs[:, :fan, None] if levels else logs).flatten(1)
+        logs, picks = logs.masked_fill_(inputs["depths"][:, None] <= level, -torch.inf).topk(min(search.nodes, fan * k))
+        levels.append(Level(tokens.flatten(1).gather(1, picks), logs, picks // k))
+        count = min(search.width, logs.shape[1]) if level + 1 < search.depth else 0
+        if not (count := search.fan([each.logs for each in levels], count) if search.fan and count else count):
+            break
+        parents = torch.add(levels[-1].parents[:, :count], rows, alpha=fan).flatten()
+        tokens = levels[-1].tokens[:, :count].flatten().contiguous()
+        own = torch.arange(scratch, scratch := scratch + len(tokens), dtype=torch.int32, device=tokens.device)
+        paths = torch.cat([paths[parents], own[:, None]], dim=1)
+        if search.penalizes:
+            branches = tokens[:, None] if branches is None else torch.cat([branches[parents], tokens[:, None]], dim=1)
+        logits = expand(level + 1, tokens, parents, paths)
+    return best_nodes(levels, search.nodes)
+
+
+def best_nodes(levels: Sequence[Level], count: int) -> Tensor:
+    """[rows, 4, nodes] int32: the likeliest nodes' tokens, parents, depths and the bits of their scores, best first."""
+    fields, above, start = [], 0, 0  # Where the level above and this one begin.
+    for depth, level in enumerate(levels, 1):
+        parents = (level.parents + above).int()
+        fields.append(torch.stack([level.tokens, parents, torch.full_like(parents, depth)], dim=1))
+        above, start = start, start + parents.shape[1]
+    # On a tie a parent stays ahead of its child.
+    logs, order = torch.cat([level.logs for level in levels], dim=1).sort(dim=1, descending=True, stable=True)
+    tokens, parents, depths = torch.cat(fields, dim=2).gather(2, order[:, None, :count].expand(-1, 3, -1)).unbind(1)
+    parents = order.argsort(dim=1).gather(1, parents.long()).int()
+    return torch.stack([tokens, parents, depths, logs[:, :count].exp().view(torch.int32)], dim=1)
+
+
+def unpack_trees(packed: NDArray, limits: NDArray) -> Drafts:
+    """At most so many of each row's nodes."""
+    scores = packed[:, 3].view(np.float32)
+    rows, nodes = ((scores > 0) & (np.arange(packed.shape[2]) < limits[:, None])).nonzero()
+    tokens, parents, depths, bits = packed[rows, :, nodes].T
+    parents = np.where(depths > 1, np.arange(len(rows)) - nodes + parents, -1)
+    return Drafts.of(rows, tokens, parents, depths, Source.MODEL, bits.view(np.float32))

@@ -1,56 +1,112 @@
 """From a drafter's logits to each node's likeliest children, under the target's own penalties, filters and noise."""
 
-import math
-from collections.abc import Sequence
-from dataclasses import replace
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
 
+import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
-from draftwood.core.messages.step import RequestView
-from draftwood.kernels.interface import Kernels
-from draftwood.kernels.sampling.draws import build_draw, build_filters
-from draftwood.kernels.sampling.edits import build_edits
+from draftwood.core.messages.step import StepPlan
+from draftwood.core.request_table import RequestTable
+from draftwood.kernels.interface import Draw, Kernels
+from draftwood.kernels.layout import Arrays, Tensors, upload
+from draftwood.kernels.sampling.draws import blank_draws, blank_filters, draw_arrays, filter_arrays, filters_of
+from draftwood.kernels.sampling.penalties import PenaltyState
 
 # The target takes the argmax of its scores. The drafter's favourite is that argmax more often than its own softmax
 # says, so scores are sharpened before they are read as acceptance probabilities.
 _SHARPNESS = 1.2
+_RUN = 16  # Tokens by which a request may grow before its inputs have to be prepared again.
 
-Children = tuple[list[int], list[float]]  # Tokens and their log probabilities, best first.
+
+class _Prepared(NamedTuple):
+    slots: bytes
+    lengths: NDArray
+    arrays: Arrays
+
+
+class Search(NamedTuple):
+    """What the host fixes of a proposal. The defaults are those of a graph, which must serve any requests."""
+
+    depth: int
+    width: int  # The children of a node, and the nodes of a depth that get children.
+    row_nodes: int  # That a row may verify.
+    nodes: int  # Candidates to keep for a row.
+    pages: int  # No request has more.
+    filters: bool
+    is_noisy: bool = True
+    penalizes: bool = True
+    bounds: Sequence[int] | None = None  # Each row's length.
+    fan: Callable[[Sequence[Tensor], int], int] | None = None  # See `DepthPolicy.fan`.
 
 
 class Ranker:
-    def __init__(self, kernels: Kernels, vocab_size: int, shares_noise: bool, token_ids: Tensor | None = None) -> None:
-        """`token_ids` has the target's id for each of the drafter's logits, if its vocabulary is reduced."""
-        self._kernels, self._vocab_size, self._shares_noise = kernels, vocab_size, shares_noise
-        self._token_ids = None if token_ids is None else token_ids.to(kernels.device)
+    def __init__(
+        self,
+        kernels: Kernels,
+        requests: RequestTable,
+        vocab_size: int,
+        token_ids: NDArray,
+        shares_noise: bool,
+        depth: int,
+    ) -> None:
+        """`token_ids` has the target's id for each of the drafter's logits."""
+        self._kernels, self._requests, self._shares_noise = kernels, requests, shares_noise
+        self._ahead = np.arange(depth + _RUN)[:, None]
+        self._ready: _Prepared | None = None
+        is_reduced = not np.array_equal(token_ids, np.arange(len(token_ids)))
+        self._token_ids = upload(token_ids, np.int32, kernels.device) if is_reduced else None
+        self.penalties = PenaltyState(kernels, len(requests.lengths), vocab_size, token_ids)
+
+    def follow(self, plan: StepPlan) -> None:
+        """Prepares the inputs that the plan's rows will most likely need, before their lengths are known."""
+        self.penalties.follow(plan)
+        slots = np.array([row.slot for row in plan.rows if row.depth and row.drafter_reads], int)
+        self._ready = self._prepare(slots, self._requests.lengths[slots]) if len(slots) else None
+
+    def arrays(self, slots: NDArray, lengths: NDArray, depth: int) -> Arrays:
+        """Its inputs for requests of these lengths. They are by row, or by depth and row."""
+        ready = self._ready
+        if ready is None or ready.slots != slots.tobytes() or (grown := lengths - ready.lengths).max() > _RUN:
+            ready, grown = self._prepare(slots, lengths), lengths * 0
+        at = (self._ahead[:depth] + grown, np.arange(len(slots)))
+        return {**ready.arrays, "keys": ready.arrays["keys"][at], "short": ready.arrays["short"][at]}
+
+    def _prepare(self, slots: NDArray, lengths: NDArray) -> _Prepared:
+        sampling, positions = self._requests.sampling[slots], lengths + self._ahead
+        arrays = draw_arrays(sampling, positions, _SHARPNESS)
+        arrays["noise_scales"] *= self._shares_noise
+        arrays["short"] = positions < sampling["may_end_from"]
+        return _Prepared(
+            slots.tobytes(), lengths, arrays | filter_arrays(sampling) if sampling["filters"].any() else arrays
+        )
+
+    def blanks(self, rows: int, depth: int) -> Arrays:
+        return blank_draws(depth, rows) | blank_filters(rows) | {"short": np.full((depth, rows), 0)}
 
     def rank(
-        self,
-        logits: Tensor,
-        rows: Sequence[tuple[RequestView, Sequence[Sequence[int]]]],
-        positions: Sequence[int],
-        k: int,
-    ) -> list[Children]:
-        """A row gives each of its nodes as the drafts that lead to it. `positions` are those of the nodes' children."""
-        kernels, token_ids = self._kernels, self._token_ids
-        samplings = [request.sampling for request, branches in rows for _ in branches]
-        edits = build_edits(rows, slice(0, self._vocab_size if token_ids is not None else logits.shape[1]))
-        draw = build_draw(samplings, positions, kernels.device, _SHARPNESS)
-        if not self._shares_noise:
-            draw = replace(draw, noise_scales=torch.zeros_like(draw.noise_scales), noisy=False)
-        if token_ids is not None and (edits or draw.noisy):  # Both go by the target's ids.
-            spread = logits.new_full((len(logits), self._vocab_size), -torch.inf)
-            logits, token_ids = spread.index_copy_(1, token_ids, logits), None
-        if edits:
-            edits.apply(logits)
-        if any(sampling.filters for sampling in samplings):
-            logits = kernels.truncate(logits, build_filters(samplings, kernels.device))
+        self, search: Search, inputs: Tensors, logits: Tensor, levels: range, branches: Tensor | None, k: int
+    ) -> tuple[Tensor, Tensor]:
+        """Tokens and their log probabilities [rows, nodes, k], best first, from logits [rows * nodes, tokens].
+
+        A row has a node at each of the levels, or all its nodes at one. `branches` has the drafts that lead to each.
+        """
+        kernels, count = self._kernels, len(inputs["slots"])
+        numbers, fan = torch.arange(len(logits), device=logits.device), len(logits) // count
+        rows = numbers // fan
+        at = rows  # In the inputs that are by depth and row, which may go unused.
+        if search.is_noisy or search.penalizes:
+            at = rows + count * (levels[0] if len(levels) == 1 else numbers % fan)
+        if search.penalizes:
+            branches = inputs["slots"].new_full((len(logits), 1), -1) if branches is None else branches
+            self.penalties.apply(logits, inputs["slots"][rows], branches, inputs["short"].view(-1)[at])
+        if search.filters:
+            logits = kernels.truncate(logits, filters_of(inputs)[rows])
+        scales = inputs["scales"][rows], inputs["noise_scales"][rows]
+        draw = Draw(*scales, inputs["keys"].view(-1)[at], search.is_noisy, self._token_ids)
         scores, tokens, log_totals = kernels.top_scores(logits, draw, 0, k)
-        if token_ids is not None:
-            tokens = token_ids[tokens]
-        ranked = []
-        for best, row, log_total in zip(tokens.tolist(), scores.tolist(), log_totals.tolist(), strict=True):
-            logs = [min(score - log_total, 0.0) for score in row if score - log_total > -math.inf]  # Nor NaN.
-            ranked.append((best[: len(logs)], logs))
-        return ranked
+        logs = (scores - log_totals[:, None]).nan_to_num_(-torch.inf, 0, -torch.inf).clamp_(max=0)
+        tokens = tokens if self._token_ids is None else self._token_ids[tokens]
+        return tokens.view(count, fan, -1), logs.view(count, fan, -1)

@@ -150,7 +150,8 @@ INLINE void attend_tile(const struct attention *a, struct tile tile, const int q
     for (int q = 0; q < queries; q++) {
         int token = (tile.first + q) / group, length = b->prefix_lengths[token];
         const int32_t *path = b->paths + (size_t)token * b->depth;
-        for (int i = 0; i < b->depth && path[i] >= 0; i++) {
+        for (int i = 0; i < b->depth; i++) {
+            if (path[i] < 0) continue;
             if (path[i] / PAGE != scored_page) { /* A tree's nodes are neighbours, so one page serves most. */
                 const char *keys = key_page(c, scored_page = path[i] / PAGE, tile.head);
                 accumulate(path_scores, PAGE, 0, query, wide, keys, keys, PAGE, dim, queries, format);
@@ -172,8 +173,10 @@ INLINE void attend_tile(const struct attention *a, struct tile tile, const int q
     for (int q = 0, n = tile.first; q < queries; q++, n++) {
         size_t token = n / group;
         int prefix = b->prefix_lengths[token];
+        const int32_t *path = b->paths + token * b->depth;
         for (int at = shortest; at < lengths[q]; at++) {
-            int slot = at < prefix ? pages[at / PAGE] * PAGE + at % PAGE : b->paths[token * b->depth + at - prefix];
+            while (at >= prefix && *path < 0) path++;
+            int slot = at < prefix ? pages[at / PAGE] * PAGE + at % PAGE : *path++;
             for (int i = 0; i < wide; i += PAGE) {
                 const char *values = value_at(c, slot, tile.head) + i * item_bytes(format);
                 accumulate(mixed + q * wide + i, 0, 1, scores + q * stride + at, 0, values, values, 0, 1, 1, format);
@@ -214,6 +217,7 @@ void move(const struct cache *c, const int32_t *sources, const int32_t *destinat
     size_t size = item_bytes(c->format);
     for (int n = 0; n < count; n++) {
         int from = sources[n], to = destinations[n];
+        if (to < 0) continue;
         for (int head = 0; head < c->heads; head++) {
             memcpy(value_at(c, to, head), value_at(c, from, head), c->dim * size);
             const char *source = key_page(c, from / PAGE, head) + from % PAGE * size;

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from draftwood.core.config import PAGE_SIZE
 from draftwood.kernels.cpu import library
-from draftwood.kernels.interface import Draw, Filters, KeyValues, Matrix, Norm, QuantizedMatrix, TokenMasks
+from draftwood.kernels.interface import Draw, Filters, KeyValues, Matrix, Norm, Penalties, QuantizedMatrix, TokenMasks
 from draftwood.kernels.layout import Batch
 from draftwood.kernels.reference.kernels import ReferenceKernels
 from draftwood.kernels.stacks import Stack
@@ -160,6 +160,13 @@ class CpuKernels(ReferenceKernels):
         assert first_token + logits.shape[1] <= 8 * masks.table.shape[1]
         self.library.mask_logits(_address(logits), *logits.shape, table, masks.table.shape[1], choices, first_token)
 
+    def penalize(self, logits: Tensor, penalties: Penalties, slots: Tensor, branches: Tensor, short: Tensor) -> Tensor:
+        assert penalties.history.shape[1] == logits.shape[1] + 1
+        tables = _address(penalties.history, torch.int32), _address(penalties.bias), _address(penalties.terms)
+        nodes = _address(slots, torch.int32), _address(branches, torch.int32), branches.shape[1]
+        self.library.penalize(_address(logits), *logits.shape, *tables, *nodes, _address(short, torch.int32))
+        return logits
+
     def top_scores(self, logits: Tensor, draw: Draw, first_token: int, k: int) -> tuple[Tensor, Tensor, Tensor]:
         rows, width = logits.shape
         k = min(k, width)
@@ -175,6 +182,7 @@ class CpuKernels(ReferenceKernels):
             _address(draw.scales),
             _address(draw.noise_scales),
             _address(draw.keys, torch.int64),
+            None if draw.token_ids is None else _address(draw.token_ids, torch.int32),
             first_token,
             k,
         )

@@ -1,4 +1,4 @@
-/* Grammar masks, noise, the best scores of a row, and exact filters, none of which sorts the vocabulary. */
+/* Grammar masks, penalties, noise, the best scores of a row, and exact filters, none of which sorts the vocabulary. */
 #include "pool.h"
 #include "simd.h"
 
@@ -17,6 +17,51 @@ void mask_logits(float *logits, int rows, int width, const uint8_t *table, int m
             store_some(at, choose(legal, load_some(at, width - i, 0), splat(-INFINITY)), width - i);
         }
     }
+}
+
+enum { IS_END = 1, IN_PROMPT = 2, ONE_USE = 4 };
+
+struct penalizing {
+    float *logits;
+    const int32_t *history, *slots, *branches, *is_short;
+    const float *bias, *terms;
+    int width, depth;
+};
+
+INLINE float penalized(float logit, int32_t history, float bias, const float *terms, int is_short) {
+    float factor = history >= IN_PROMPT ? terms[1] : 1, uses = history / ONE_USE;
+    float shift = is_short && history & IS_END ? -INFINITY : bias - terms[2] * uses - terms[3] * (uses > 0);
+    return (logit > 0 ? logit / factor : logit * factor) + shift;
+}
+
+static void penalize_rows(const void *job, int begin, int end) {
+    const struct penalizing *p = job;
+    for (size_t row = begin; row < (size_t)end; row++) {
+        size_t slot = p->slots[row];
+        const float *terms = p->terms + 4 * slot, *bias = p->bias + slot * (p->width + 1);
+        const int32_t *history = p->history + slot * (p->width + 1), *branch = p->branches + row * p->depth;
+        float *logits = p->logits + row * p->width, drafted[p->depth + 1];
+        if (!terms[0]) continue;
+        for (int d = 0; d < p->depth; d++) {
+            int at = branch[d], uses = 0;
+            if (at == p->width) continue;
+            for (int other = 0; other < p->depth; other++) uses += branch[other] == at;
+            drafted[d] = penalized(logits[at], history[at] + uses * ONE_USE, bias[at], terms, p->is_short[row]);
+        }
+        for (int i = 0; i < p->width; i += LANES) {
+            if (i + LANES <= p->width && !any(((ivec)load(history + i) | (ivec)load(bias + i)) != 0)) continue;
+            for (int at = i; at < MIN(p->width, i + LANES); at++)
+                logits[at] = penalized(logits[at], history[at], bias[at], terms, p->is_short[row]);
+        }
+        for (int d = 0; d < p->depth; d++)
+            if (branch[d] < p->width) logits[branch[d]] = drafted[d];
+    }
+}
+
+void penalize(float *logits, int rows, int width, const int32_t *history, const float *bias, const float *terms,
+              const int32_t *slots, const int32_t *branches, int depth, const int32_t *is_short) {
+    struct penalizing p = {logits, history, slots, branches, is_short, bias, terms, width, depth};
+    parallel_for(rows, penalize_rows, &p);
 }
 
 INLINE uvec mix(uvec x) {
@@ -38,6 +83,7 @@ INLINE vec gumbel(uint64_t key, uvec tokens) {
 struct ranking {
     const float *logits, *scales, *noise_scales;
     const int64_t *keys;
+    const int32_t *token_ids;
     float *best, *log_totals;
     int32_t *tokens;
     int width, first_token, k;
@@ -54,7 +100,11 @@ static void rank_rows(const void *job, int begin, int end) {
         int found = 0;
         for (int i = 0; i < width; i += LANES) {
             vec v = load_some(r->logits + row * width + i, width - i, -INFINITY) * scale;
-            if (noise_scale) v += gumbel(r->keys[row], lane_numbers() + (uint32_t)(r->first_token + i)) * noise_scale;
+            if (noise_scale) {
+                uvec ids = lane_numbers() + (uint32_t)(r->first_token + i);
+                if (r->token_ids) ids = (uvec)load_some((const float *)r->token_ids + i, width - i, 0);
+                v += gumbel(r->keys[row], ids) * noise_scale;
+            }
             store(scores + i, v);
             if (found == k && !any(v > best[k - 1])) continue;
             for (int at = i; at < MIN(width, i + LANES); at++) {
@@ -71,8 +121,9 @@ static void rank_rows(const void *job, int begin, int end) {
 }
 
 void top_scores(float *best, int32_t *tokens, float *log_totals, const float *logits, int rows, int width,
-                const float *scales, const float *noise_scales, const int64_t *keys, int first_token, int k) {
-    struct ranking r = {logits, scales, noise_scales, keys, best, log_totals, tokens, width, first_token, k};
+                const float *scales, const float *noise_scales, const int64_t *keys, const int32_t *token_ids,
+                int first_token, int k) {
+    struct ranking r = {logits, scales, noise_scales, keys, token_ids, best, log_totals, tokens, width, first_token, k};
     parallel_for(rows, rank_rows, &r);
 }
 

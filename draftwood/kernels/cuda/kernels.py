@@ -24,10 +24,10 @@ from draftwood.kernels.interface import (
     KeyValues,
     Matrix,
     Norm,
+    Penalties,
     QuantizedMatrix,
     Routing,
     TokenMasks,
-    Walked,
 )
 from draftwood.kernels.layout import Batch, RowInput, build_batch
 from draftwood.kernels.reference.kernels import ReferenceKernels
@@ -164,8 +164,8 @@ class TritonKernels(ReferenceKernels):
         best, columns = scores.topk(min(k, scores.shape[1]))
         return best, (columns + first_token).int(), scores.logsumexp(dim=1)
 
-    def walk(self, drawn: Tensor, batch: Batch) -> Walked:
-        return sampling.walk(drawn, batch)
+    def penalize(self, logits: Tensor, penalties: Penalties, slots: Tensor, branches: Tensor, short: Tensor) -> Tensor:
+        return sampling.penalize(logits, penalties, slots, branches, short)
 
     def _prefers_cublas(self, weight: Tensor) -> bool:
         def cases() -> Iterator[Case]:

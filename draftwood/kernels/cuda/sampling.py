@@ -1,16 +1,14 @@
-"""Masked sampling with the noise of `sampling/noise.py`, and the walk down each tree."""
+"""Penalties, and masked sampling with the noise of `sampling/noise.py`."""
 
 import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
-from draftwood.core.config import PAGE_SIZE
 from draftwood.kernels.cuda.launching import block_for, blocks_in, launch
-from draftwood.kernels.interface import Draw, TokenMasks, Walked
-from draftwood.kernels.layout import Batch
+from draftwood.kernels.interface import IN_PROMPT, IS_END, ONE_USE, Draw, Penalties, TokenMasks
 
-_PAGE = tl.constexpr(PAGE_SIZE)
+_IS_END, _IN_PROMPT, _ONE_USE = map(tl.constexpr, (IS_END, IN_PROMPT, ONE_USE))
 _BLOCK = 4096
 
 
@@ -22,12 +20,12 @@ def _mix(x):
 
 
 @triton.jit
-def _scores(logits, scales, noise_scales, keys, node, at, first_token, WIDTH: tl.constexpr):
+def _scores(logits, scales, noise_scales, keys, node, at, tokens, WIDTH: tl.constexpr):
     scores = tl.load(logits + node * WIDTH + at, mask=at < WIDTH, other=float("-inf")) * tl.load(scales + node)
     noise_scale = tl.load(noise_scales + node)
     if noise_scale != 0:
         key = tl.load(keys + node)
-        bits = _mix(_mix((at + first_token).to(tl.uint32) ^ key.to(tl.uint32)) ^ (key >> 32).to(tl.uint32))
+        bits = _mix(_mix(tokens.to(tl.uint32) ^ key.to(tl.uint32)) ^ (key >> 32).to(tl.uint32))
         uniform = tl.minimum(((bits >> 1).to(tl.float32) + 0.5) * 2.0**-31, 1 - 2.0**-24)
         rest = 1 - uniform  # -log1p(-uniform) follows, with this subtraction's rounding divided out again.
         waiting = tl.where(rest == 1, uniform, tl.log(rest) * uniform / tl.where(rest == 1, -1.0, rest - 1))
@@ -44,7 +42,8 @@ def _choose(
     best, winners = tl.full([BLOCK], float("-inf"), tl.float32), tl.zeros([BLOCK], tl.int32)
     for start in range(0, WIDTH, BLOCK):
         at = start + tl.arange(0, BLOCK)
-        scores, token = _scores(logits, scales, noise_scales, keys, node, at, first_token, WIDTH), first_token + at
+        token = first_token + at
+        scores = _scores(logits, scales, noise_scales, keys, node, at, token, WIDTH)
         if table is not None:
             choice = tl.load(choices + node).to(tl.int64)
             bits = tl.load(table + choice * mask_bytes + (token >> 3), mask=(at < WIDTH) & (choice >= 0), other=255)
@@ -67,52 +66,45 @@ def choose(logits: Tensor, draw: Draw, masks: TokenMasks | None, first_token: in
 
 
 @triton.jit(do_not_specialize=["first_token"])
-def _score(out, logits, scales, noise_scales, keys, first_token, WIDTH: tl.constexpr, BLOCK: tl.constexpr):
+def _score(out, logits, scales, noise_scales, keys, token_ids, first_token, WIDTH: tl.constexpr, BLOCK: tl.constexpr):
     node, at = tl.program_id(0).to(tl.int64), tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
-    tl.store(
-        out + node * WIDTH + at, _scores(logits, scales, noise_scales, keys, node, at, first_token, WIDTH), at < WIDTH
-    )
+    tokens = first_token + at if token_ids is None else tl.load(token_ids + at, mask=at < WIDTH, other=0)
+    tl.store(out + node * WIDTH + at, _scores(logits, scales, noise_scales, keys, node, at, tokens, WIDTH), at < WIDTH)
 
 
 def score(logits: Tensor, draw: Draw, first_token: int) -> Tensor:
     (nodes, width), out = logits.shape, torch.empty_like(logits)
     launch(
-        _score, (nodes, blocks_in(width, 1024)), out, logits, draw.scales, draw.noise_scales, draw.keys, first_token,
-        WIDTH=width, BLOCK=1024,
+        _score, (nodes, blocks_in(width, 1024)), out, logits, draw.scales, draw.noise_scales, draw.keys, draw.token_ids,
+        first_token, WIDTH=width, BLOCK=1024,
     )  # fmt: skip
     return out
 
 
-@triton.jit(do_not_specialize=["table_stride"])
-def _walk(
-    destinations, accepted, drawn, tokens, positions, slots, paths, row_starts, page_table, table_stride,
-    DEPTH: tl.constexpr, NODES: tl.constexpr,
-):  # fmt: skip
-    row = tl.program_id(0)
-    root = tl.load(row_starts + row)
-    node = root + tl.arange(0, NODES)
-    is_node = node < tl.load(row_starts + row + 1)
-    slot, token = tl.load(slots + node, mask=is_node), tl.load(tokens + node, mask=is_node)
-    position = tl.load(positions + node, mask=is_node, other=0)
-    level = position - tl.load(positions + root, mask=tl.sum(is_node.to(tl.int32)) > 0, other=0)
-    above = tl.load(paths + node * DEPTH + level - 2, mask=is_node & (level > 1), other=0)
-    parent = tl.where(level > 1, node - (slot - above), root)  # A tree's slots are consecutive.
-    is_right = is_node & (level > 0) & (token == tl.load(drawn + parent, mask=is_node))
-    here, is_accepted = root, tl.zeros([NODES], tl.int1)
-    for step in range(DEPTH):
-        is_next = is_right & (parent == here)
-        tl.store(accepted + row * DEPTH + step, tl.max(tl.where(is_next, slot, -1)))
-        here, is_accepted = tl.max(tl.where(is_next, node, -1)), is_accepted | is_next
-    page = tl.load(page_table + row * table_stride + position // _PAGE, mask=is_accepted)
-    tl.store(destinations + node, tl.where(is_accepted, page * _PAGE + position % _PAGE, -1), mask=is_node)
+@triton.jit(do_not_specialize=["depth"])
+def _penalize(
+    logits, histories, biases, terms, slots, branches, short, depth, WIDTH: tl.constexpr, BLOCK: tl.constexpr
+):
+    node, at = tl.program_id(0).to(tl.int64), tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
+    slot = tl.load(slots + node).to(tl.int64)
+    if tl.load(terms + 4 * slot) == 0:
+        return
+    history = tl.load(histories + slot * (WIDTH + 1) + at, mask=at < WIDTH, other=0)
+    for step in range(depth):
+        history += tl.where(at == tl.load(branches + node * depth + step), _ONE_USE, 0)
+    factor, uses = tl.where(history >= _IN_PROMPT, tl.load(terms + 4 * slot + 1), 1.0), history // _ONE_USE
+    shift = tl.load(biases + slot * (WIDTH + 1) + at, mask=at < WIDTH, other=0.0)
+    shift = shift - tl.load(terms + 4 * slot + 2) * uses - tl.where(uses > 0, tl.load(terms + 4 * slot + 3), 0.0)
+    shift = tl.where((history & _IS_END) * tl.load(short + node) > 0, float("-inf"), shift)
+    values = tl.load(logits + node * WIDTH + at, mask=at < WIDTH, other=0.0)
+    tl.store(logits + node * WIDTH + at, tl.where(values > 0, values / factor, values * factor) + shift, at < WIDTH)
 
 
-def walk(drawn: Tensor, batch: Batch) -> Walked:
-    rows, depth = len(batch.page_table), batch.paths.shape[1]
-    walked = Walked(torch.full_like(batch.slots, -1), batch.slots.new_empty(rows, depth))
+def penalize(logits: Tensor, penalties: Penalties, slots: Tensor, branches: Tensor, short: Tensor) -> Tensor:
+    (nodes, width), tables = logits.shape, (penalties.history, penalties.bias, penalties.terms)
+    assert logits.is_contiguous() and branches.is_contiguous()
     launch(
-        _walk, (rows,), walked.destinations, walked.paths, drawn, batch.tokens, batch.positions, batch.slots,
-        batch.paths, batch.row_starts, batch.page_table, batch.page_table.stride(0),
-        DEPTH=depth, NODES=block_for(batch.row_bound), num_warps=1,
+        _penalize, (nodes, blocks_in(width, _BLOCK)), logits, *tables, slots, branches, short, branches.shape[1],
+        WIDTH=width, BLOCK=min(block_for(width), _BLOCK), num_warps=8,
     )  # fmt: skip
-    return walked
+    return logits

@@ -20,9 +20,8 @@ _CHUNK = 64  # Prompt tokens in one system.
 
 def verify(x: Tensor, rule: DeltaRule, states: DeltaStates, batch: Batch) -> Tensor:
     """See `Kernels.delta_net`."""
-    on_host = (batch.host or batch).recurrence
-    assert batch.recurrence and on_host
-    counts, marks = on_host.counts.tolist(), on_host.snapshots.tolist()
+    assert batch.recurrence
+    counts, marks = batch.recurrence.on_host
     inputs, a, b = x.split([rule.channels, rule.value_heads, rule.value_heads], dim=1)
     decays, betas = rule.decay_rates * F.softplus(a.float() + rule.decay_bias), b.float().sigmoid()
     outputs = []
@@ -63,7 +62,10 @@ def commit(states: DeltaStates, sources: Tensor, destinations: Tensor, paths: Te
         keys, updates = (torch.where(on_path[..., None], t[nodes], 0) for t in (states.node_keys, states.node_updates))
         matrices = _advance(matrices, keys, updates, sums, sums.amin(dim=1))  # G only falls along a path.
         recent = _latest_inputs(states, recent, paths, recent.shape[1])
-    states.matrices[destinations], states.inputs[destinations] = matrices, recent
+    stays = destinations < 0
+    for held, moved in (states.matrices, matrices), (states.inputs, recent):
+        kept = torch.where(stays.view(-1, *[1] * (held.ndim - 1)), held[sources], moved)
+        held[torch.where(stays, sources, destinations)] = kept
 
 
 def _latest_inputs(states: DeltaStates, recent: Tensor, paths: Tensor, count: int) -> Tensor:

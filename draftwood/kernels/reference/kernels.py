@@ -10,6 +10,9 @@ from torch import Tensor
 from draftwood.core.config import PAGE_SIZE
 from draftwood.kernels import stacks
 from draftwood.kernels.interface import (
+    IN_PROMPT,
+    IS_END,
+    ONE_USE,
     DeltaRule,
     DeltaStates,
     Draw,
@@ -19,13 +22,14 @@ from draftwood.kernels.interface import (
     KeyValues,
     Matrix,
     Norm,
+    Penalties,
     QuantizedMatrix,
     Routing,
     TokenMasks,
-    Walked,
 )
 from draftwood.kernels.layout import Batch
-from draftwood.kernels.reference import attention, delta_net, routing, walk
+from draftwood.kernels.moments import CudaMoment, Moment
+from draftwood.kernels.reference import attention, delta_net, routing
 from draftwood.kernels.sampling.noise import gumbel
 from draftwood.kernels.stacks import Coding, Stack
 
@@ -46,6 +50,10 @@ class ReferenceKernels(Kernels):
         # 16-bit arithmetic is slow on most CPUs, so there the weights are only rounded to `dtype`.
         self.activation_dtype = torch.float32 if device.type == "cpu" else dtype
         self.cache_dtype = self.activation_dtype
+        self.is_asynchronous = device.type == "cuda"
+
+    def now(self) -> Moment:
+        return CudaMoment() if self.device.type == "cuda" else Moment()
 
     def vector(self, weight: Tensor) -> Tensor:
         return weight.to(self.dtype).to(self.device, self.activation_dtype, copy=True).contiguous()
@@ -149,14 +157,25 @@ class ReferenceKernels(Kernels):
         delta_net.commit(states, sources, destinations, paths)
 
     def move(self, cache: KeyValues, sources: Tensor, destinations: Tensor) -> None:
-        cache.keys[destinations] = cache.keys[sources]
-        cache.values[destinations] = cache.values[sources]
+        for entries in cache.keys, cache.values:
+            ReferenceKernels.move_latents(self, entries, sources, destinations)
 
     def move_latents(self, cache: Tensor, sources: Tensor, destinations: Tensor) -> None:
-        cache[destinations] = cache[sources]
+        # No move is that of the last slot onto itself. If there are moves at all, that is a scratch slot.
+        cache[destinations] = cache[torch.where(destinations < 0, destinations, sources)]
 
-    def walk(self, drawn: Tensor, batch: Batch) -> Walked:
-        return walk.walk(drawn, batch)
+    def penalize(self, logits: Tensor, penalties: Penalties, slots: Tensor, branches: Tensor, short: Tensor) -> Tensor:
+        for nodes in row_slices(*logits.shape):
+            own, values, drafts = slots[nodes], logits[nodes], branches[nodes]
+            history = penalties.history[own].scatter_add_(1, drafts.long(), torch.full_like(drafts, ONE_USE))[:, :-1]
+            is_active, repetition, frequency, presence = penalties.terms[own, :, None].unbind(1)
+            # As in transformers and OpenAI's API: repetition looks at the prompt too, frequency and presence do not.
+            factors, uses = torch.where(history >= IN_PROMPT, repetition, 1), history // ONE_USE
+            shifts = penalties.bias[own, :-1] - frequency * uses - presence * (uses > 0)
+            shifts.masked_fill_((history & IS_END) * short[nodes, None] > 0, -torch.inf)
+            penalized = torch.where(values > 0, values / factors, values * factors) + shifts
+            values.copy_(torch.where(is_active > 0, penalized, values))
+        return logits
 
     def choose(self, logits: Tensor, draw: Draw, masks: TokenMasks | None, first_token: int) -> tuple[Tensor, Tensor]:
         if masks:
@@ -172,6 +191,7 @@ class ReferenceKernels(Kernels):
         scores = logits * draw.scales[:, None]
         if draw.noisy:
             token_ids = torch.arange(first_token, first_token + logits.shape[1], device=logits.device)
+            token_ids = token_ids if draw.token_ids is None else draw.token_ids.long()
             scores = scores + gumbel(draw.keys, token_ids) * draw.noise_scales[:, None]
         best, columns = scores.max(1, keepdim=True) if k == 1 else scores.sort(dim=1, descending=True, stable=True)
         return best[:, :k], (columns[:, :k] + first_token).int(), scores.logsumexp(dim=1)

@@ -1,37 +1,46 @@
-"""From requests' sampling fields to the tensors that the sampling kernels take. Target and drafter share it."""
-
-from collections.abc import Sequence
+"""From requests' sampling fields to the inputs of the sampling kernels. Target and drafter share it."""
 
 import numpy as np
-import torch
+from numpy.typing import NDArray
 
-from draftwood.core.messages.step import Sampling
 from draftwood.kernels.interface import Draw, Filters
-from draftwood.kernels.layout import upload
+from draftwood.kernels.layout import Tensors
 from draftwood.kernels.sampling.noise import position_key
 
 _NO_LIMIT = 2**31 - 1
 
 
-def build_draw(
-    samplings: Sequence[Sampling], positions: Sequence[int], device: torch.device, sharpness: float = 1.0
-) -> Draw:
-    """For each node, the draw of the token at its position. Sharpness scales the scores and keeps their order."""
-    keys = [position_key(s.noise_seed, position) for s, position in zip(samplings, positions, strict=True)]
-    noise_scales = [sharpness if s.temperature else 0.0 for s in samplings]
-    return Draw(
-        upload([sharpness / (s.temperature or 1.0) for s in samplings], np.float32, device),
-        upload(noise_scales, np.float32, device),
-        upload(keys, np.int64, device),
-        noisy=any(noise_scales),
-    )
+def draw_arrays(sampling: NDArray, positions: NDArray, sharpness: float = 1.0) -> dict[str, NDArray]:
+    """For the tokens at some positions [..., n] of n entries of `RequestTable.sampling`.
+
+    Sharpness scales the scores and keeps their order.
+    """
+    is_random = sampling["temperature"] > 0
+    keys = positions.astype(np.uint64)
+    return {
+        "scales": sharpness / (sampling["temperature"] + ~is_random),
+        "noise_scales": sharpness * is_random,
+        "keys": position_key(sampling["noise_seed"], keys) if is_random.any() else keys,
+    }
 
 
-def build_filters(samplings: Sequence[Sampling], device: torch.device) -> Filters:
-    active = [s if s.filters else Sampling(temperature=1.0) for s in samplings]
-    return Filters(
-        upload([1 / s.temperature for s in active], np.float32, device),
-        upload([s.top_k or _NO_LIMIT for s in active], np.int32, device),
-        upload([s.top_p for s in active], np.float32, device),
-        upload([s.min_p for s in active], np.float32, device),
-    )
+def blank_draws(*shape: int) -> dict[str, NDArray]:
+    return {"scales": np.ones(shape[-1]), "noise_scales": np.zeros(shape[-1]), "keys": np.zeros(shape, np.uint64)}
+
+
+def filter_arrays(sampling: NDArray) -> dict[str, NDArray]:
+    scales = 1 / np.where(sampling["filters"], sampling["temperature"], 1)
+    return {"filter_scales": scales, **{name: sampling[name] for name in ("top_k", "top_p", "min_p")}}
+
+
+def blank_filters(count: int) -> dict[str, NDArray]:
+    ones = np.ones(count)
+    return {"filter_scales": ones, "top_k": np.full(count, _NO_LIMIT), "top_p": ones, "min_p": np.zeros(count)}
+
+
+def draw_of(inputs: Tensors, *, noisy: bool) -> Draw:
+    return Draw(inputs["scales"], inputs["noise_scales"], inputs["keys"], noisy)
+
+
+def filters_of(inputs: Tensors) -> Filters:
+    return Filters(inputs["filter_scales"], inputs["top_k"], inputs["top_p"], inputs["min_p"])

@@ -4,6 +4,8 @@ Nothing about the batch, the tree or the shard enters it, so one seed gives one 
 very noise that the target will.
 """
 
+from typing import Any
+
 import torch
 from torch import Tensor
 
@@ -11,7 +13,7 @@ _MASK_64 = 2**64 - 1
 _MASK_32 = 2**32 - 1
 
 
-def _splitmix(state: int, counter: int) -> int:
+def _splitmix(state: Any, counter: Any) -> Any:
     x = (state + (counter + 1) * 0x9E3779B97F4A7C15) & _MASK_64
     x = ((x ^ (x >> 30)) * 0xBF58476D1CE4E5B9) & _MASK_64
     x = ((x ^ (x >> 27)) * 0x94D049BB133111EB) & _MASK_64
@@ -22,8 +24,8 @@ def choice_seed(seed: int, choice: int) -> int:
     return _splitmix(_splitmix(seed, 0), choice)
 
 
-def position_key(noise_seed: int, position: int) -> int:
-    """The key for the token at `position`, in 63 bits so that it fits an int64."""
+def position_key(noise_seed: Any, position: Any) -> Any:
+    """The key for the token at `position`, in 63 bits so that it fits an int64. It takes integers or uint64 arrays."""
     return _splitmix(noise_seed, position) >> 1
 
 

@@ -55,9 +55,12 @@ class Channel:
     def has_message(self) -> bool:
         return self._poll(select.POLLIN, 0)
 
-    def has_room(self) -> bool:
-        """Whether a message of a few kilobytes can be sent without waiting."""
-        return self._poll(select.POLLOUT, 0)
+    def send_some(self, data: bytes) -> bytes:
+        """As much as goes without waiting. Returns the rest."""
+        try:
+            return data[self.socket.send(data, socket.MSG_DONTWAIT) :]
+        except BlockingIOError:
+            return data
 
     def await_end(self) -> None:
         """Until either side hangs up."""

@@ -7,21 +7,22 @@ import threading
 from collections.abc import Callable
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
-from draftwood.core.messages.step import Backlog, LinkHeader, Proposal, StepOutcome
-from draftwood.workers.distributed.channel import Channel
+from draftwood.core.messages.step import LinkHeader, Progress, Proposal
+from draftwood.workers.distributed.channel import Channel, frame
 
 logger = logging.getLogger(__name__)
 
-Payload = Tensor | tuple[int, ...]
-Message = Proposal | StepOutcome | Backlog
+Payload = Tensor | bytes
+Message = Proposal | Progress
 Parcel = tuple[Message, Payload]
-_Queue = queue.SimpleQueue[Parcel | None]  # None marks the end of the link.
+_Queue = queue.SimpleQueue[Any]  # Of parcels. None marks the end of the link.
 
-# A Gloo transfer wakes three more threads, which takes longer than all the rest of a small tree's journey.
-_INLINE_INTEGERS = 512
+# A Gloo transfer wakes three more threads, which takes longer than all the rest of a small parcel's journey.
+_INLINE_BYTES = 1 << 17
 
 
 class Link:
@@ -31,7 +32,8 @@ class Link:
         self._outbox, self._inbox = outbox, inbox
         self._ended = False
 
-    def send(self, message: Message, payload: Payload) -> None:
+    def send(self, message: Message, payload: Payload, is_ready: bool = False) -> None:
+        """`is_ready` says that the device has finished writing the payload."""
         if not self._ended:
             self._outbox.put((message, payload))
 
@@ -69,40 +71,55 @@ class ProcessLink(Link):
         for work in (self._send_all, self._sending), (self._receive_all, receiving), (self._await_end, None):
             threading.Thread(target=self._run, args=work, name="draftwood-link", daemon=True).start()
 
-    def send(self, message: Message, payload: Payload) -> None:
-        fits = isinstance(payload, tuple) and len(payload) <= (_INLINE_INTEGERS if self._device.type == "cpu" else 0)
+    def send(self, message: Message, payload: Payload, is_ready: bool = False) -> None:
         with contextlib.suppress(OSError, ValueError):  # The link has ended, as `receive` will tell.
-            if fits and self._queued == self._sent and self._channel.has_room():
-                self._channel.send(LinkHeader(message, tuple(payload)))
-            else:
-                if self._sending and isinstance(payload, Tensor):  # That stream waits for it, and not this thread.
+            if self._queued == self._sent and (header := self._inline(message, payload)):
+                if rest := self._channel.send_some(frame(header)):
+                    self._queued += 1
+                    self._outbox.put(rest)
+                return
+            if self._sending and isinstance(payload, Tensor):  # That stream waits for it, and not this thread.
+                if not is_ready:
                     self._sending.wait_stream(torch.cuda.current_stream())
-                    payload.record_stream(self._sending)
-                self._queued += 1
-                super().send(message, payload)
+                payload.record_stream(self._sending)
+            self._queued += 1
+            super().send(message, payload)
+
+    def _inline(self, message: Message, payload: Payload) -> LinkHeader | None:
+        most = _INLINE_BYTES if self._device.type == "cpu" else 0
+        if isinstance(payload, bytes):
+            return LinkHeader(message, payload) if len(payload) <= most else None
+        if payload.is_cpu and 0 < payload.nbytes <= most:
+            return LinkHeader(message, payload.contiguous().view(torch.uint8).numpy().tobytes(), *_form(payload))
+        return None
 
     def _send_all(self) -> None:
         while parcel := self._outbox.get():
-            message, payload = parcel
-            if isinstance(payload, Tensor):
-                tensor, dtype = payload.to(self._device).contiguous(), str(payload.dtype).removeprefix("torch.")
+            if isinstance(parcel, bytes):  # The rest of a header, for which the socket had no room.
+                self._channel.socket.sendall(parcel)
             else:
-                tensor, dtype = torch.tensor(payload, dtype=torch.int32, device=self._device), None
-            self._channel.send(LinkHeader(message, None, tuple(tensor.shape), dtype))
-            if tensor.numel():
-                self._finish(self._outgoing.send([tensor], 1 - self._outgoing.rank(), 0))
+                message, payload = parcel
+                is_bytes = isinstance(payload, bytes)
+                tensor = (torch.tensor(np.frombuffer(payload, np.uint8)) if is_bytes else payload).to(self._device)
+                shape, dtype = _form(tensor)
+                self._channel.send(LinkHeader(message, None, shape, None if is_bytes else dtype))
+                if tensor.numel():
+                    self._finish(self._outgoing.send([tensor.contiguous()], 1 - self._outgoing.rank(), 0))
             self._sent += 1
 
     def _receive_all(self) -> None:
         while True:
             header = self._channel.receive()
-            if (payload := header.integers) is None:
-                tensor = torch.empty(header.shape, dtype=getattr(torch, header.dtype or "int32"), device=self._device)
+            payload, dtype = header.inline, getattr(torch, header.dtype or "uint8")
+            if payload is None:
+                tensor = torch.empty(header.shape, dtype=dtype, device=self._device)
                 if tensor.numel():
                     self._finish(self._incoming.recv([tensor], 1 - self._incoming.rank(), 0))
                 if tensor.is_cuda:  # So that its memory is not reused while the caller's stream still reads it.
                     tensor.record_stream(torch.cuda.default_stream(self._device))
-                payload = tensor if header.dtype else tuple(tensor.tolist())
+                payload = tensor if header.dtype else tensor.cpu().numpy().tobytes()
+            elif header.dtype:
+                payload = torch.frombuffer(bytearray(payload), dtype=dtype).view(header.shape)
             self._inbox.put((header.message, payload))
 
     def _await_end(self) -> None:
@@ -128,3 +145,7 @@ class ProcessLink(Link):
         finally:
             self._inbox.put(None)
             self._channel.hang_up()
+
+
+def _form(tensor: Tensor) -> tuple[tuple[int, ...], str]:
+    return tuple(tensor.shape), str(tensor.dtype).removeprefix("torch.")

@@ -1,20 +1,21 @@
 """The drafter's loop."""
 
+import contextlib
 import statistics
 import time
 from collections import deque
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Iterator
 
+import numpy as np
 import torch
 from msgspec.structs import replace
-from torch import Tensor
+from numpy.typing import NDArray
 
-from draftwood.core.config import pages_for
+from draftwood.core.drafts import MOST_ROWS, NO_DRAFTS, Drafts, concatenate
 from draftwood.core.messages.lifecycle import Ping, Ready
-from draftwood.core.messages.step import Backlog, Budget, DraftCandidates, Proposal, RequestView, StepPlan
-from draftwood.core.tree import Candidates, prune, select
-from draftwood.drafters.base import DraftRow, Span
+from draftwood.core.messages.step import Budget, DraftCandidates, Proposal, Pruned, StepPlan
+from draftwood.core.request_table import Spans
+from draftwood.drafters.base import DraftRows
 from draftwood.drafters.trees.calibration import Calibration
 from draftwood.kernels.choose import choose_kernels
 from draftwood.kernels.guard import Guard
@@ -22,14 +23,14 @@ from draftwood.kernels.interface import Kernels
 from draftwood.kernels.reference.kernels import ReferenceKernels
 from draftwood.workers.distributed.channel import Channel
 from draftwood.workers.distributed.connections import Connections
-from draftwood.workers.draft.proposals import choose_size, pack_trees
+from draftwood.workers.distributed.mailbox import Mailbox
+from draftwood.workers.draft.selection import choose_drafts
 from draftwood.workers.host import await_others, describe, taking_turns, usable_cores
-from draftwood.workers.request_table import RequestTable
 from draftwood.workers.resolved_config import ResolvedConfig
 from draftwood.workers.trace import Tracer
 from draftwood.workers.warm_up import warm_up_drafter
 
-_LEAST_PROMPT = 24  # Tokens in a span from which it is timed as a prompt.
+_LEAST_PROMPT = 24  # Tokens from which a pass is timed as a prompt's.
 
 
 class DrafterLoop:
@@ -53,126 +54,113 @@ class DrafterLoop:
         controller.send(describe(self.kernels, drafter.weight_bytes, drafter.cache_costs, working_bytes))
 
         pages = controller.receive().num_pages
+        self._requests = resolved.request_table(pages)
         with taking_turns(resolved):
-            drafter.allocate(pages)
-            drafter.capture(resolved.graph_rows, min(pages, pages_for(resolved.context_length)))
+            drafter.allocate(self._requests, pages)
+            drafter.capture(resolved.graph_rows)
         self._vocab_size = resolved.target.architecture.vocab_size
-        self._has_taps, self._chunk_size = bool(spec.taps), resolved.prefill_size
-        self._request_table, self._calibration = RequestTable(), Calibration()
+        self._has_taps, self._pass_size = bool(spec.taps), resolved.prefill_size
+        self._mailbox, self._calibration = Mailbox(controller), Calibration(self._requests)
+        self._in_flight: StepPlan | None = None  # The target's step, whose outcome it has not taken in.
         self._trace = Tracer(controller.send if config.trace_file else None)
         self._token_seconds: deque[float] = deque(maxlen=5)  # Of recent prompts.
         controller.send(Ready(tuple(self.kernels.notes), tuple(self.kernels.fallbacks)))
 
     def serve(self) -> None:
         while True:
-            self._step(self._receive())
+            if isinstance(message := self._mailbox.receive(), Ping):
+                self._await_outcome()
+                self._controller.send(message)
+            else:
+                self._step(message)
             self._trace.flush()
 
-    def _receive(self) -> Any:
-        while isinstance(message := self._controller.receive(), Ping):
-            self._controller.send(message)
-        return message
-
     def _step(self, plan: StepPlan) -> None:
-        for request_id in plan.released:
-            self._drafter.release(request_id)
-            self._calibration.release(request_id)
-        requests = self._request_table.apply(plan)
-        if self._has_taps and any(row.drafter_is_behind for row in plan.rows):
-            self._catch_up(requests, *self._await_hidden(plan))
-        if plan.budget and plan.wants_trees:
-            self._propose(plan, plan.budget, requests)
-        read_rows = [(index, row, requests[index]) for index, row in enumerate(plan.rows) if row.drafter_reads]
-        if read_rows and self._has_taps:
-            outcome, hidden = self._await_hidden(plan)
-            runs = [outcome.runs[index].tokens for index, _, _ in read_rows]
-            spans = [
-                Span(request, row.start, row.end + len(run[1:]), run)
-                for (_, row, request), run in zip(read_rows, runs, strict=True)
-            ]
-            self._ingest(spans, hidden)
-        elif prompts := [
-            Span(request, row.start, row.end)
-            for _, row, request in read_rows
-            if row.start < max(request.num_prompt_tokens, len(request.tokens) - 1)
-        ]:
-            self._ingest(prompts, None)
+        """All that does not depend on the previous step's outcome is done before waiting for that."""
+        if plan.resumes or not plan.is_ahead:  # It may reuse that step's slots and pages.
+            self._await_outcome()
+        with self._trace("follow"):
+            for slot, length in plan.released:
+                self._drafter.release(slot, length)
+                self._calibration.release(slot)
+            self._requests.apply(plan)
+            self._drafter.follow(plan)
+            slots, depths, steered = np.array([(row.slot, row.depth, row.steered) for row in plan.rows]).T.copy()
+            has_backlog, budget = plan.has_backlog, plan.budget if plan.wants_trees else None
+            prompts = [(row.slot, *row.chunk) for row in plan.rows if row.chunk and row.drafter_reads]
+        self._await_outcome()
+        if has_backlog:
+            self._await_progress(plan)
+        if budget:
+            self._propose(plan, budget, DraftRows(slots, np.minimum(depths, self._requests.room(slots) - 1), steered))
+        if prompts and not self._has_taps:
+            with self._reading(sum(end - start for _, start, end in prompts), is_prompt=True):
+                self._drafter.read_prompts(Spans.of(prompts))
+        self._in_flight = plan
 
-    def _propose(self, plan: StepPlan, budget: Budget, requests: Sequence[RequestView]) -> None:
-        began, before = time.perf_counter(), self._drafter.pass_seconds
-        with self._trace("draft"):
-            scored = self._find(
-                plan, replace(budget, trust=self._calibration.trust) if budget.rate else budget, requests
-            )
+    def _propose(self, plan: StepPlan, budget: Budget, planned: DraftRows) -> None:
+        began, numbers = time.perf_counter(), (planned.depths > 0).nonzero()[0][:MOST_ROWS]
+        rows, scored = DraftRows(*(field[numbers] for field in planned)), NO_DRAFTS
+        if len(numbers):
+            with self._trace("draft"):
+                hint = replace(budget, trust=self._calibration.trust) if budget.rate else budget
+                scored = self._trim(self._drafter.propose(rows, hint), rows.depths)
+                if rows.steered.any():
+                    scored = self._steer(plan, scored, numbers, planned)
         with self._trace("select"):
             # Only now, since a node becomes likelier when its illegal siblings are pruned.
-            found = [*map(self._calibration.apply, scored.values())] if budget.rate else [*scored.values()]
-            size, tallied = choose_size(found, budget)
-            packed = pack_trees(dict(zip(scored, select(found, size, budget.row_nodes), strict=True)))
-            seconds = None if self._drafter.is_catching_up else time.perf_counter() - began
-            report = (
-                self._drafter.pass_seconds - before,
-                seconds,
-                tallied,
-                statistics.median_low(self._token_seconds or [0.0]),
-            )
-            self._link.send(Proposal(plan.epoch, plan.step, *report), packed)
+            chosen, histogram = choose_drafts(self._calibration.apply(scored) if budget.rate else scored, budget)
+            chosen.rows[:] = numbers[chosen.rows]
+            seconds = None if self._drafter.is_catching_up or not len(numbers) else time.perf_counter() - began
+            token_seconds = statistics.median_low(self._token_seconds or [0.0])
+            report = self._drafter.pass_seconds * bool(len(numbers)), seconds, histogram, token_seconds
+            self._link.send(Proposal(plan.epoch, plan.step, *report), chosen.pack())
         if budget.rate:
             with self._trace("calibrate"):
-                self._calibration.learn(plan.step, ((requests[index], each) for index, each in scored.items()))
+                self._calibration.learn(plan.step, rows.slots, scored)
 
-    def _find(self, plan: StepPlan, budget: Budget, requests: Sequence[RequestView]) -> dict[int, Candidates]:
-        """By row, with the grammars' changes."""
-        rows = {
-            index: DraftRow(requests[index], row.depth, row.steered) for index, row in enumerate(plan.rows) if row.depth
-        }
-        proposed = self._drafter.propose(list(rows.values()), budget)
-        found = {index: self._trim(each, rows[index].depth) for index, each in zip(rows, proposed, strict=True)}
-        if steered := [index for index in rows if rows[index].steered]:
-            self._controller.send(DraftCandidates(plan.epoch, plan.step, tuple(found[index] for index in steered)))
-            found |= zip(steered, self._await_pruned(), strict=False)  # None come if rank 0 has gone ahead.
-        return found
-
-    def _await_pruned(self) -> tuple[Candidates, ...]:
-        """A ping is answered only afterwards, or the next plan could overtake the reply."""
-        pings = 0
-        while isinstance(reply := self._controller.receive(), Ping):
-            pings += 1
-        for _ in range(pings):
-            self._controller.send(Ping())
-        return reply.candidates
-
-    def _trim(self, candidates: Candidates, depth: int) -> Candidates:
+    def _trim(self, drafts: Drafts, depths: NDArray) -> Drafts:
         """Drop what the ranks have no page or no embedding for."""
-        tokens, depths = candidates.tree.tokens, candidates.tree.depths()
-        if max(depths) <= depth and min(tokens) >= 0 and max(tokens) < self._vocab_size:
-            return candidates
-        return prune(candidates, lambda node: depths[node] <= depth and 0 <= tokens[node] < self._vocab_size)
+        return drafts.prune((drafts.depths <= depths[drafts.rows]) & (drafts.tokens.view(np.uint32) < self._vocab_size))
 
-    def _await_hidden(self, plan: StepPlan) -> tuple[Any, Tensor]:
-        while parcel := self._link.receive():
-            if (parcel[0].epoch, parcel[0].step) == (plan.epoch, plan.step):
-                return parcel[0], parcel[1].to(self.kernels.device)
-        raise ConnectionResetError("rank 0 closed the link")
+    def _steer(self, plan: StepPlan, drafts: Drafts, numbers: NDArray, planned: DraftRows) -> Drafts:
+        """With the grammars' changes. The controller numbers rows as the plan does."""
+        is_steered = planned.steered[numbers[drafts.rows]] > 0
+        shown, others = (drafts.take(part.nonzero()[0]) for part in (is_steered, ~is_steered))
+        shown.rows[:] = numbers[shown.rows]
+        self._controller.send(DraftCandidates(plan.epoch, plan.step, shown.pack(), tuple(planned.depths.tolist())))
+        pruned = Drafts.unpack(self._mailbox.await_reply(Pruned, plan).drafts)
+        return concatenate([others, pruned.with_rows(numbers.searchsorted(pruned.rows))])
 
-    def _catch_up(self, requests: Sequence[RequestView], backlog: Backlog, hidden: Tensor) -> None:
-        """In passes no larger than a prompt's."""
-        spans, room = [], self._chunk_size
-        for row, start, end in backlog.spans:
-            while start < end:
-                spans.append(Span(requests[row], start, min(end, start + room)))
-                start, room = spans[-1].end, room - (spans[-1].end - start)
-                if not room:
-                    self._ingest(spans, hidden[: self._chunk_size])
-                    spans, room, hidden = [], self._chunk_size, hidden[self._chunk_size :]
-        if spans:
-            self._ingest(spans, hidden)
+    def _await_outcome(self) -> None:
+        if plan := self._in_flight:
+            self._in_flight = None
+            self._await_progress(plan)
 
-    def _ingest(self, spans: Sequence[Span], hidden: Tensor | None) -> None:
-        began = time.perf_counter()
+    def _await_progress(self, plan: StepPlan) -> None:
+        """Messages for other steps were meant for the drafter that this one replaces."""
+        while (parcel := self._link.receive()) and (parcel[0].epoch, parcel[0].step) != (plan.epoch, plan.step):
+            pass
+        if parcel is None:
+            raise ConnectionResetError("rank 0 closed the link")
+        progress, hidden = parcel
+        news = np.frombuffer(bytearray(progress.tokens), np.int32).reshape(3, -1)
+        self._requests.extend(news[0], news[1], news[2])
+        if progress.positions:
+            places, size = np.frombuffer(bytearray(progress.positions), np.int32).reshape(2, -1), self._pass_size
+            hidden = hidden.to(self.kernels.device)
+            with self._reading(len(hidden), is_prompt=len(hidden) >= news.shape[1] + _LEAST_PROMPT):
+                for first in range(0, len(hidden), size):
+                    part = hidden if len(hidden) <= size else hidden[first : first + size]
+                    self._drafter.ingest(places[0, first : first + size], places[1, first : first + size], part)
+        self._drafter.extend(news[0], news[1], news[2])
+
+    @contextlib.contextmanager
+    def _reading(self, tokens: int, *, is_prompt: bool) -> Iterator[None]:
+        """Times what reading a prompt costs the draft model."""
+        began = self.kernels.now() if is_prompt and tokens >= _LEAST_PROMPT else None
         with self._trace("ingest"):
-            self._drafter.ingest(spans, hidden)
-        if any(span.end - span.start >= _LEAST_PROMPT for span in spans):
-            if self.kernels.device.type == "cuda":
-                torch.cuda.current_stream().synchronize()
-            self._token_seconds.append((time.perf_counter() - began) / sum(span.end - span.start for span in spans))
+            yield
+        if began:
+            (ended := self.kernels.now()).wait()
+            self._token_seconds.append(ended.since(began) / tokens)

@@ -1,150 +1,150 @@
-"""A rank's decoding step as three graphs: `forward`, then `sample` with the walk, then `commit`.
+"""A rank's step as three graphs: the layout and the forward pass, sampling with the walk, and the commit.
 
-Masks, penalties and filters arrive between the first two, and the outcome is read before the third.
+Penalties, masks and filters arrive between the first two. The graphs of the pass come in two kinds, with and without
+prompts, and all leave their logits in one buffer. So the other two go by the number of nodes alone.
 """
 
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from draftwood.core.config import mask_words, pages_for
+from draftwood.core.config import mask_words
 from draftwood.core.messages.lifecycle import Allocate
-from draftwood.core.messages.step import Masks, Row
-from draftwood.kernels.graphs import Buffers, Graph, Limits, Passes
+from draftwood.core.request_table import RequestTable
+from draftwood.kernels.graphs import Graphs, bucket_for, sizes_up_to
 from draftwood.kernels.group import Group
-from draftwood.kernels.interface import Draw, Kernels, TokenMasks
-from draftwood.kernels.layout import HOST, Batch
+from draftwood.kernels.interface import Kernels
+from draftwood.kernels.layout import Arrays, Tensors
+from draftwood.kernels.sampling.draws import blank_draws
 from draftwood.models.base import Model
-from draftwood.models.layers.caches import AcceptedPaths, StateMoves
 from draftwood.workers.resolved_config import ResolvedConfig
-from draftwood.workers.target.runner import Decision, PlacedTree, StepRunner, Verdict
+from draftwood.workers.target.layout import Layout, blank_forward, blank_nodes
+from draftwood.workers.target.runner import StepRunner
+
+_LEAST_MIXED = 16  # Tokens. A pass is no faster with fewer.
 
 
-@dataclass(frozen=True, slots=True)
-class _Bucket:
-    inputs: Buffers
-    sample: Graph
-    commit: Graph
+@dataclass(frozen=True, kw_only=True)
+class Limits:
+    """What the graphs have room for."""
+
+    rows: int
+    tree_size: int
+    depth: int
+    prompt_tokens: int = 0
+
+    @property
+    def node_sizes(self) -> Sequence[int]:
+        return sizes_up_to(self.rows * self.tree_size)
+
+    @property
+    def mixed_sizes(self) -> Sequence[int]:
+        """Tokens in a pass with prompts."""
+        sizes = sizes_up_to(self.rows * self.tree_size + self.prompt_tokens) if self.prompt_tokens else ()
+        return [size for size in sizes if size >= min(_LEAST_MIXED, sizes[-1])]
 
 
 def open_runner(
-    resolved: ResolvedConfig, model: Model, kernels: Kernels, group: Group, size: Allocate, taps: Sequence[int]
+    resolved: ResolvedConfig,
+    model: Model,
+    kernels: Kernels,
+    group: Group,
+    requests: RequestTable,
+    size: Allocate,
+    taps: Sequence[int],
 ) -> StepRunner:
-    drafter, is_recurrent = resolved.drafter, resolved.target.architecture.is_recurrent
+    drafter = resolved.drafter
     # The ranks have to issue the same collectives, so they take graphs only if all of them can.
     if not group.all_gather(torch.tensor([float(kernels.captures)], device=kernels.device)).all():
-        return StepRunner(model, kernels, group, size, resolved.max_nodes)
+        return StepRunner(model, kernels, group, requests, size, resolved.max_nodes, taps)
     tree_size, depth = (drafter.tree_size, drafter.depth) if drafter else (1, 1)
     limits = Limits(
         rows=resolved.graph_rows,
-        row_tokens=min(tree_size, 1 + kernels.graph_nodes) if is_recurrent else tree_size,
-        depth=depth,
-        pages=min(pages_for(resolved.context_length), size.num_pages),
-        is_flat=True,
-        is_recurrent=is_recurrent,
+        tree_size=min(tree_size, 1 + kernels.graph_nodes) if size.num_states else tree_size,
+        depth=max(depth, 1),
+        prompt_tokens=resolved.prefill_size,
     )
-    return GraphRunner(model, kernels, group, size, resolved.max_nodes, limits, taps)
+    return GraphRunner(model, kernels, group, requests, size, resolved.max_nodes, taps, limits)
 
 
 class GraphRunner(StepRunner):
-    """A step with a prompt in it, or with more than the limits hold, runs as its base class has it."""
+    """A part of a step that exceeds the limits runs as its base class has it."""
 
     def __init__(
         self,
         model: Model,
         kernels: Kernels,
         group: Group,
+        requests: RequestTable,
         size: Allocate,
         max_nodes: int,
+        taps: Sequence[int],
         limits: Limits,
-        taps: Sequence[int],
     ) -> None:
-        super().__init__(model, kernels, group, size, max_nodes)
-        self._kernels = kernels
-        self._running: _Bucket | None = None
-        self.passes = Passes(kernels, functools.partial(_forward, model, taps))
-        self.passes.capture(limits)
-        mask_bytes = 4 * mask_words(model.head.vocab_size)
-        self._mask_table = torch.zeros(limits.sizes[-1], mask_bytes, dtype=torch.uint8, device=kernels.device)
-        self.buckets = {
-            size: self._capture(padded.batch, forward.outputs[0])
-            for size, ((padded,), _, forward) in self.passes.buckets.items()
-        }
+        super().__init__(model, kernels, group, requests, size, max_nodes, taps)
+        self.graphs, self._limits = Graphs(kernels), limits
+        self._sizes = {False: limits.node_sizes, True: limits.mixed_sizes}  # By whether the pass has prompts.
+        self._bucket: int | None = None  # Of the current step's nodes.
+        nodes, head = limits.node_sizes[-1], model.head
+        self._logits = torch.zeros(nodes, head.tokens.stop - head.tokens.start, device=self._device)
+        self._mask_table = torch.zeros(nodes, 4 * mask_words(head.vocab_size), dtype=torch.uint8, device=self._device)
+        self._hidden: Tensor | None = None
+        for tokens, is_mixed in sorted(((n, kind) for kind in self._sizes for n in self._sizes[kind]), reverse=True):
+            self._capture_forward(tokens, is_mixed)
+        for nodes in reversed(limits.node_sizes):
+            self._capture_sampling(nodes)
 
-    def decide(
-        self,
-        batch: Batch,
-        rows: Sequence[Row],
-        placed: Sequence[PlacedTree],
-        taps: Sequence[int],
-        await_masks: Callable[[], Masks] | None,
-    ) -> Decision:
-        size = self.passes.size_for(batch) if len(batch.outputs) == len(batch.tokens) else None
-        self._running = None if size is None else self.buckets[size]
-        if self._running is None:
-            return super().decide(batch, rows, placed, taps, await_masks)
-        logits, *hidden = (output[: len(batch.tokens)] for output in self.passes([batch]))
-        sampling = self.sampler.prepare([(place.request, place.tree) for place in placed], HOST)
-        sent = await_masks() if await_masks else None
-        if masks := self.sampler.upload_masks(sent) if sent else None:
-            self._mask_table[: len(masks.table)] = masks.table
-        raw = self.sampler.adjust(logits, sampling, masks)
-        draw = {
-            name: getattr(sampling.draw, name).numpy().view(np.int32) for name in ("scales", "noise_scales", "keys")
-        }
-        self._running.inputs.fill(
-            **draw,
-            mask_choices=sent.choices if sent else (),
-            snapshot_counts=[row.snapshots[0][0] - row.end if row.snapshots else 0 for row in rows],
-            snapshot_states=[row.snapshots[0][1] if row.snapshots else -1 for row in rows],
+    def _forward(self, layout: Layout) -> tuple[Tensor, Tensor | None]:
+        limits, tokens, nodes = self._limits, len(layout.token_rows), len(layout.outputs)
+        is_mixed, fits = nodes < tokens, len(layout.starts) <= limits.rows and layout.drafted.max() < limits.tree_size
+        self._bucket = bucket_for(nodes, self._sizes[False]) if fits else None
+        if self._bucket and (size := bucket_for(tokens, self._sizes[is_mixed])):
+            self.graphs.replay(("forward", size, is_mixed), layout.forward_arrays)
+            return self._logits[:nodes], None if self._hidden is None else self._hidden[:tokens]
+        logits, hidden = super()._forward(layout)
+        return self._logits[:nodes].copy_(logits) if self._bucket else logits, hidden
+
+    def _walk(self, logits: Tensor, nodes: Arrays, mask_table: Tensor | None) -> Sequence[Tensor]:
+        if self._bucket is None:
+            return super()._walk(logits, nodes, mask_table)
+        if mask_table is not None:
+            self._mask_table[: len(mask_table)] = mask_table
+        return [output[: len(logits)] for output in self.graphs.replay(("sample", self._bucket), nodes)]
+
+    def _commit(self, destinations: Tensor) -> None:
+        if self._bucket is None:
+            super()._commit(destinations)
+        else:
+            self.graphs.replay(("commit", self._bucket), {})
+
+    def _capture_forward(self, tokens: int, is_mixed: bool) -> None:
+        limits, pages = self._limits, self._state.pages
+        rows, nodes, tree_size = (min(tokens, most) for most in (limits.rows, len(self._logits), limits.tree_size))
+
+        def forward(inputs: Tensors) -> list[Tensor]:
+            facts = {"extents": (), "row_bound": tokens if is_mixed else tree_size, "is_flat": not is_mixed}
+            batch = self._state.begin_pass(inputs, pages.width, tree_size - 1, ((), ()), **facts)
+            logits, hidden = self._model.forward(batch, self._taps)
+            self._logits[:nodes] = logits
+            if hidden is not None:
+                if self._hidden is None:  # In the run that precedes the largest graph's capture.
+                    self._hidden = torch.zeros_like(hidden)
+                self._hidden[:tokens] = hidden
+            return []
+
+        blanks = blank_forward(tokens, rows, nodes, limits.depth, pages.spare, is_recurrent=self._is_recurrent)
+        self.graphs.capture(("forward", tokens, is_mixed), blanks, forward)
+
+    def _capture_sampling(self, nodes: int) -> None:
+        limits, spare = self._limits, self._state.pages.spare
+        blanks = blank_nodes(nodes, min(nodes, limits.rows), limits.depth, spare, is_recurrent=self._is_recurrent)
+        sample = functools.partial(self._choose_and_walk, self._logits[:nodes], self._mask_table, True)
+        self.graphs.capture(
+            ("sample", nodes), {**blanks, **blank_draws(nodes), "mask_choices": np.full(nodes, -1)}, sample
         )
-        tokens = self._running.sample.replay()[0][: len(logits)]
-        return Decision(tokens, self.sampler.score(raw, tokens, sampling), hidden[0] if taps else None, 0.0)
-
-    def commit_paths(self, verdict: Verdict) -> None:
-        if self._running is None:
-            super().commit_paths(verdict)
-        elif any(len(run.tokens) > 1 for run in verdict.runs) or any(row.snapshots for row in verdict.rows):
-            self._running.commit.replay()
-
-    def _capture(self, batch: Batch, logits: Tensor) -> _Bucket:
-        size, rows, device = len(batch.tokens), len(batch.page_table), self._kernels.device
-        one = int(np.float32(1).view(np.int32))
-        shapes: dict[str, Any] = {"scales": ((size,), one), "noise_scales": ((size,), 0), "keys": ((2 * size,), 0)}
-        shapes |= {"mask_choices": ((size,), -1), "snapshot_counts": ((rows,), 0), "snapshot_states": ((rows,), -1)}
-        inputs = Buffers(shapes, device)
-        scales, noise_scales = (inputs.tensors[name].view(torch.float32) for name in ("scales", "noise_scales"))
-        draw = Draw(scales, noise_scales, inputs.tensors["keys"].view(torch.int64), noisy=True)
-        masks = TokenMasks(self._mask_table, inputs.tensors["mask_choices"])
-        sample = Graph(functools.partial(self._sample, batch, logits, draw, masks), device)
-        _, destinations, paths = sample.outputs
-        counts, states = inputs.tensors["snapshot_counts"], inputs.tensors["snapshot_states"]
-        commit = Graph(functools.partial(self._commit, batch, destinations, paths, counts, states), device)
-        return _Bucket(inputs, sample, commit)
-
-    def _sample(self, batch: Batch, logits: Tensor, draw: Draw, masks: TokenMasks) -> list[Tensor]:
-        tokens = self.sampler.choose(logits, draw, masks)
-        walked = self._kernels.walk(tokens, batch)
-        return [tokens, walked.destinations, walked.paths]
-
-    def _commit(
-        self, batch: Batch, destinations: Tensor, paths: Tensor, counts: Tensor, snapshots: Tensor
-    ) -> list[Tensor]:
-        """Each row may be due a snapshot after so many of its accepted nodes. A destination of -1 is no move."""
-        moves = []
-        if batch.recurrence:
-            own, lengths = batch.recurrence.states, (paths >= 0).sum(dim=1)
-            start = torch.where(torch.arange(paths.shape[1], device=paths.device) < counts[:, None], paths, -1)
-            moves.append(StateMoves(own, torch.where(counts <= lengths, snapshots, -1), start))
-            moves.append(StateMoves(own, torch.where(lengths > 0, own, -1), paths))
-        self.commit(AcceptedPaths(batch.slots, destinations, moves))
-        return []
-
-
-def _forward(model: Model, taps: Sequence[int], batch: Batch) -> list[Tensor]:
-    return [each for each in model.forward(batch, taps) if each is not None]
+        buffers, graph = self.graphs.captured["sample", nodes]
+        self.graphs.capture(("commit", nodes), {}, lambda _: self._commit_paths(buffers.tensors, graph.outputs[2]))

@@ -9,10 +9,11 @@ from dataclasses import dataclass
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
 from draftwood.core.config import PAGE_SIZE, pages_for
-from draftwood.core.messages.step import RequestView, Row
+from draftwood.core.request_table import RequestTable, Spans
 from draftwood.kernels.layout import upload
 
 WINDOW_BYTES = {"cpu": 128 << 20, "cuda": 512 << 20}
@@ -28,57 +29,57 @@ class _Page:
 
 
 class HiddenWindow:
-    def __init__(self, num_pages: int, shape: tuple[int, int], dtype: torch.dtype, device: torch.device) -> None:
+    def __init__(
+        self, requests: RequestTable, num_pages: int, shape: tuple[int, int], dtype: torch.dtype, device: torch.device
+    ) -> None:
         """`shape` is a position's: taps and width."""
+        self._requests = requests
         count = min(num_pages, WINDOW_BYTES[device.type] // (PAGE_SIZE * shape[0] * shape[1] * dtype.itemsize))
         self._states = torch.empty(count * PAGE_SIZE, *shape, dtype=dtype, device=device)
         self._unused = list(range((count - 1) * PAGE_SIZE, -1, -PAGE_SIZE))
         self._pages: OrderedDict[int, _Page] = OrderedDict()  # The least recently used first.
 
-    def keep(self, rows: Sequence[Row], requests: Sequence[RequestView], counts: Sequence[int], hidden: Tensor) -> None:
-        """`hidden` has so many positions for each row."""
+    def keep(self, spans: Spans, are_sent: NDArray, hidden: Tensor) -> None:
+        """`hidden` has the spans' positions."""
         places: dict[int, int] = {}  # By slot, since a page may be evicted in the step that wrote it.
-        at = 0
-        for row, request, count in zip(rows, requests, counts, strict=True):
-            for index in range(row.start // PAGE_SIZE, pages_for(row.start + count)):
-                first = index * PAGE_SIZE
-                start, end = max(row.start - first, 0), min(row.start + count - first, PAGE_SIZE)
-                if REACH <= first < len(request.tokens) - REACH:
-                    if stale := self._pages.pop(request.pages[index], None):
+        at, columns = 0, (each.tolist() for each in (*spans, self._requests.lengths[spans.slots], are_sent))
+        for request, span_start, span_end, length, is_sent in zip(*columns, strict=True):
+            for index in range(span_start // PAGE_SIZE, pages_for(span_end)):
+                first, page = index * PAGE_SIZE, self._requests.pages.item(request, index)
+                start, end = max(span_start - first, 0), min(span_end - first, PAGE_SIZE)
+                if REACH <= first < length - REACH:
+                    if stale := self._pages.pop(page, None):
                         self._unused.append(stale.first_slot)
                 else:
-                    slot = self._write(request.pages[index], start, end, row.drafter_reads) + start
+                    slot = self._write(page, start, end, is_sent) + start
                     places.update(zip(range(slot, slot + end - start), range(at, at + end - start), strict=True))
                 at += end - start
         if places:
             slots, sources = upload([[*places], [*places.values()]], np.int64, hidden.device)
-            self._states[slots] = hidden if len(places) == len(hidden) else hidden[sources]
+            self._states[slots] = hidden if len(places) == at else hidden[sources]
 
-    def touch(self, request: RequestView, end: int) -> None:
-        """Note a prefix hit."""
-        for page in request.pages[: min(end, REACH) // PAGE_SIZE]:
+    def touch(self, request: int, end: int) -> None:
+        """Note the prefix hit of the request in a slot."""
+        for page in self._requests.pages[request, : min(end, REACH) // PAGE_SIZE].tolist():
             if page in self._pages:
                 self._pages.move_to_end(page)
 
-    def take(
-        self, rows: Sequence[Row], requests: Sequence[RequestView]
-    ) -> tuple[tuple[tuple[int, int, int], ...], Tensor]:
-        """What it has of the rows that are behind, and the drafter has not, as the spans of a `Backlog`."""
+    def take(self, requests: Sequence[int]) -> tuple[Spans, Tensor]:
+        """What it has of the requests in these slots, and the drafter has not."""
         spans: list[tuple[int, int, int]] = []
         slots: list[int] = []
-        for number, (row, request) in enumerate(zip(rows, requests, strict=True)):
-            for index in range(pages_for(row.start) * row.drafter_is_behind):
+        for request in requests:
+            computed = self._requests.computed.item(request)
+            for index, number in enumerate(self._requests.pages[request, : pages_for(computed)].tolist()):
                 first = index * PAGE_SIZE
-                if (page := self._pages.get(request.pages[index])) and page.sent < (
-                    end := min(page.end, row.start - first)
-                ):
+                if (page := self._pages.get(number)) and page.sent < (end := min(page.end, computed - first)):
                     start = first + page.sent
-                    if spans and spans[-1][::2] == (number, start):
+                    if spans and spans[-1][::2] == (request, start):
                         start = spans.pop()[1]
-                    spans.append((number, start, first + end))
+                    spans.append((request, start, first + end))
                     slots += range(page.first_slot + page.sent, page.first_slot + end)
                     page.sent = end
-        return tuple(spans), self._states[upload(slots, np.int64, self._states.device)]
+        return Spans.of(spans), self._states[upload(slots, np.int64, self._states.device)]
 
     def unsend(self) -> None:
         """For a new drafter."""

@@ -1,194 +1,188 @@
-"""One rank's step: build flat tensors, `forward`, `sample`, walk the trees, and `commit` the accepted paths."""
+"""One rank's step: `forward`, then `sample` with the walk and the commit, then `read`. Only `read` waits."""
 
-import time
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
+from dataclasses import dataclass
 
 import numpy as np
-from msgspec import Struct
+import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
-from draftwood.core.config import PAGE_SIZE
+from draftwood.core.config import PAGE_SIZE, pages_for
+from draftwood.core.drafts import Drafts
 from draftwood.core.messages.lifecycle import Allocate
-from draftwood.core.messages.step import Admission, Masks, RequestView, Row, Run
-from draftwood.core.tree import TokenTree, walk
+from draftwood.core.messages.step import Masks, StepPlan
+from draftwood.core.request_table import RequestTable
+from draftwood.kernels import moments
 from draftwood.kernels.group import Group
-from draftwood.kernels.interface import Kernels
-from draftwood.kernels.layout import HOST, Batch, RowInput, build_batch, slot_of, upload
+from draftwood.kernels.interface import Kernels, TokenMasks
+from draftwood.kernels.layout import Arrays, Tensors, causal_rows, stage, upload
+from draftwood.kernels.moments import Moment
+from draftwood.kernels.sampling.draws import draw_arrays, draw_of
 from draftwood.models.base import Model
-from draftwood.models.layers.caches import AcceptedPaths, StateMoves
-from draftwood.workers.target.sampler import Sampler, Scores
-
-_Move = tuple[int, int, Sequence[int]]  # A recurrent state, where it goes, and the scratch slots that it passes.
-
-
-class PlacedTree(Struct, frozen=True):
-    """Where a row's tree lies in a pass."""
-
-    row: int
-    request: RequestView
-    tree: TokenTree
-    root_token: int  # Among the batch's tokens.
-    root_output: int  # Among its logits.
-    scratch: int  # Node n writes to the slot scratch + n. The root writes to the request's pages.
+from draftwood.workers.target.device_state import REJECTED, DeviceState, accepted_paths
+from draftwood.workers.target.layout import Layout, StepRows
+from draftwood.workers.target.sampler import Sampler
+from draftwood.workers.target.verdict import Verdict
 
 
-class Decision(Struct, frozen=True):
-    """What the device has been asked for, and the host has not read yet."""
+@dataclass(frozen=True, slots=True)
+class Pass:
+    """A forward pass that has been launched. Its tensors last until the next one."""
 
-    tokens: Tensor | None  # The target's at each node, if there are trees.
-    scores: Scores | None
-    hidden: Tensor | None
-    pass_seconds: float
+    layout: Layout
+    logits: Tensor  # [nodes, this rank's tokens]
+    hidden: Tensor | None  # [tokens, taps, width]
+    began: Moment
+    ended: Moment
 
 
-class Verdict(Struct, frozen=True):
-    """A step that is decided and not yet committed."""
+@dataclass(frozen=True, slots=True)
+class Launched:
+    """A step that the device has been given whole."""
 
-    rows: Sequence[Row]
-    requests: Sequence[RequestView]
-    runs: tuple[Run, ...]
-    pass_seconds: float
-    paths: list[tuple[PlacedTree, list[int]]]
-    hidden: Tensor | None
+    forward: Pass
+    news: NDArray  # [3, nodes]: the slot and position of the token drawn at each, and room for that token.
+    copies: Sequence[Tensor]  # Of the walk's tokens, and of the logprobs if any are wanted.
+    hidden: Tensor | None  # Each row's text and then its accepted drafts, and after all rows some waste.
+    hidden_places: NDArray  # [2, tokens]: the slot and position of each of the pass's tokens.
+    done: Moment
 
 
 class StepRunner:
-    """`forward`, the sampler and `commit` read no tensor value on the host, so that CUDA graphs can capture them."""
+    _staged: Tensors  # The inputs of the latest walk.
 
-    def __init__(self, model: Model, kernels: Kernels, group: Group, size: Allocate, max_nodes: int) -> None:
-        self._model, self._device = model, kernels.device
-        self.sampler = Sampler(kernels, group, model.head)
-        self._first_scratch_slot = size.num_pages * PAGE_SIZE
-        self._max_nodes = max_nodes
+    def __init__(
+        self,
+        model: Model,
+        kernels: Kernels,
+        group: Group,
+        requests: RequestTable,
+        size: Allocate,
+        max_nodes: int,
+        taps: Sequence[int],
+    ) -> None:
+        self.requests, self._taps = requests, taps
+        self._model, self._kernels, self._device = model, kernels, kernels.device
+        self._state = DeviceState(kernels, requests)
+        self._sampler = Sampler(kernels, group, model.head, len(requests.lengths))
+        self._first_scratch_slot, self._max_nodes = size.num_pages * PAGE_SIZE, max_nodes
+        self._is_recurrent = size.num_states > 0
         for cache in model.caches:
             cache.allocate(size.num_pages, max_nodes, size.num_states)
 
-    def admit(self, admissions: Sequence[Admission]) -> None:
-        if pairs := [new.states for new in admissions if new.states]:
+    def follow(self, plan: StepPlan) -> StepRows:
+        """Takes in what a plan changes. The previous step may still be running, and unread."""
+        self.requests.apply(plan)
+        self._state.follow(plan)
+        self._sampler.penalties.follow(plan)
+        if pairs := [new.states for new in plan.admissions if new.states]:
             sources, destinations = (upload(states, np.int64, self._device) for states in zip(*pairs, strict=True))
             for cache in self._model.caches:
                 cache.restore(sources, destinations)
+        return StepRows.of(plan.rows, self.requests)
 
-    def verify(
-        self,
-        rows: Sequence[Row],
-        requests: Sequence[RequestView],
-        trees: Sequence[TokenTree | None],
-        taps: Sequence[int],
-        await_masks: Callable[[], Masks] | None = None,
-    ) -> Verdict:
-        batch, placed = self.lay_out(rows, requests, trees)
-        return self.read(rows, requests, placed, self.decide(batch, rows, placed, taps, await_masks))
+    def forward(self, plan: StepPlan, rows: StepRows, drafts: Drafts) -> Pass:
+        """If the previous step had drafts, it must have been read."""
+        assert len(drafts) <= self._max_nodes
+        layout = Layout(rows, drafts, self.requests, self._first_scratch_slot)
+        if self._is_recurrent:
+            layout.add_recurrence(plan.rows)
+        began = self._kernels.now()
+        logits, hidden = self._forward(layout)
+        self.requests.computed[rows.slots] += rows.counts
+        return Pass(layout, logits, hidden, began, self._kernels.now())
 
-    def read(
-        self, rows: Sequence[Row], requests: Sequence[RequestView], placed: Sequence[PlacedTree], decision: Decision
-    ) -> Verdict:
-        """The one place where a step waits for the device."""
-        runs, paths = [Run()] * len(rows), []
-        if decision.tokens is not None:
-            drawn, scored = decision.tokens.tolist(), decision.scores.read() if decision.scores else {}
-            for place in placed:
-                tree, root = place.tree, place.root_output
-                if (size := len(tree.tokens)) == 1 and not scored:
-                    paths.append((place, [0]))
-                    runs[place.row] = Run((drawn[root],), tree.sources)
-                    continue
-                targets = drawn[root : root + size]
-                paths.append((place, path := walk(tree, targets)))
-                runs[place.row] = Run(
-                    tuple([targets[node] for node in path]),
-                    tuple([tree.sources[node] for node in (*path[1:], 0)]),
-                    size - 1,
-                    tuple([scored[root + node] for node in path]) if root in scored else (),
-                )
-        return Verdict(rows, requests, tuple(runs), decision.pass_seconds, paths, decision.hidden)
+    def sample(self, forward: Pass, masks: Masks | None) -> Launched:
+        layout, hidden = forward.layout, forward.hidden
+        places, news = layout.places(), np.zeros((3, len(layout.outputs)), np.int32)
+        news[:2] = places[:, layout.outputs] + [[0], [1]]
+        if not len(layout.outputs):
+            return Launched(forward, news, (), None if hidden is None else hidden.clone(), places, self._kernels.now())
+        nodes = layout.node_arrays()
+        sampling = self.requests.sampling[nodes["slots"]]
+        nodes |= draw_arrays(sampling, news[1])
+        table = self._sampler.upload_masks(masks) if masks and masks.table else None
+        if masks and table is not None:
+            nodes["mask_choices"] = _mask_choices(layout, masks)
+        raw = self._sampler.adjust(forward.logits, nodes, sampling, table)
+        tokens, owners, destinations = self._walk(forward.logits, nodes, table)
+        if sampling["penalizes"].any():
+            self._sampler.penalties.count(owners, tokens.clamp(min=0))
+        copies = moments.start_copies([tokens, *self._sampler.score(raw, tokens, sampling)])
+        if hidden is not None:
+            hidden = self._without_rejected(hidden, layout, tokens) if len(layout.drafts) else hidden.clone()
+        done = self._kernels.now()  # The commit then runs while the host reads and the drafter works.
+        if len(layout.drafts) or len(nodes.get("snapshot_roots", ())):
+            self._commit(destinations)
+        return Launched(forward, news, copies, hidden, places, done)
 
-    def decide(
-        self,
-        batch: Batch,
-        rows: Sequence[Row],
-        placed: Sequence[PlacedTree],
-        taps: Sequence[int],
-        await_masks: Callable[[], Masks] | None,
-    ) -> Decision:
-        """The controller fills the masks during the pass, so they are asked for only after it."""
-        began = time.perf_counter()
-        logits, hidden = self.forward(batch.to(self._device), taps)
-        seconds = time.perf_counter() - began
-        if not placed:
-            return Decision(None, None, hidden, seconds)
-        sampling = self.sampler.prepare([(place.request, place.tree) for place in placed], self._device)
-        masks = self.sampler.upload_masks(await_masks()) if await_masks else None
-        return Decision(*self.sampler.sample(logits, sampling, masks), hidden, seconds)
+    def read(self, step: Launched) -> Verdict:
+        """The one place where a step waits for the device. It does no more than the drafter is waiting for."""
+        found = moments.read(step.copies, step.done)
+        if found:
+            step.news[2] = found[0]
+        nodes, layout = (step.news[2] != REJECTED).nonzero()[0], step.forward.layout
+        places = step.hidden_places
+        if step.hidden is not None and len(layout.drafts):
+            is_kept = layout.is_text.copy()
+            is_kept[layout.outputs[nodes]] = True
+            places = places.compress(is_kept, axis=1)
+        hidden = None if step.hidden is None else step.hidden[: places.shape[1]]
+        return Verdict(layout, nodes, step.news.take(nodes, axis=1), hidden, places, found[1:])
 
-    def commit_paths(self, verdict: Verdict) -> None:
-        sources, destinations = [], []
-        for place, path in verdict.paths:
-            for position, node in enumerate(path[1:], len(place.request.tokens)):
-                sources.append(place.scratch + node)
-                destinations.append(slot_of(place.request.pages, position))
-        moves = [self._upload_moves(each) for each in _state_moves(verdict) if each]
-        if sources or moves:
-            tensors = [upload(slots, np.int32, self._device) for slots in (sources, destinations)]
-            self.commit(AcceptedPaths(tensors[0], tensors[1], moves))
+    def advance(self, verdict: Verdict) -> None:
+        """Brings the host's copy of the requests up to a step that was read."""
+        self.requests.extend(*verdict.news)
+        self.requests.computed[verdict.layout.rows.slots] += verdict.counts() - verdict.layout.rows.draws
 
-    def settle(self, verdict: Verdict) -> Tensor | None:
-        """Commit the paths. Returns hidden states [tokens, taps, width]: each row's tokens, then its accepted nodes."""
-        self.commit_paths(verdict)
-        if verdict.hidden is None:
-            return None
-        kept = np.ones(len(verdict.hidden), bool)
-        for place, path in verdict.paths:
-            kept[place.root_token : place.root_token + len(place.tree)] = False
-            kept[[place.root_token + node for node in path]] = True
-        return verdict.hidden[upload(np.flatnonzero(kept), np.int64, self._device)]
+    def verify(self, plan: StepPlan, drafts: Drafts, masks: Masks | None = None) -> Verdict:
+        """A whole step with nothing overlapped, for trials."""
+        self.advance(verdict := self.read(self.sample(self.forward(plan, self.follow(plan), drafts), masks)))
+        return verdict
 
-    def forward(self, batch: Batch, taps: Sequence[int]) -> tuple[Tensor, Tensor | None]:
-        return self._model.forward(batch, taps)
+    def _forward(self, layout: Layout) -> tuple[Tensor, Tensor | None]:
+        arrays, counts = layout.forward_arrays, layout.rows.counts
+        sizes, ends, bounds = counts + layout.drafted, (layout.starts + counts).tolist(), layout.row_starts.tolist()
+        batch = self._state.begin_pass(
+            stage(arrays, self._device),
+            pages_for(max(ends)),
+            int(layout.drafted.max()),
+            (counts.tolist(), arrays["snapshots"].tolist()) if self._is_recurrent else None,
+            extents=tuple(zip(bounds, bounds[1:], ends, strict=False)),
+            row_bound=int(sizes.max()),
+            causal_rows=causal_rows(counts, sizes),
+        )
+        return self._model.forward(batch, self._taps)
 
-    def commit(self, paths: AcceptedPaths) -> None:
+    def _walk(self, logits: Tensor, nodes: Arrays, mask_table: Tensor | None) -> Sequence[Tensor]:
+        self._staged = stage(nodes, self._device)
+        return self._choose_and_walk(logits, mask_table, bool(nodes["noise_scales"].any()), self._staged)
+
+    def _commit(self, destinations: Tensor) -> None:
+        """After `_walk`."""
+        self._commit_paths(self._staged, destinations)
+
+    def _choose_and_walk(self, logits: Tensor, mask_table: Tensor | None, noisy: bool, inputs: Tensors) -> list[Tensor]:
+        masks = None if mask_table is None else TokenMasks(mask_table, inputs["mask_choices"])
+        return self._state.walk(inputs, self._sampler.choose(logits, draw_of(inputs, noisy=noisy), masks))
+
+    def _commit_paths(self, inputs: Tensors, destinations: Tensor) -> list[Tensor]:
+        paths = accepted_paths(inputs, destinations)
         for cache in self._model.caches:
             cache.commit(paths)
+        return []
 
-    def lay_out(
-        self, rows: Sequence[Row], requests: Sequence[RequestView], trees: Sequence[TokenTree | None]
-    ) -> tuple[Batch, list[PlacedTree]]:
-        inputs: list[RowInput] = []
-        placed: list[PlacedTree] = []
-        outputs: list[int] = []
-        count, scratch = 0, self._first_scratch_slot - 1
-        for index, (row, request, tree) in enumerate(zip(rows, requests, trees, strict=True)):
-            tokens = request.tokens[row.start : row.end]
-            count += len(tokens)
-            snapshots = row.snapshots and tuple((at - row.start, state) for at, state in row.snapshots if at < row.end)
-            if tree is None:
-                inputs.append(RowInput(request.pages, row.start, tokens, (), (), request.state, snapshots))
-                continue
-            paths = [[scratch + node for node in path] for path in tree.paths()[1:]] if len(tree.parents) > 1 else []
-            inputs.append(RowInput(request.pages, row.start, tokens, tree.tokens[1:], paths, request.state, snapshots))
-            placed.append(PlacedTree(index, request, tree, count - 1, len(outputs), scratch))
-            outputs += range(count - 1, count + len(paths))
-            count, scratch = count + len(paths), scratch + len(paths)
-        assert len(outputs) - len(placed) <= self._max_nodes
-        return build_batch(inputs, outputs, HOST), placed
-
-    def _upload_moves(self, moves: Sequence[_Move]) -> StateMoves:
-        sources, destinations, paths = zip(*moves, strict=True)
-        depth = max(map(len, paths))
-        padded = [[*path, *[-1] * (depth - len(path))] for path in paths]
-        return StateMoves(*(upload(part, np.int32, self._device) for part in (sources, destinations, padded)))
+    def _without_rejected(self, hidden: Tensor, layout: Layout, tokens: Tensor) -> Tensor:
+        is_waste = tokens.new_zeros(len(hidden), dtype=torch.bool)
+        is_waste[upload(layout.outputs, np.int64, self._device)] = tokens == REJECTED
+        return hidden.index_select(0, is_waste.byte().argsort(stable=True))
 
 
-def _state_moves(verdict: Verdict) -> tuple[list[_Move], list[_Move]]:
-    """After a pass each state stands at its row's end. A snapshot from there on is a part of the accepted path."""
-    snapshots: list[_Move] = []
-    commits: list[_Move] = []
-    accepted = {place.row: [place.scratch + node for node in path[1:]] for place, path in verdict.paths}
-    for index, (row, request) in enumerate(zip(verdict.rows, verdict.requests, strict=True)):
-        if (state := request.state) is not None:
-            path = accepted.get(index, [])
-            snapshots += [
-                (state, to, path[: at - row.end]) for at, to in row.snapshots if 0 <= at - row.end <= len(path)
-            ]
-            commits += [(state, state, path)] if path else []
-    return snapshots, commits
+def _mask_choices(layout: Layout, masks: Masks) -> NDArray:
+    rows = layout.token_rows[layout.outputs]
+    choices = np.full(len(rows), -1)
+    choices[layout.rows.masked[rows] > 0] = [
+        choice for number in layout.rows.numbers.tolist() for choice in masks.choices[number]
+    ]
+    return choices

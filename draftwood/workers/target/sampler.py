@@ -1,117 +1,73 @@
 """Draws the target's token at every tree node, once for the whole group."""
 
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
-
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
-from draftwood.core.messages.step import NO_TOKEN, Masks, RequestView, TokenScore
-from draftwood.core.tree import TokenTree
+from draftwood.core.messages.step import NO_TOKEN, Masks
 from draftwood.kernels.group import Group
 from draftwood.kernels.interface import Draw, Filters, Kernels, TokenMasks
-from draftwood.kernels.layout import upload
+from draftwood.kernels.layout import Arrays, stage, upload
 from draftwood.kernels.reference.kernels import row_slices
-from draftwood.kernels.sampling.draws import build_draw, build_filters
-from draftwood.kernels.sampling.edits import Edits, build_edits
+from draftwood.kernels.sampling.draws import filter_arrays, filters_of
+from draftwood.kernels.sampling.penalties import PenaltyState
 from draftwood.models.layers.linear import VocabularyTable
 
 
-@dataclass(frozen=True, slots=True)
-class SamplingBatch:
-    """How to sample each node. A part that no request uses is `None`, and then costs nothing."""
-
-    draw: Draw
-    edits: Edits | None
-    filtered: tuple[Tensor, Filters] | None  # Nodes, and their filters.
-    scored: tuple[Tensor, Mapping[int, int]] | None  # Nodes that report logprobs, and `Scores.wanted`.
-    top_k: int  # The most tokens that a filtered node can keep, or 0 if that has no bound.
-
-
-@dataclass(frozen=True, slots=True)
-class Scores:
-    """Log probabilities at the scored nodes."""
-
-    wanted: Mapping[int, int]  # Node -> how many alternatives its request reports.
-    chosen: Tensor  # [scored]
-    top: Tensor  # [scored, alternatives]
-    top_tokens: Tensor  # [scored, alternatives]
-
-    def read(self) -> dict[int, TokenScore]:
-        rows = zip(self.wanted.items(), self.chosen.tolist(), self.top_tokens.tolist(), self.top.tolist(), strict=True)
-        return {node: TokenScore(p, tuple(tokens[:k]), tuple(top[:k])) for (node, k), p, tokens, top in rows}
-
-
 class Sampler:
-    def __init__(self, kernels: Kernels, group: Group, head: VocabularyTable) -> None:
+    """It takes this rank's logits [nodes, its tokens], and for each node its entry of `RequestTable.sampling`."""
+
+    def __init__(self, kernels: Kernels, group: Group, head: VocabularyTable, slots: int) -> None:
         self._kernels, self._group, self._head = kernels, group, head
+        self.penalties = PenaltyState(kernels, slots, head.vocab_size, np.arange(head.tokens.start, head.tokens.stop))
 
-    def prepare(self, rows: Sequence[tuple[RequestView, TokenTree]], draw_device: torch.device) -> SamplingBatch:
-        device = self._kernels.device
-        nodes = [(request, tree.branches()) for request, tree in rows]
-        samplings = [request.sampling for request, branches in nodes for _ in branches]
-        positions = [len(request.tokens) + len(branch) for request, branches in nodes for branch in branches]
-        filtered = {node: s for node, s in enumerate(samplings) if s.filters}
-        scored = {node: s.top_logprobs for node, s in enumerate(samplings) if s.top_logprobs is not None}
-        return SamplingBatch(
-            build_draw(samplings, positions, draw_device),
-            build_edits(nodes, self._head.tokens),
-            (upload([*filtered], np.int64, device), build_filters([*filtered.values()], device)) if filtered else None,
-            (upload([*scored], np.int64, device), scored) if scored else None,
-            max((s.top_k for s in filtered.values()), default=0) * all(s.top_k for s in filtered.values()),
-        )
+    def upload_masks(self, masks: Masks) -> Tensor:
+        table = np.frombuffer(bytearray().join(masks.table), np.uint8)
+        return upload(table.reshape(len(masks.table), -1), np.uint8, self._kernels.device)
 
-    def upload_masks(self, masks: Masks) -> TokenMasks | None:
-        if not masks.table:
-            return None
-        device, table = self._kernels.device, np.frombuffer(bytearray().join(masks.table), np.uint8)
-        return TokenMasks(
-            upload(table.reshape(len(masks.table), -1), np.uint8, device), upload(masks.choices, np.int32, device)
-        )
-
-    def sample(
-        self, logits: Tensor, batch: SamplingBatch, masks: TokenMasks | None = None
-    ) -> tuple[Tensor, Scores | None]:
-        """The int32 token that follows each node, from this rank's logits [nodes, its tokens], which it overwrites."""
-        raw = self.adjust(logits, batch, masks)
-        tokens = self.choose(logits, batch.draw, masks)
-        return tokens, self.score(raw, tokens, batch)
-
-    def adjust(self, logits: Tensor, batch: SamplingBatch, masks: TokenMasks | None) -> Tensor | None:
-        """Apply what only some requests have. Returns this rank's logits of the scored nodes as they were."""
-        raw = logits[batch.scored[0]] if batch.scored else None
-        if batch.edits:
-            batch.edits.apply(logits)
-        if batch.filtered:
+    def adjust(self, logits: Tensor, nodes: Arrays, sampling: NDArray, mask_table: Tensor | None) -> Tensor | None:
+        """Apply what only some requests have. Returns the logits of the nodes that report logprobs, as they were."""
+        device, scored = self._kernels.device, (sampling["top_logprobs"] >= 0).nonzero()[0]
+        raw = logits[upload(scored, np.int64, device)] if len(scored) else None
+        if sampling["penalizes"].any():
+            is_short = nodes["positions"] + 1 < sampling["may_end_from"]
+            inputs = stage({"slots": nodes["slots"], "branches": nodes["branches"], "short": is_short}, device)
+            self.penalties.apply(logits, **inputs)
+        if len(filtered := sampling["filters"].nonzero()[0]):
             broken = _is_broken(logits)  # Masks and filters would hide it from `choose`.
-            if masks:
+            if mask_table is not None:
+                masks = TokenMasks(mask_table, upload(nodes["mask_choices"], np.int32, device))
                 self._kernels.mask(logits, masks, self._head.tokens.start)
-            self._filter(logits, *batch.filtered, batch.top_k)
+            inputs = stage({"nodes": filtered, **filter_arrays(sampling[filtered])}, device)
+            self._filter(logits, inputs["nodes"], filters_of(inputs), int(sampling["top_k"][filtered].max()))
             logits[:, :1].masked_fill_(broken, torch.nan)
         return raw
 
     def choose(self, logits: Tensor, draw: Draw, masks: TokenMasks | None) -> Tensor:
+        """The int32 token that follows each node. It may overwrite the logits."""
         broken = _is_broken(logits)
         scores, tokens = self._kernels.choose(logits, draw, masks, self._head.tokens.start)
         tokens = tokens.masked_fill(broken, NO_TOKEN)
         return self._agree(scores.masked_fill(broken, torch.inf), tokens) if self._group.size > 1 else tokens[:, 0]
 
-    def score(self, raw: Tensor | None, tokens: Tensor, batch: SamplingBatch) -> Scores | None:
-        if raw is None or batch.scored is None:
-            return None
-        nodes, wanted = batch.scored
-        drawn, alternatives = tokens[nodes, None].long().clamp(min=0), min(max(wanted.values()), self._head.vocab_size)
+    def score(self, raw: Tensor | None, tokens: Tensor, sampling: NDArray) -> list[Tensor]:
+        """For the nodes that `adjust` kept: the logprob of the token, and the best logprobs and their tokens."""
+        if raw is None:
+            return []
+        wanted = sampling["top_logprobs"]
+        nodes = upload((wanted >= 0).nonzero()[0], np.int64, self._kernels.device)
+        drawn, alternatives = tokens[nodes, None].long().clamp(min=0), min(int(wanted.max()), self._head.vocab_size)
         parts = []
         for rows in row_slices(len(raw), self._head.vocab_size):
             logprobs = self._head.gather(raw[rows]).log_softmax(dim=1)
             parts.append((logprobs.gather(1, drawn[rows])[:, 0], *logprobs.topk(alternatives, dim=1)))
-        return Scores(wanted, *map(torch.cat, zip(*parts, strict=True)))
+        return [*map(torch.cat, zip(*parts, strict=True))]
 
     def _filter(self, logits: Tensor, nodes: Tensor, filters: Filters, top_k: int) -> None:
         """Thresholds depend on the whole vocabulary. Top-k comes first, so with it each rank's best few will do."""
         head, ranks = self._head, self._group.size
-        if ranks > 1 and 0 < top_k <= head.narrowest:
+        if ranks > 1 and top_k <= head.narrowest:
             widest = head.vocab_size - (ranks - 1) * head.narrowest  # At most. Every rank must cut the same rows.
             for rows in row_slices(len(nodes), max(widest, ranks * top_k)):
                 logits[nodes[rows]] = self._filter_best(logits[nodes[rows]], filters[rows], top_k)

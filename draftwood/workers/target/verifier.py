@@ -1,29 +1,41 @@
 """The loop of a verifier rank."""
 
 import time
-from collections import Counter
-from collections.abc import Sequence
+from typing import NamedTuple
 
 import torch
 
+from draftwood.core.drafts import NO_DRAFTS, Drafts
 from draftwood.core.messages.lifecycle import Loading, Ping, Ready
-from draftwood.core.messages.step import Proposal, RequestView, StepOutcome, StepPlan, Trees
-from draftwood.core.tree import TokenTree
+from draftwood.core.messages.step import Masks, Proposal, Run, StepOutcome, StepPlan, StepTiming, Trees
 from draftwood.kernels.choose import choose_kernels
 from draftwood.kernels.cpu.shared_memory import share_memory
 from draftwood.kernels.group import latency
 from draftwood.kernels.guard import Guard
+from draftwood.kernels.moments import Moment
 from draftwood.models.layers.caches import total_costs
 from draftwood.workers.distributed.channel import Channel, frame
 from draftwood.workers.distributed.connections import Connections
+from draftwood.workers.distributed.mailbox import Mailbox
 from draftwood.workers.host import await_others, describe, taking_turns, usable_cores
-from draftwood.workers.request_table import RequestTable
 from draftwood.workers.resolved_config import ResolvedConfig
 from draftwood.workers.target.drafter_client import DrafterClient
 from draftwood.workers.target.graph_runner import open_runner
 from draftwood.workers.target.hidden_window import HiddenWindow
+from draftwood.workers.target.runner import Launched
+from draftwood.workers.target.verdict import Verdict
 from draftwood.workers.trace import Tracer
 from draftwood.workers.warm_up import warm_up_rank
+
+_POLL_SECONDS = 1e-4
+
+
+class _InFlight(NamedTuple):
+    plan: StepPlan
+    needs_drafter: bool
+    step: Launched | None  # `None` if all its requests had ended.
+    proposal: Proposal | None
+    idle_since: Moment
 
 
 class Verifier:
@@ -51,15 +63,18 @@ class Verifier:
 
         size, window = controller.receive(), None
         with taking_turns(resolved):
-            self._runner = open_runner(resolved, model, kernels, group, size, self._taps)
+            requests = resolved.request_table(size.num_pages)
+            self._runner = open_runner(resolved, model, kernels, group, requests, size, self._taps)
             if self._taps:
                 shape = len(self._taps), resolved.target.architecture.hidden_size
-                window = HiddenWindow(size.num_pages, shape, kernels.activation_dtype, device)
-        self._drafter_client, self._request_table = (
-            DrafterClient(connections, window, resolved.draft_deadline),
-            RequestTable(),
-        )
-        self._trace = Tracer(controller.send if config.trace_file else None)
+                window = HiddenWindow(requests, size.num_pages, shape, kernels.activation_dtype, device)
+        self._drafter = DrafterClient(connections, requests, window, resolved.draft_deadline)
+        self._mailbox = Mailbox(controller)
+        self._in_flight: _InFlight | None = None  # Launched, and not read yet.
+        self._latest_end: Moment | None = None
+        self._unsent: StepOutcome | None = None
+        self._had_prompt = False
+        self._trace = Tracer(controller.send if config.trace_file else None, kernels.now())
         notes = [*self.kernels.notes]
         if group.size > 1:
             row = torch.zeros(resolved.target.architecture.hidden_size, dtype=self.kernels.activation_dtype)
@@ -68,56 +83,91 @@ class Verifier:
 
     def serve(self) -> None:
         while True:
-            if isinstance(message := self._controller.receive(), Ping):
+            self._finish_unless_a_plan_comes()
+            if isinstance(message := self._mailbox.receive(), Ping):
+                self._finish()
                 self._controller.send(message)
             else:
-                self._step(message)
-                self._trace.flush()
+                self._launch(message)
 
-    def _step(self, plan: StepPlan) -> None:
-        requests = self._request_table.apply(plan)
-        self._runner.admit(plan.admissions)
-        began = time.perf_counter()
+    def _finish_unless_a_plan_comes(self) -> None:
+        while self._in_flight and self._in_flight.step and not self._in_flight.step.done.has_passed():
+            if self._mailbox.has_message():
+                return
+            time.sleep(_POLL_SECONDS)
+        self._finish()
+
+    def _launch(self, plan: StepPlan) -> None:
+        """Queues a step behind the previous one, which it reads first only if it depends on the result."""
+        idle_since = self._latest_end if plan.is_ahead and self._latest_end else self.kernels.now()
+        needs_drafter, wants_masks = plan.needs_drafter, plan.wants_masks
+        with self._trace("follow"):
+            rows = self._runner.follow(plan)
+            self._drafter.follow(plan)
+        # This must not depend on timing, since all ranks have to leave out the same rows.
+        knows_tokens = needs_drafter or not self.kernels.is_asynchronous
+        previous = self._in_flight and self._in_flight.step
+        if knows_tokens or (previous and len(previous.forward.layout.drafts)):
+            # In steady decoding the controller is woken only once the next pass runs, so it takes no core from the gap.
+            is_steady = needs_drafter and not (wants_masks or plan.resumes or self._had_prompt)
+            self._finish(holds_outcome=is_steady)
         with self._trace("await trees"):
-            self._drafter_client.begin(plan, requests)
-            trees, proposal = self._adopt_trees(plan, requests)
-        adopted = time.perf_counter()
-        with self._trace("verify"):
-            await_masks = self._controller.receive if plan.wants_masks else None
-            batch, placed = self._runner.lay_out(plan.rows, requests, trees)
-            decision = self._runner.decide(batch, plan.rows, placed, self._taps, await_masks)
-            census = _census(trees) if proposal else ()  # While a GPU works.
-            verdict = self._runner.read(plan.rows, requests, placed, decision)
-        seconds = adopted - began, time.perf_counter() - adopted
-        outcome = StepOutcome(plan.epoch, plan.step, verdict.runs, verdict.pass_seconds, census, *seconds, proposal)
-        if self._leads:
-            self._controller.send(outcome)  # Before the commit, which then overlaps the controller's work.
-        with self._trace("commit"):
-            if (hidden := self._runner.settle(verdict)) is not None:
-                self._drafter_client.finish(plan, requests, outcome, hidden)
+            if self._leads and plan.has_backlog:
+                self._drafter.send_backlog(plan)
+            rows = rows.running(self._runner.requests, knows_tokens=knows_tokens)
+            drafts, proposal = self._adopt_trees(plan, wants_masks) if plan.wants_trees else (NO_DRAFTS, None)
+        with self._trace("forward"):
+            forward = self._runner.forward(plan, rows, drafts) if len(rows.slots) else None
+        self._finish()  # The controller fills this step's masks from that outcome, while this pass runs.
+        with self._trace("sample"):
+            masks = self._mailbox.await_reply(Masks, plan) if wants_masks else None
+            step = self._runner.sample(forward, masks) if forward else None
+        self._in_flight = _InFlight(plan, needs_drafter, step, proposal, idle_since)
+        self._latest_end = step.done if step else None
+        self._had_prompt = any(row.chunk for row in plan.rows)
 
-    def _adopt_trees(
-        self, plan: StepPlan, requests: Sequence[RequestView]
-    ) -> tuple[Sequence[TokenTree | None], Proposal | None]:
-        """The trees that every rank verifies, and on rank 0 what the drafter said of them."""
-        roots = [
-            TokenTree.root(request.tokens[-1]) if row.end == len(request.tokens) else None
-            for row, request in zip(plan.rows, requests, strict=True)
-        ]
-        if not plan.wants_trees:
-            return roots, None
+    def _adopt_trees(self, plan: StepPlan, wants_masks: bool) -> tuple[Drafts, Proposal | None]:
+        """The drafts that every rank verifies, and on rank 0 what the drafter said of them."""
         if not self._leads:
-            word = self._connections.ranks[0].receive()
-            assert (word.epoch, word.step) == (plan.epoch, plan.step)
-            return word.trees, None
-        trees, proposal = self._drafter_client.await_trees(plan, roots)
-        if listeners := [*self._connections.ranks, *[self._controller] * plan.wants_masks]:
-            data = frame(Trees(plan.epoch, plan.step, trees))
+            trees = self._connections.ranks[0].receive()
+            assert (trees.epoch, trees.step) == (plan.epoch, plan.step)
+            return Drafts.unpack(trees.drafts), None
+        packed, proposal = self._drafter.await_trees(plan)
+        if listeners := [*self._connections.ranks, *[self._controller] * wants_masks]:
+            data = frame(Trees(plan.epoch, plan.step, packed))
             for listener in listeners:
                 listener.socket.sendall(data)
-        return trees, proposal
+        return Drafts.unpack(packed), proposal
 
+    def _finish(self, *, holds_outcome: bool = False) -> None:
+        """Reads the step in flight, if there is one, and reports it. A held outcome goes with the next call."""
+        if self._unsent:
+            self._controller.send(self._unsent)
+            self._unsent = None
+        if (flight := self._in_flight) is None:
+            return
+        self._in_flight, verdict = None, self._runner.read(flight.step) if flight.step else None
+        with self._trace("report"):
+            if self._leads and flight.needs_drafter:  # It comes first, since the next step waits for it.
+                self._drafter.send_outcome(flight.plan, verdict)
+            if verdict:
+                self._runner.advance(verdict)
+            if self._leads:
+                if holds_outcome:
+                    self._unsent = self._outcome(flight, verdict)
+                else:
+                    self._controller.send(self._outcome(flight, verdict))
+                if verdict:
+                    self._drafter.keep(verdict, was_sent=flight.needs_drafter)
+        if flight.step:
+            self._trace.on_device("pass", flight.step.forward.began, flight.step.done)
+        self._trace.flush()
 
-def _census(trees: Sequence[TokenTree | None]) -> tuple[tuple[int, int, int], ...]:
-    nodes = Counter(node for tree in trees if tree for node in zip(tree.sources, tree.depths(), strict=True))
-    return tuple((source, depth, count) for (source, depth), count in nodes.items() if depth)
+    def _outcome(self, flight: _InFlight, verdict: Verdict | None) -> StepOutcome:
+        plan, step = flight.plan, flight.step
+        if not (step and verdict):
+            return StepOutcome(plan.epoch, plan.step, (Run(),) * len(plan.rows), proposal=flight.proposal)
+        began, layout = step.forward.began, verdict.layout
+        timing = StepTiming(step.done.since(began), step.forward.ended.since(began), began.since(flight.idle_since))
+        runs, sizes = verdict.runs(len(plan.rows), self._runner.requests), (len(layout.starts), len(layout.token_rows))
+        return StepOutcome(plan.epoch, plan.step, runs, *sizes, timing, verdict.census(), flight.proposal)

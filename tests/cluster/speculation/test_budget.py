@@ -105,4 +105,4 @@ def test_the_size_that_is_bought_is_the_most_profitable(seed):
     accept_probs = sorted(rng.random() for _ in range(rng.randrange(12)))
     costs = {size: size * rng.random() for size in rng.sample(range(1, 16), 4)}
     profits = {0: 0} | {size: sum(accept_probs[-size:]) - cost for size, cost in costs.items()}
-    assert best_size(accept_probs, sorted(costs.items())) == max(profits, key=profits.get)
+    assert best_size(np.array(accept_probs), sorted(costs.items())) == max(profits, key=profits.get)

@@ -7,6 +7,9 @@ import pytest
 import torch
 
 from draftwood import build_ddtree_tree_from_topk
+from draftwood.drafters.dflash.beams import Beams
+from draftwood.drafters.trees.growth import unpack_trees
+from tests.support.trees import tree_of
 
 CHANCES = [[0.6, 0.3, 0.1], [0.7, 0.2, 0.1], [0.55, 0.4, 0.05]]
 IDS = [[10, 11, 12], [20, 21, 22], [30, 31, 32]]
@@ -53,3 +56,15 @@ def test_it_equals_exhaustive_enumeration():
 def test_other_input_is_refused(logs, ids, message):
     with pytest.raises(ValueError, match=message):
         build_ddtree_tree_from_topk(logs, ids, 4)
+
+
+@pytest.mark.parametrize("seed", range(40))
+def test_the_beam_search_of_a_batch_finds_the_same_trees(seed):
+    rng, generator = random.Random(seed), torch.Generator().manual_seed(seed)
+    depth, k, budget = rng.randint(1, 15), rng.randint(1, 9), rng.randint(9, 60)
+    logs, ids = (rng.choice([1, 9]) * torch.randn(3, depth, 30, generator=generator)).log_softmax(2).topk(k)
+    drafts = unpack_trees(Beams().best_tree(ids.int(), logs, budget).numpy(), np.full(3, budget))
+    for row in range(3):
+        found, expected = tree_of(drafts, row), build_ddtree_tree_from_topk(logs[row], ids[row], budget)
+        assert (found.tree.tokens[1:], found.tree.parents) == (expected.token_ids, expected.parents)
+        assert found.accept_probs[1:] == pytest.approx(np.exp(expected.log_probs), rel=1e-4)

@@ -4,11 +4,10 @@ import math
 import pytest
 import torch
 
-from draftwood.core.messages.step import Budget
-from draftwood.drafters.base import DraftRow
 from draftwood.drafters.trees.ranking import _SHARPNESS
-from tests.support.drafting import load_drafter, propose, rounds
+from tests.support.drafting import candidates, load_drafter, propose, rounds
 from tests.support.models.oracles import DFLASH, DFlashOracle, as_speculators, reduced_vocabulary, save
+from tests.support.trees import branches
 
 SLIDING = {"layer_types": ["sliding_attention", "full_attention"], "use_sliding_window": True, "sliding_window": 21}
 SCALED = {"output_multiplier": 0.4, "final_logit_softcapping": 2.0, "input_embedding_scale": 3.0}
@@ -68,7 +67,7 @@ def test_dflash_drafts_its_chain_and_ddtree_the_likeliest_paths(tiny, tmp_path):
         spec, drafter = load_drafter(tiny, path, speculative_algorithm=algorithm)
         (_, request, _), (_, hidden, _), _ = next(rounds(spec, drafter))
         for steered in False, True:
-            (found[algorithm, steered],) = drafter.propose([DraftRow(request, 3, steered)], Budget(9, 9, 0.0))
+            (found[algorithm, steered],) = candidates(drafter, [request], 3, 9, steered)
 
     logs = (expected.logits(request.tokens, hidden)[1:4] * _SHARPNESS).log_softmax(1)
     assert list(found["DFLASH", False].tree.tokens[1:]) == logs.argmax(1).tolist()
@@ -78,5 +77,5 @@ def test_dflash_drafts_its_chain_and_ddtree_the_likeliest_paths(tiny, tmp_path):
     chances = {path: math.exp(sum(logs[level][token] for level, token in enumerate(path))) for path in paths}
     for steered, size in (False, 10), (True, 37):  # A grammar gets spare ones.
         tree, likeliest = found["DDTREE", steered], sorted(chances, key=chances.get, reverse=True)[:size]
-        assert tree.tree.branches() == likeliest
+        assert branches(tree.tree) == likeliest
         assert tree.accept_probs == pytest.approx([chances[path] for path in likeliest], rel=1e-3)

@@ -5,12 +5,12 @@ import torch
 
 from draftwood import ConfigError
 from draftwood.core.messages.step import Sampling
-from draftwood.core.tree import select
 from draftwood.drafters.trees.ranking import _SHARPNESS
 from draftwood.kernels.sampling.noise import gumbel, position_key
 from tests.support.drafting import load_drafter, propose, rounds
 from tests.support.models.checkpoints import oracle
 from tests.support.models.oracles import EAGLE3, Eagle3Oracle, as_speculators, reduced_vocabulary, save
+from tests.support.trees import branches
 
 SHAPE = {"speculative_num_steps": 3, "speculative_eagle_topk": 3}
 TAPS = {"eagle_aux_hidden_state_layer_ids": [0, 1, 3]}
@@ -73,8 +73,8 @@ def test_the_tree_is_the_best_of_all_that_the_published_search_scores(tiny, tmp_
     expected, ids = Eagle3Oracle(EAGLE3 | TAPS), reduced_vocabulary(100)[0]
     path = save(tmp_path, expected.config, expected.tensors())
     spec, drafter = load_drafter(tiny, path, **SHAPE, disable_shared_noise=not shared)
-    (_, request, _), (_, hidden, _), _ = next(rounds(spec, drafter))
-    request.sampling = Sampling(noise_seed=5, temperature=temperature, logit_bias=((int(ids[9]), 2.0),) * shared)
+    sampling = Sampling(noise_seed=5, temperature=temperature, logit_bias=((int(ids[9]), 2.0),) * shared)
+    (_, request, _), (_, hidden, _), _ = next(rounds(spec, drafter, sampling=sampling))
 
     scored, frontier = {(): 0.0}, [()]
     for depth in range(3):
@@ -91,8 +91,8 @@ def test_the_tree_is_the_best_of_all_that_the_published_search_scores(tiny, tmp_
         frontier = sorted((branch for branch in scored if len(branch) == depth + 1), key=scored.get)[-3:]
 
     (found,), _ = propose(drafter, [request], 3, nodes=9)
-    assert set(select([found], 9, 9)[0].branches()) == set(sorted(scored, key=scored.get)[-10:])
-    assert found.accept_probs == pytest.approx([math.exp(scored[branch]) for branch in found.tree.branches()], rel=1e-3)
+    assert set(branches(found.tree)) == set(sorted(scored, key=scored.get)[-10:])
+    assert found.accept_probs == pytest.approx([math.exp(scored[branch]) for branch in branches(found.tree)], rel=1e-3)
 
 
 @pytest.mark.parametrize(

@@ -4,7 +4,7 @@ from unittest import mock
 
 import pytest
 
-from draftwood.kernels.graphs import Graph, Limits
+from draftwood.kernels.graphs import Graph
 from tests.support.drafters import Scripted
 from tests.support.engines import start
 from tests.support.launches import DEVICE
@@ -19,7 +19,7 @@ def replays(monkeypatch):
     # Interpreting a pass for each bucket would take most of the time, and so would warming up.
     if DEVICE.type == "cpu":
         monkeypatch.setattr("draftwood.workers.warm_up._needs_warm_up", lambda _: False)
-        monkeypatch.setattr(Limits, "sizes", (4,))
+        monkeypatch.setattr("draftwood.kernels.graphs._SIZES", (4,))
     with mock.patch.object(Graph, "replay", autospec=True, side_effect=Graph.replay) as replay:
         yield replay
 
@@ -41,7 +41,7 @@ def test_it_gives_the_references_tokens_with_a_tree_and_a_grammar(families, byte
 def test_each_kind_of_drafter_runs_its_passes_as_graphs(
     releases, tiny, random_drafters, algorithm, replays, monkeypatch
 ):
-    monkeypatch.setattr(Limits, "sizes", (8,))
+    monkeypatch.setattr("draftwood.kernels.graphs._SIZES", (8,))
     model = releases["deepseek_v3"] if algorithm == "MTP" else tiny
     settings = SETTINGS | {"speculative_algorithm": algorithm, "speculative_num_draft_tokens": 3}
     settings |= {"speculative_draft_model_path": (random_drafters | {"STANDALONE": tiny}).get(algorithm)}
@@ -52,4 +52,4 @@ def test_each_kind_of_drafter_runs_its_passes_as_graphs(
                 results.append(engine.generate(PROMPT, **fields))
     assert results[0].token_ids == results[1].token_ids
     assert results[0].speculation == results[1].speculation and results[0].speculation.accepted > 0
-    assert len({call.args[0] for call in replays.call_args_list}) > 3, "the verifier alone has three"
+    assert len({call.args[0] for call in replays.call_args_list}) > 4, "the verifier alone has four"

@@ -3,6 +3,7 @@
 import importlib.util
 import inspect
 
+import numpy as np
 import pytest
 import torch
 from msgspec.structs import replace
@@ -11,8 +12,8 @@ from draftwood.kernels import check
 from draftwood.kernels.cuda.autotune import Autotuner
 from draftwood.kernels.cuda.kernels import TritonKernels
 from draftwood.kernels.cuda.vllm.flash import FlashPrefix, import_flash_attention
-from draftwood.kernels.graphs import Limits, PaddedBatch
-from draftwood.kernels.layout import HOST, Query, RowInput, build_batch, build_queries
+from draftwood.kernels.graphs import Buffers
+from draftwood.kernels.layout import HOST, RowInput, build_batch
 from draftwood.kernels.reference.kernels import ReferenceKernels
 from tests.support.launches import DEVICE
 
@@ -50,14 +51,22 @@ def stand_in(
 
 TREE = [1, 2, 3], [[96], [97], [96, 98]]
 DECODING = [RowInput([4, 1], 16, [0], *TREE), RowInput([2], 0, [0])]
-BATCHES = {
-    "trees": build_batch(DECODING, [], HOST),
-    "prompts among trees": build_batch([DECODING[0], RowInput([0, 3], 3, [0] * 18), DECODING[1]], [], HOST),
-    "an empty prefix": build_queries([([0], [Query(0, 5, 96, 0, [96, 97]), Query(0, 6, 97, 0, [96, 97])])], [], HOST),
-    "an empty prefix beside another": build_queries(
-        [([], [Query(0, 0, 96, 0, [96])]), ([3], [Query(0, 9, 97, 9, [97])])], [], HOST
-    ),
+ROWS = {
+    "trees": DECODING,
+    "prompts among trees": [DECODING[0], RowInput([0, 3], 3, [0] * 18), DECODING[1]],
+    "an empty prefix": [RowInput([0], 0, [], [0, 0], [[96], [96, 97]])],
+    "an empty prefix beside another": [RowInput([], 0, [], [0], [[96]]), RowInput([3], 9, [], [0], [[97]])],
 }
+
+
+def padded(batch):
+    """As a graph for 8 tokens and 4 rows has it."""
+    blanks = {"slots": np.full(8, -1), "prefix_lengths": np.full(8, 0), "paths": np.full((8, 3), -1)}
+    blanks |= {"page_table": np.full((4, 3), 0), "row_starts": np.full(5, 0), "row_lengths": np.full(4, 1)}
+    (buffers := Buffers(blanks | {"tokens": np.full(8, 0)}, DEVICE)).fill(
+        {name: getattr(batch, name).cpu().numpy() for name in blanks}
+    )
+    return replace(batch, **buffers.tensors, extents=(), causal_rows=(), row_bound=4, is_flat=True)
 
 
 def negated(out, log_totals):
@@ -72,20 +81,16 @@ def attend(kernels, batch, count):
     return kernels.attend(qkv, cache, batch, rotary, None)[:count]
 
 
-@pytest.mark.parametrize("case", [*BATCHES, "padded trees", "padded an empty prefix"])
+@pytest.mark.parametrize("case", [*ROWS, "padded trees", "padded an empty prefix"])
 def test_its_first_pass_merges_into_the_references_attention(case, monkeypatch):
-    plain, calls, function = BATCHES[case.removeprefix("padded ")], [], stand_in
+    plain, calls, function = build_batch(ROWS[case.removeprefix("padded ")], [], DEVICE), [], stand_in
     if HAS_VLLM and DEVICE.type == "cuda":
         function = import_flash_attention()
-    batch = plain.to(DEVICE)
-    if case.startswith("padded"):
-        limits = Limits(rows=4, row_tokens=4, depth=3, pages=3, is_flat=True)
-        (padded := PaddedBatch(8, limits, torch.zeros(4, 3, dtype=torch.int32, device=DEVICE))).fill(plain)
-        batch = padded.batch
+    batch = padded(plain) if case.startswith("padded") else plain
     monkeypatch.setattr(Autotuner, "prefers", lambda *_: True)
     kernels = TritonKernels(DEVICE, torch.float16)
     kernels.flash = FlashPrefix(lambda **keywords: calls.append(keywords) or function(**keywords))
-    expected = attend(ReferenceKernels(DEVICE, torch.float16), plain.to(DEVICE), len(plain.tokens))
+    expected = attend(ReferenceKernels(DEVICE, torch.float16), plain, len(plain.tokens))
     assert check.error_of(attend(kernels, batch, len(plain.tokens)), expected) < 5e-3
     assert [call["causal"] for call in calls] == ([False, True, False] if "prompts" in case else [False])
     assert kernels.fallbacks == []
@@ -95,10 +100,16 @@ def test_its_first_pass_merges_into_the_references_attention(case, monkeypatch):
 
 
 def test_it_declines_what_fa2_cannot_do():
-    flash, q, batch = FlashPrefix(stand_in), torch.zeros(5, 4, 16, dtype=torch.bfloat16), BATCHES["trees"]
+    flash, q, batch = (
+        FlashPrefix(stand_in),
+        torch.zeros(5, 4, 16, dtype=torch.bfloat16),
+        build_batch(DECODING, [], HOST),
+    )
     assert flash.takes(q, q, batch)
     assert not flash.takes(q, q.to(torch.float8_e4m3fn), batch) and not flash.takes(q.float(), q.float(), batch)
-    assert not flash.takes(q.repeat(1, 1, 36), q, batch) and not flash.takes(q, q, replace(batch, extents=()))
+    assert not flash.takes(q.repeat(1, 1, 36), q, batch) and not flash.takes(
+        q, q, replace(batch, extents=(), causal_rows=())
+    )
     assert not flash.takes(q, q, build_batch([RowInput([0], 0, [0, 0], *TREE)], [], HOST))
 
 

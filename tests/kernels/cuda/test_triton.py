@@ -1,24 +1,21 @@
 """Each Triton kernel against the reference: on a GPU if there is one, and otherwise under the interpreter."""
 
-import random
-
 import pytest
 import torch
 from msgspec.structs import replace
 
 from draftwood.core.messages.step import Sampling
-from draftwood.core.tree import walk
 from draftwood.kernels import check
 from draftwood.kernels.cuda import attention
 from draftwood.kernels.cuda.kernels import TritonKernels
 from draftwood.kernels.interface import DeltaRule, DeltaStates, Experts, Kernels, Routing, TokenMasks
-from draftwood.kernels.layout import RowInput, build_batch
+from draftwood.kernels.layout import RowInput
 from draftwood.kernels.reference.attention import attend
 from draftwood.kernels.reference.kernels import ReferenceKernels
-from draftwood.kernels.sampling.draws import build_draw
 from draftwood.kernels.stacks import Coding
 from tests.support.launches import DEVICE
-from tests.support.trees import ragged_rows, random_candidates
+from tests.support.sampling import build_draw
+from tests.support.trees import ragged_rows
 
 # The interpreter multiplies 16-bit numbers wrongly.
 dtypes = pytest.mark.parametrize("dtype", [torch.float32, *[torch.bfloat16] * (DEVICE.type == "cuda")], ids=str)
@@ -148,19 +145,5 @@ def test_masked_sampling_draws_the_references_tokens(first, width):
     assert torch.equal(*drawn)
 
 
-@pytest.mark.parametrize("kernels", [TritonKernels(DEVICE, torch.float32), ReferenceKernels(DEVICE, torch.float32)])
-@pytest.mark.parametrize("seed", range(10))
-def test_the_walk_on_the_device_is_the_hosts(kernels, seed):
-    rng, rows, drawn, expected, scratch = random.Random(seed), [], [], [], SCRATCH - 1
-    for length in 1, 15, 16:
-        tree, pages = random_candidates(rng, rng.choice([1, 9, 20]), vocab_size=2).tree, rng.sample(range(PAGES), 3)
-        paths = [[scratch + node for node in path] for path in tree.paths()[1:]]
-        rows.append(RowInput(pages, length - 1, [0], tree.tokens[1:], paths))
-        drawn += (own := rng.choices(range(2), k=len(tree)))
-        positions = {node: length + depth for depth, node in enumerate(walk(tree, own)[1:])}
-        slots = {node: pages[at // 16] * 16 + at % 16 for node, at in positions.items()}
-        expected.append(([slots.get(node, -1) for node in range(len(tree))], [scratch + node for node in positions]))
-        scratch += len(paths)
-    walked = kernels.walk(torch.tensor(drawn, dtype=torch.int32, device=DEVICE), build_batch(rows, [], DEVICE))
-    assert walked.destinations.tolist() == [slot for slots, _ in expected for slot in slots]
-    assert [[slot for slot in path if slot >= 0] for path in walked.paths.tolist()] == [path for _, path in expected]
+def test_penalties_and_the_noise_of_a_reduced_vocabulary():
+    compare(check.TRIALS["sampling"])

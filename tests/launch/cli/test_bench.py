@@ -118,7 +118,7 @@ def test_four_cases_share_a_cached_system_prompt_and_nothing_else(draftwood, pee
         "bench",
         *["--system", tmp_path / "system.txt", "--every", 4, "--max-tokens", 30, "--rounds", 2],
         *["--regex", "The answer is (yes|no)", "--grammar-backend", "llguidance", "--peer", peer[0]],
-        *["--output", tmp_path / "b.json"],
+        *["--speculative-fixed-budget", "--output", tmp_path / "b.json"],  # Or the clock would decide.
     )
     results = {r["contender"]: r for r in json.loads((tmp_path / "b.json").read_text())["results"]}
     cases = [results[name] for name in ("plain", "constrained", "speculative", "both")]

@@ -7,8 +7,9 @@ import random
 import numpy as np
 import pytest
 
+from draftwood.core.drafts import concatenate, merge
 from draftwood.core.requests.constraints import read_constraint
-from draftwood.core.tree import Candidates, Source, TokenTree, merge, walk
+from draftwood.core.tree import Candidates, Source, TokenTree
 from draftwood.models.loading.checkpoint import Checkpoint
 from draftwood.text.grammar.backends import open_backend
 from draftwood.text.grammar.lexicon import Lexicon
@@ -16,10 +17,13 @@ from draftwood.text.grammar.state import GrammarState
 from draftwood.text.grammar.steering import node_masks, steer
 from draftwood.text.reasoning import Thinking
 from draftwood.text.tokenizer import PretrainedTokenizer
+from tests.support import trees
 from tests.support.grammars import BACKENDS, legal
 from tests.support.models.checkpoints import SMOL
+from tests.support.trees import branches, tree_of
 
 END, SIZE = 2, 49152
+ROOT = tree_of(trees.chain([], 1))
 PERSON = {"full_name": "Ada", "home_address": {"street_name": "Mill Lane", "number": 12}, "tags": ["ash", "oak"]}
 SCHEMA = {
     "properties": {
@@ -80,9 +84,9 @@ def test_each_nodes_mask_equals_that_of_a_fresh_matcher(name, regex):
             for _ in range(rng.randrange(3)):
                 options = fresh_mask(name, regex, committed + chain) or [0]
                 chain.append(int(rng.choice([rng.choice(options)] * 3 + [END, rng.randrange(SIZE)])))
-        candidates = merge(0, [Candidates.chain(0, chain, [0.5] * len(chain), Source.MODEL) for chain in chains])
+        candidates = tree_of(merge(concatenate([trees.chain(chain, 0.5) for chain in chains])))
         steer(state, candidates, 8)  # It moves the native matcher about, as in a real step.
-        for branch, mask in zip(candidates.tree.branches(), node_masks(state, candidates.tree), strict=True):
+        for branch, mask in zip(branches(candidates.tree), node_masks(state, candidates.tree), strict=True):
             expected = fresh_mask(name, regex, [*committed, *branch])
             assert (None if mask is None else legal(mask, SIZE).tolist()) == expected
             checked, illegal = checked + 1, illegal + (expected is None)
@@ -106,7 +110,7 @@ def test_illegal_branches_give_their_chance_to_legal_ones(name):
     (north,), (south,), (west,), (dot,) = map(text_tools()[0], ["north", "south", "west", "."])
     tree = TokenTree((0, west, north, south, dot, END, dot), (-1, 0, 0, 0, 1, 2, 2), (0, *[Source.MODEL] * 6))
     found = steer(start(name, r"(north|south)\.*"), Candidates(tree, (1, 0.6, 0.2, 0.1, 0.5, 0.1, 0.05)), 4)
-    assert dict(zip(found.tree.branches(), np.round(found.accept_probs, 6), strict=True)) == {
+    assert dict(zip(branches(found.tree), np.round(found.accept_probs, 6), strict=True)) == {
         (): 1,
         (north,): 0.5,
         (north, dot): 0.25,
@@ -119,10 +123,10 @@ def test_illegal_branches_give_their_chance_to_legal_ones(name):
 def test_forced_text_is_grafted_below_a_candidate_and_within_the_depth(name):
     encode = text_tools()[0]
     state, offered = start(name, r"(yes|no), and that is all there is\.+"), encode("yes")
-    found = steer(state, Candidates.chain(0, offered, [0.5], Source.NGRAM), 4)
+    found = steer(state, tree_of(trees.chain(offered, 0.5, Source.NGRAM)), 4)
     assert list(found.tree.tokens[1:]) == encode("yes, and that")
     assert found.tree.sources[1:] == (Source.NGRAM, *[Source.FORCED] * 3)
-    assert len(steer(state, Candidates.chain(0, offered, [0.5], Source.NGRAM), 4, graft=False).tree) == 2
+    assert len(steer(state, tree_of(trees.chain(offered, 0.5, Source.NGRAM)), 4, graft=False).tree) == 2
 
 
 @backends
@@ -134,8 +138,8 @@ def test_the_tokenizers_own_split_of_forced_text_is_drafted(name, layout):
     truth, state, steps = encode(json.dumps(PERSON, **layout)), start(name), 0
     free = len(encode("Ada") + encode("Mill Lane") + encode("12") + encode("ash oak"))
     while truth:
-        tree = steer(state, Candidates.root(0), 15).tree if steps else TokenTree.root(0)
-        path = walk(tree, [[*truth, *[END] * 16][len(branch)] for branch in tree.branches()])
+        tree = steer(state, ROOT, 15).tree if steps else ROOT.tree
+        path = [branch for branch in branches(tree) if list(branch) == [*truth, *[END] * 16][: len(branch)]]
         for token in truth[: len(path)]:
             state = state.after(token)
         truth, steps = truth[len(path) :], steps + 1
@@ -159,8 +163,8 @@ def test_a_slow_draft_fails_no_other_branch_and_pauses_drafting(clock, monkeypat
     assert [mask is not None for mask in node_masks(state, tree)] == [True, True, True, False]
     assert state.after(south).is_too_slow and not (state.is_too_slow or state.after(north).is_too_slow)
 
-    offered = Candidates.chain(dot, [dot], [0.5], Source.MODEL)
+    offered = tree_of(trees.chain([dot], 0.5), root=dot)
     there = state.after(north).after(dot)
     assert len(steer(there, offered, 4).tree) == 1
-    node_masks(there, TokenTree.root(dot))
+    node_masks(there, ROOT.tree)
     assert len(steer(there, offered, 4).tree) == 2

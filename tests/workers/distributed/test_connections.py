@@ -11,8 +11,7 @@ import torch
 
 from draftwood import ConfigError, Delta, EngineError, Logprob
 from draftwood.core.messages.client import Deltas
-from draftwood.core.messages.step import Proposal, StepOutcome, Trees
-from draftwood.core.tree import TokenTree
+from draftwood.core.messages.step import Progress, Proposal, Trees
 from draftwood.kernels.choose import choose_kernels
 from draftwood.kernels.cpu import library
 from draftwood.kernels.cpu.shared_memory import SharedMemoryGroup, share_memory
@@ -50,7 +49,7 @@ def test_only_those_who_know_the_secret_are_admitted(threads):
     with socket.create_connection(listener.address):  # One who says nothing holds up nobody.
         channel = connect(listener.address, listener.secret, 5)
     delta = Delta(0, [5], [("é", "model")], [Logprob(5, "é", -0.5, (Logprob(6, "e", -1.0),))], None)
-    for message in Trees(1, 2, (TokenTree((1, 2), (-1, 0), (0, 1)), None)), Deltas((("id", delta),)):
+    for message in Trees(1, 2, b"drafts"), Deltas((("id", delta),)):
         channel.send(message)
         assert accepted.result().receive() == message
     channel.close()
@@ -61,13 +60,14 @@ def test_only_those_who_know_the_secret_are_admitted(threads):
 
 def test_parcels_of_any_size_cross_the_link_in_order(all_connections):
     rank, drafter = all_connections[0].link, all_connections[3].link
-    payloads = [(), tuple(range(5000)), (1, 2), tuple(range(600)), (3,)]
-    hidden = torch.randn(300, 3, 64).bfloat16()
+    payloads = [b"", b"a" * 200_000, b"bc", *(bytes([n]) * 100_000 for n in range(99)), b"d"]
+    hidden = [torch.randn(count, 3, 64).bfloat16() for count in (900, 2, 0)]
     for step, payload in enumerate(payloads):
         drafter.send(Proposal(0, step, 0.0), payload)
-    rank.send(StepOutcome(0, 7, (), 0.0), hidden)
+    for each in hidden:
+        rank.send(Progress(0, 7, b"", b""), each)
+        assert torch.equal(drafter.receive(30)[1], each)
     assert [rank.receive(30) for _ in payloads] == [(Proposal(0, step, 0.0), p) for step, p in enumerate(payloads)]
-    assert torch.equal(drafter.receive(30)[1], hidden)
     assert rank.receive(0.01) is None
     drafter.close()
     assert rank.receive() is None

@@ -1,85 +1,122 @@
 import random
-from array import array
-from unittest import mock
 
+import numpy as np
 import pytest
 import torch
 
+from draftwood.core.drafts import NO_DRAFTS
 from draftwood.core.messages.lifecycle import Allocate
-from draftwood.core.messages.step import Masks, RequestView, Row, Sampling
+from draftwood.core.messages.step import Admission, Masks, Row, Sampling, StepPlan
+from draftwood.core.request_table import RequestTable
 from draftwood.kernels.choose import choose_kernels
 from draftwood.kernels.group import Group, LoneRank
-from draftwood.kernels.layout import upload
-from draftwood.models.layers.caches import AcceptedPaths, StateMoves
 from draftwood.models.loading.checkpoint import Checkpoint
 from draftwood.models.registry import ModelSpec
 from draftwood.workers.target.runner import StepRunner
-from tests.support.models.checkpoints import FAMILIES, oracle, oracle_logits, random_prompts
-from tests.support.trees import random_candidates
+from tests.support.models.checkpoints import FAMILIES, oracle, oracle_greedy, oracle_logits, random_prompts
+from tests.support.trees import branches, drafts_of, paths, random_candidates
 
+ONE_TOKEN = tuple((1 << token).to_bytes(36, "little") for token in range(6))  # Masks that force a draw.
 EVERYTHING = Sampling(1, 0.7, 5, 0.9, 0.1, 1.2, 0.3, 0.3, ((4, 1.0),), 9, (2,), 3)
+
+
+def open_runner(model, device="cpu", group=None, taps=()):
+    kernels, spec, group = (
+        choose_kernels(torch.device(device), torch.float32, 2, "auto"),
+        ModelSpec.read(Checkpoint.locate(model), "float32", "auto"),
+        group or Group(),
+    )
+    shard, _ = spec.load(kernels, group)
+    return StepRunner(
+        shard, kernels, group, RequestTable(4, 128), Allocate(16, 6 * spec.architecture.is_recurrent), 60, taps
+    ), shard
+
+
+def admit(prompts, sampling):
+    return tuple(Admission(n, tuple(prompt), 2, 128, sampling, 0, (0, n + 1)) for n, prompt in enumerate(prompts))
 
 
 def mixed_step(model, device, group):
     """An unfinished prompt, a bare root and two trees."""
-    kernels = choose_kernels(torch.device(device), torch.float32, 2, "auto")
-    shard, _ = ModelSpec.read(Checkpoint.locate(model), "float32", "auto").load(kernels, group)
-    runner = StepRunner(shard, kernels, group, Allocate(8, 5), max_nodes=30)
-    rng, prompts = random.Random(0), random_prompts([20, 3, 16, 21])
-    requests = [
-        RequestView(n, 2, EVERYTHING, prompt, array("i", [n, 7 - n]), n + 1) for n, prompt in enumerate(prompts)
-    ]
-    rows = [Row(n, (), 0, (), 0, len(prompt) - 5 * (n == 0), 8) for n, prompt in enumerate(prompts)]
-    trees = [None, *(random_candidates(rng, size, prompts[n][-1]).tree for n, size in enumerate([1, 19, 12], 1))]
-    batch, placed = runner.lay_out(rows, requests, trees)
-    return runner, batch.to(kernels.device), placed
+    (runner, _), rng, prompts = (
+        open_runner(model, device, group, (0, 2)),
+        random.Random(0),
+        random_prompts([20, 3, 16, 21]),
+    )
+    rows = [Row(n, 0, (n, 7 - n), (0, len(text) - 5 * (n == 0)), 8, masked=n > 1) for n, text in enumerate(prompts)]
+    trees = [random_candidates(rng, size).tree for size in (1, 1, 19, 12)]
+    plan = StepPlan(0, 0, tuple(rows), admit(prompts, EVERYTHING))
+    return runner, runner.forward(plan, runner.follow(plan), drafts_of(trees)), zip(prompts[1:], trees[1:], strict=True)
 
 
 @pytest.mark.parametrize("family", FAMILIES)
 def test_each_nodes_logits_equal_those_of_its_path_alone(families, family):
-    runner, batch, placed = mixed_step(families[family], "cpu", Group())
-    logits, _ = runner.forward(batch, ())
-    expected = [
-        oracle_logits(families[family], place.request.tokens, [*path, 0])[-1]
-        for place in placed
-        for path in place.tree.branches()
-    ]
-    torch.testing.assert_close(logits, torch.stack(expected), atol=1e-4, rtol=1e-4)
+    _, forward, rows = mixed_step(families[family], "cpu", Group())
+    expected = [oracle_logits(families[family], text, [*path, 0])[-1] for text, tree in rows for path in branches(tree)]
+    torch.testing.assert_close(forward.logits, torch.stack(expected), atol=1e-4, rtol=1e-4)
 
 
 @pytest.mark.parametrize("family", FAMILIES)
 @pytest.mark.parametrize("group", [Group(), LoneRank(0, 2)], ids=["tp1", "tp2"])
-def test_forward_sample_and_commit_run_on_meta_tensors(families, family, group):
+def test_a_whole_step_is_launched_on_meta_tensors(families, family, group, monkeypatch):
     """A meta tensor has no values, so any reading of one on the host would raise."""
-    runner, batch, placed = mixed_step(families[family], "meta", group)
-    sampling = runner.sampler.prepare([(place.request, place.tree) for place in placed], batch.tokens.device)
-    assert sampling.edits and sampling.filtered and sampling.scored
-    logits, hidden = runner.forward(batch, (0, 2))
-    tokens, scores = runner.sampler.sample(
-        logits, sampling, runner.sampler.upload_masks(Masks((bytes(36),), (0, -1) * 16))
-    )
-    tensors = [upload(slots, "int32", torch.device("meta")) for slots in ([128, 130], [3, 4], [3], [3], [[128, 130]])]
-    runner.commit(AcceptedPaths(*tensors[:2], [StateMoves(*tensors[2:])]))
-    assert tokens.is_meta and tokens.shape == (32,)
-    assert scores.top.shape == (32, 3)
-    assert hidden.shape[:2] == (15 + 3 + 16 + 21 + 29, 2)
+    monkeypatch.setattr("draftwood.kernels.moments.start_copies", list)
+    runner, forward, _ = mixed_step(families[family], "meta", group)
+    step = runner.sample(forward, Masks(0, 0, (bytes(36),), ((), (), (0,) * 19, (0, -1) * 6)))
+    assert [(each.is_meta, *each.shape) for each in step.copies] == [(True, 32), (True, 32), *[(True, 32, 3)] * 2]
+    assert step.hidden.shape[:2] == (15 + 3 + 16 + 21 + 29, 2)
+
+
+@pytest.mark.parametrize("seed", range(20))
+def test_the_walk_follows_the_target_as_far_as_each_tree_goes(tiny, seed):
+    (runner, _), rng, prompts = open_runner(tiny), random.Random(seed), random_prompts([2, 15, 16])
+    trees = [random_candidates(rng, rng.choice([1, 9, 20]), vocab_size=2).tree for _ in prompts]
+    targets = [rng.choices(range(2), k=len(tree)) for tree in trees]
+    rows = tuple(Row(n, 0, (n, n + 4, n + 8), (0, len(text)), 20, masked=True) for n, text in enumerate(prompts))
+    plan = StepPlan(0, 0, rows, admit(prompts, Sampling()))
+    verdict = runner.verify(plan, drafts_of(trees), Masks(0, 0, ONE_TOKEN, tuple(map(tuple, targets))))
+    expected = []
+    for tree, own in zip(trees, targets, strict=True):
+        drawn, run = dict(zip(branches(tree), own, strict=True)), ()
+        while run in drawn:
+            run += (drawn[run],)
+        expected.append(run)
+    assert [run.tokens for run in verdict.runs(3, runner.requests)] == expected
+
+    # The next step finds its tokens, its positions and the accepted drafts' cache entries on the device.
+    after = runner.verify(StepPlan(0, 1, tuple(map(Row, range(3)))), NO_DRAFTS)
+    assert after.news[2].tolist() == [
+        oracle_greedy(tiny, [*text, *run], 1)[0] for text, run in zip(prompts, expected, strict=True)
+    ]
+
+
+@pytest.mark.parametrize("family", ["llama", "qwen3_5_moe", "kimi"])
+def test_steps_without_drafts_are_launched_before_any_is_read(families, family):
+    (runner, _), prompts = open_runner(families[family]), random_prompts([14, 3])
+    rows = tuple(Row(n, 0, (n, n + 4), (0, len(text))) for n, text in enumerate(prompts))
+    plans = [StepPlan(0, 0, rows, admit(prompts, Sampling())), *[StepPlan(0, 1, (Row(0), Row(1)))] * 5]
+    steps = [runner.sample(runner.forward(plan, runner.follow(plan), NO_DRAFTS), None) for plan in plans]
+    answers = np.array([runner.read(step).news[2] for step in steps]).T
+    assert answers.tolist() == [oracle_greedy(families[family], text, 6) for text in prompts]
 
 
 @pytest.mark.parametrize("seed", range(6))
 def test_the_state_after_a_commit_and_each_snapshot_equal_transformers(families, seed):
     model, rng = families["qwen3_5_moe"], random.Random(seed)
-    kernels = choose_kernels(torch.device("cpu"), torch.float32, 2, "auto")
-    shard, _ = ModelSpec.read(Checkpoint.locate(model), "float32", "auto").load(kernels, Group())
-    runner = StepRunner(shard, kernels, Group(), Allocate(8, 5), max_nodes=30)
-    (prompt,), tree = random_prompts([rng.choice([2, 70])], seed), random_candidates(rng, 25, 0).tree
-    path = rng.choice(sorted(tree.paths(), key=len)[-6:])
+    (runner, shard), tree = open_runner(model), random_candidates(rng, 25, 0).tree
+    (prompt, other), path = (
+        random_prompts([rng.choice([15, 79]), 2], seed),
+        rng.choice(sorted(paths(tree), key=len)[-6:]),
+    )
     text, early, late = [*prompt, *(tree.tokens[node] for node in path)], len(prompt) // 2, len(prompt) + 1
-    row = Row(0, (), 0, (), 0, len(prompt), 8, snapshots=((early, 2), (late, 3), (len(text) + 1, 4)))
-    with mock.patch("draftwood.workers.target.runner.walk", lambda *_: [0, *path]):
-        runner.settle(
-            runner.verify([row], [RequestView(0, 2, Sampling(), prompt, array("i", range(8)), 1)], [tree], ())
-        )
-    for state, length in (1, len(text)), (2, early), (3, late):
+    targets = dict(zip((0, *path), (tree.tokens[node] for node in path), strict=False))
+    rows = (
+        Row(0, 0, tuple(range(8)), (0, len(prompt)), 8, True, snapshots=((early, 3),), page_snapshot=4),
+        Row(1, 0, (8, 9), (0, 2), 8, True, page_snapshot=5),  # It does not get that far.
+    )
+    masks = Masks(0, 0, ONE_TOKEN, (tuple(targets.get(node, 5) for node in range(25)), (5,) * 25))
+    runner.verify(StepPlan(0, 0, rows, admit([prompt, other], Sampling())), drafts_of([tree, tree]), masks)
+    for state, length in (1, len(text)), (3, early), (4, late):
         with torch.no_grad():
             expected = oracle(model)(torch.tensor([text[:length]]), use_cache=True).past_key_values
         for layer in 0, 2:
@@ -87,4 +124,4 @@ def test_the_state_after_a_commit_and_each_snapshot_equal_transformers(families,
             torch.testing.assert_close(found.matrices[state], expected.get_recurrent_state(layer, state_idx=0)[0])
             inputs = expected.layers[layer].conv_states[0][0]
             torch.testing.assert_close(found.inputs[state], inputs.T[-3:], atol=1e-4, rtol=1e-4)
-            assert not found.matrices[[0, 4]].any()
+            assert not found.matrices[[0, 5]].any()

@@ -34,7 +34,7 @@ def import_flash_attention() -> Callable[..., Any]:
 class FlashPrefix:
     def __init__(self, function: Callable[..., Any]) -> None:
         self._function = function
-        self._latest: tuple[Batch, list[_Run] | None] | None = None
+        self._latest: tuple[Batch, list[_Run]] | None = None
 
     def takes(self, q: Tensor, keys: Tensor, batch: Batch) -> bool:
         dim = q.shape[2]
@@ -43,7 +43,7 @@ class FlashPrefix:
     def __call__(self, q: Tensor, keys: Tensor, values: Tensor, batch: Batch, scale: float) -> tuple[Tensor, Tensor]:
         """As `attend_prefix`, with one split."""
         out, log_totals = torch.empty_like(q), []
-        for run in self._runs(batch) or ():
+        for run in self._runs(batch):
             _, log_total = self._function(
                 q=q[run.tokens],
                 k=keys.unflatten(0, (-1, PAGE_SIZE)),
@@ -61,30 +61,19 @@ class FlashPrefix:
             log_totals.append(log_total)
         return out[None], (torch.cat(log_totals, dim=1) if log_totals[1:] else log_totals[0].contiguous())[None]
 
-    def _runs(self, batch: Batch) -> list[_Run] | None:
+    def _runs(self, batch: Batch) -> list[_Run]:
         """Worked out once for all the layers of a pass."""
         if self._latest is None or self._latest[0] is not batch:
             self._latest = batch, _find_runs(batch)
         return self._latest[1]
 
 
-def _find_runs(batch: Batch) -> list[_Run] | None:
-    """`None` unless each row is a tree, whose tokens see one prefix, or a prompt, whose tokens each see one more."""
-    if not batch.extents:  # Padded. Rows of one token take a path in FA2 that allows no empty ones, hence the 2.
-        return (
-            [_Run(slice(None), slice(None), batch.row_starts, max(batch.row_bound, 2), False)]
-            if batch.is_flat
-            else None
-        )
-    lengths, kinds = (batch.host or batch).prefix_lengths.tolist(), []
-    for first, end, length in batch.extents:
-        kinds.append(lengths[first] != length)
-        if lengths[first:end] != (
-            [*range(length - (end - first) + 1, length + 1)] if kinds[-1] else [length] * (end - first)
-        ):
-            return None
+def _find_runs(batch: Batch) -> list[_Run]:
+    """Empty unless each row is a tree, whose tokens see one prefix, or a prompt, whose tokens each see one more."""
+    if batch.is_flat:  # Rows of one token take a path in FA2 that allows no empty ones, hence the 2.
+        return [_Run(slice(None), slice(None), batch.row_starts, max(batch.row_bound, 2), False)]
     runs = []
-    for causal, members in itertools.groupby(range(len(kinds)), kinds.__getitem__):
+    for causal, members in itertools.groupby(range(len(batch.causal_rows)), batch.causal_rows.__getitem__):
         rows = list(members)
         first, end = batch.extents[rows[0]][0], batch.extents[rows[-1]][1]
         longest = max(batch.extents[row][1] - batch.extents[row][0] for row in rows)

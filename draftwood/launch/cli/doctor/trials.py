@@ -4,23 +4,24 @@ import json
 import statistics
 import tempfile
 import time
-from array import array
 from collections import Counter
 from collections.abc import Callable
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from draftwood.core.config import pages_for
+from draftwood.core.drafts import Drafts
 from draftwood.core.errors import DraftwoodError
 from draftwood.core.messages.lifecycle import Allocate
-from draftwood.core.messages.step import RequestView, Row, Sampling
-from draftwood.core.tree import Source, TokenTree
+from draftwood.core.messages.step import Admission, Row, Sampling, StepPlan
+from draftwood.core.request_table import RequestTable
+from draftwood.core.tree import Source
 from draftwood.kernels.check import error_of, errors, tolerance
-from draftwood.kernels.graphs import Limits
 from draftwood.kernels.group import LoneRank
 from draftwood.kernels.guard import Guard
 from draftwood.kernels.interface import Kernels
@@ -28,11 +29,12 @@ from draftwood.launch.api.engine import Engine
 from draftwood.launch.cli.offline import Offline
 from draftwood.models.loading.checkpoint import Checkpoint
 from draftwood.models.registry import MODELOPT_FILE, ModelSpec
-from draftwood.workers.target.graph_runner import GraphRunner
+from draftwood.workers.target.graph_runner import GraphRunner, Limits
 from draftwood.workers.target.runner import StepRunner
 
 _LAYERS = 4  # Every family has each of its kinds of layer among so many.
-_TREE = TokenTree(tuple(range(8)), (-1, 0, 0, 1, 1, 2, 3, 6), (Source.MODEL,) * 8)
+_TREE = Drafts.of(0, np.arange(1, 8), [-1, -1, 0, 0, 1, 2, 5], [1, 1, 2, 2, 2, 3, 4], Source.MODEL, 1)
+_NODES = 1 + len(_TREE)
 _CONTEXT = 128
 _STEPS = 9
 _GROUPS = {
@@ -42,8 +44,7 @@ _GROUPS = {
     "attention": ("attend", "store", "move"),
     "latent attention": ("attend_latents", "store_latents", "move_latents"),
     "DeltaNet": ("delta_net", "advance_states"),
-    "sampling": ("choose", "top_scores", "mask", "truncate"),
-    "walk": ("walk",),
+    "sampling": ("choose", "top_scores", "mask", "truncate", "penalize"),
 }
 
 
@@ -91,28 +92,32 @@ def _write_drafter(target: ModelSpec, folder: Path) -> str:
 @torch.inference_mode()
 def _try_kernels(spec: ModelSpec, kernels: Kernels, tp_size: int) -> bool:
     arch, group, limit = spec.architecture, LoneRank(0, tp_size), tolerance(kernels.activation_dtype)
-    print(f"\nA tree of {len(_TREE)} nodes, through rank 0's part of {arch.num_layers} layers:", flush=True)
+    print(f"\nA tree of {_NODES} nodes, through rank 0's part of {arch.num_layers} layers:", flush=True)
     model, _ = spec.load(kernels, group)
-    size, taps = Allocate(pages_for(_CONTEXT + len(_TREE)), 2 * arch.is_recurrent), [arch.num_layers]
-    pages, state = array("i", range(size.num_pages)), 1 if arch.is_recurrent else None
-    request = RequestView(0, 1, Sampling(temperature=1.0), [0] * _CONTEXT, pages, state)
+    size, taps = Allocate(pages_for(_CONTEXT + _NODES), 2 * arch.is_recurrent), [arch.num_layers]
+    states, requests = (0, 1) if arch.is_recurrent else None, RequestTable(1, _CONTEXT + _NODES)
+    sampling = Sampling(temperature=1.0, presence_penalty=1.0)
+    admission = Admission(0, (0,) * _CONTEXT, 1, _CONTEXT + _NODES, sampling, _CONTEXT - 1, states)
+    plan = StepPlan(0, 0, (Row(0, 0, tuple(range(size.num_pages)), depth=4),), (admission,))
+    parts = model, kernels, group, requests, size, _NODES, taps
 
     def step(runner: StepRunner) -> tuple[Tensor, float]:
-        began = time.perf_counter()
-        verdict = runner.verify([Row(0, (), 0, (), _CONTEXT - 1, _CONTEXT, 4)], [request], [_TREE], taps)
-        assert verdict.hidden is not None
-        return verdict.hidden.float().clone(), time.perf_counter() - began
+        rows, began = runner.follow(plan), time.perf_counter()
+        forward = runner.forward(plan, rows, _TREE)
+        runner.read(runner.sample(forward, None))
+        assert forward.hidden is not None
+        return forward.hidden.float().clone(), time.perf_counter() - began
 
     def steps(runner: StepRunner) -> tuple[Tensor, float]:
         return step(runner)[0], statistics.median(step(runner)[1] for _ in range(_STEPS))
 
-    eager = StepRunner(model, kernels, group, size, len(_TREE))
+    eager = StepRunner(*parts)
     found: dict[str, float | str] = {}
     if kernels.compiles_by_shape:
         found = _errors_in(kernels, lambda: step(eager))
     elif kernels.name != "reference":
         found = errors(kernels)
-    expected, seconds = steps(eager := StepRunner(model, kernels, group, size, len(_TREE)))  # With blank states again.
+    expected, seconds = steps(eager)
     times = _time_operations(kernels, lambda: step(eager))
     print(f"  {'Kernels':<18}{'us':>8}  Error against plain torch, which may be {limit:g}")
     for name in _GROUPS:
@@ -121,8 +126,7 @@ def _try_kernels(spec: ModelSpec, kernels: Kernels, tp_size: int) -> bool:
         print(f"  {name:<18}{spent:>8}  {error if isinstance(error, str) else format(error, '.1e')}".rstrip())
     print(f"  The whole step takes {seconds * 1e3:.2f} ms", end="")
     if kernels.captures:
-        limits = Limits(rows=1, row_tokens=8, depth=4, pages=size.num_pages, is_flat=True, is_recurrent=bool(state))
-        replayed, seconds = steps(GraphRunner(model, kernels, group, size, len(_TREE), limits, taps))
+        replayed, seconds = steps(GraphRunner(*parts, Limits(rows=1, tree_size=_NODES, depth=4)))
         found["graphs"] = error_of(replayed, expected)
         print(f", and as graphs {seconds * 1e3:.2f} ms with an error of {found['graphs']:.1e}", end="")
     print(".", flush=True)
@@ -178,7 +182,7 @@ def _try_engine(folder: str, drafter: str, offline: Offline) -> bool:
     settings |= {"speculative_draft_model_path": drafter, "speculative_fixed_budget": True, "disable_ngram_merge": True}
     fields = {"max_tokens": 64, "ignore_eos": True, "temperature": 0, "logit_bias": {1: 100}}
     try:
-        with Engine(**settings, speculative_num_draft_tokens=len(_TREE)) as engine:
+        with Engine(**settings, speculative_num_draft_tokens=_NODES) as engine:
             engine.generate([1] * 32, **fields)
             began, result = time.perf_counter(), engine.generate([1] * 32, **fields)
             seconds, processes = time.perf_counter() - began, engine.stats()["processes"]

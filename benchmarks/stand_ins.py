@@ -1,0 +1,102 @@
+"""A target and a draft model whose graphs only take time, on devices that run behind the host."""
+
+import functools
+from dataclasses import dataclass
+from pathlib import Path
+from types import SimpleNamespace
+
+import torch
+
+from draftwood.core.messages.lifecycle import CacheCosts
+from draftwood.drafters.base import DrafterSpec
+from draftwood.drafters.eagle.features import FeatureDrafter
+from draftwood.kernels.graphs import Graph, Graphs
+from draftwood.models.base import Architecture
+from draftwood.models.layers.caches import LayerCache
+from tests.support.asynchronous import Timeline
+
+PASS_SECONDS, DRAFT_SECONDS = 0.01, 0.002
+TOKEN = 260  # The target draws it wherever it may, and otherwise a lower one.
+WIDTH = 8  # Of the hidden states. The real ones go from GPU to GPU, and cost the host nothing by their size.
+
+
+class _NoCache(LayerCache):
+    def __init__(self, is_recurrent):
+        self.costs = CacheCosts(1, 1, int(is_recurrent))
+
+    def allocate(self, *_):
+        pass
+
+    commit = allocate
+
+
+def _replay_through(launch):
+    """`launch` takes a graph's key and the graph, once its inputs are staged."""
+
+    def replay(graphs, key, arrays):
+        buffers, graph = graphs.captured[key]
+        if arrays:
+            buffers.fill(arrays)
+        return launch(key, graph)
+
+    Graphs.replay = replay
+
+
+@dataclass(frozen=True, kw_only=True)
+class AbsentTarget(Architecture):
+    """It logs how long its device was idle before each pass. The host computes the graphs' results during the pass."""
+
+    log: Path
+
+    def build(self, loader):
+        device, log = Timeline(loader.kernels), self.log.open("a", buffering=1)
+        loader.kernels.captures, loader.kernels.graph_nodes = True, 64
+
+        def launch(key, graph):
+            if key[0] == "forward":
+                idle = device.occupy(PASS_SECONDS)
+                if loader.group.rank == 0 and not key[2]:
+                    print(idle, file=log)
+            return graph.replay()
+
+        def forward(batch, taps):
+            logits = torch.zeros(len(batch.outputs), TOKEN + 1)
+            logits[:, TOKEN] = 1e4
+            return logits, torch.zeros(len(batch.tokens), len(taps), WIDTH) if taps else None
+
+        _replay_through(launch)
+        head = SimpleNamespace(vocab_size=self.vocab_size, tokens=slice(0, TOKEN + 1))
+        return SimpleNamespace(caches=[_NoCache(self.is_recurrent)], head=head, forward=forward)
+
+
+@dataclass(frozen=True, kw_only=True)
+class AbsentDrafter(DrafterSpec):
+    """MTP's or EAGLE-3's own host code, around graphs that always give the same trees."""
+
+    vocab_size: int
+
+    def load(self, kernels):
+        device, kernels.captures = Timeline(kernels), True
+
+        def launch(key, _):
+            if isinstance(key, int):  # It writes cache entries.
+                return []
+            device.occupy(DRAFT_SECONDS)
+            return [self._trees(key[0])]
+
+        _replay_through(launch)
+        Graph.__init__ = lambda *_: None
+        model = SimpleNamespace(width=WIDTH, hidden_size=WIDTH, vocab_size=self.vocab_size, token_ids=None)
+        vars(model).update(caches=[_NoCache(False)], fuse=lambda hidden: hidden[:, 0], store=lambda *_: None)
+        return FeatureDrafter(self, model, SimpleNamespace(kernels=kernels, loaded_bytes=0))
+
+    @functools.cache  # noqa: B019  (A process has one.)
+    def _trees(self, rows):
+        """A chain of the target's token, and at each depth some wrong siblings."""
+        nodes = [
+            (0.9**depth * 0.3**rank, TOKEN - rank, depth - 2, depth)
+            for rank in range(self.width**2 - 1)
+            for depth in range(1, self.depth + 1)
+        ]
+        scores, *fields = zip(*sorted(nodes, reverse=True), strict=True)
+        return torch.stack([*torch.tensor(fields).int(), torch.tensor(scores).view(torch.int32)]).repeat(rows, 1, 1)
