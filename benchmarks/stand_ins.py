@@ -82,7 +82,7 @@ class AbsentDrafter(DrafterSpec):
             if isinstance(key, int):  # It writes cache entries.
                 return []
             device.occupy(DRAFT_SECONDS)
-            return [self._trees(key[0])]
+            return self._trees(key[0])
 
         _replay_through(launch)
         Graph.__init__ = lambda *_: None
@@ -94,9 +94,8 @@ class AbsentDrafter(DrafterSpec):
     def _trees(self, rows):
         """A chain of the target's token, and at each depth some wrong siblings."""
         nodes = [
-            (0.9**depth * 0.3**rank, TOKEN - rank, depth - 2, depth)
+            (-0.1 * level - 1.2 * rank - 0.1, TOKEN - rank, level << 20)
             for rank in range(self.width**2 - 1)
-            for depth in range(1, self.depth + 1)
+            for level in range(self.depth)
         ]
-        scores, *fields = zip(*sorted(nodes, reverse=True), strict=True)
-        return torch.stack([*torch.tensor(fields).int(), torch.tensor(scores).view(torch.int32)]).repeat(rows, 1, 1)
+        return [torch.tensor(field).repeat(rows, 1) for field in zip(*sorted(nodes, reverse=True), strict=True)]

@@ -68,7 +68,7 @@ class ModelDrafter(Drafter):
             blanks = {name: np.full(size, 0) for name in ("roots", "depths", "steered")}
             blanks |= {"slots": np.full(size, spare), "lengths": np.full(size, 1)}
             blanks |= {**self._ranker.blanks(size, depth), **self._blanks(size)}
-            self.graphs.capture((size, depth, filters), blanks, functools.partial(self._outputs, search))
+            self.graphs.capture((size, depth, filters), blanks, functools.partial(self._propose, search))
 
     def follow(self, plan: StepPlan) -> None:
         self._pages.follow(plan)
@@ -94,7 +94,7 @@ class ModelDrafter(Drafter):
         arrays |= {"depths": rows.depths, "steered": rows.steered, **own, **self._ranker.arrays(slots, lengths, depth)}
         filters, began = "top_k" in arrays, kernels.now()
         if size:
-            (packed,) = self.graphs.replay((size, depth, filters), arrays)
+            packed = self.graphs.replay((size, depth, filters), arrays)
         else:
             search = Search(
                 depth,
@@ -109,25 +109,23 @@ class ModelDrafter(Drafter):
                 fan=None if kernels.is_asynchronous else functools.partial(self._depth.fan, budget, rows.depths),
             )
             packed = self._propose(search, stage(arrays, kernels.device))
-        copies, done = moments.start_copies([packed[:count]]), kernels.now()
+        copies, done = moments.start_copies([each[:count] for each in packed]), kernels.now()
         limits = np.where(rows.steered, SURPLUS * budget.row_nodes, budget.row_nodes)
 
         def read() -> Drafts:
-            drafts = unpack_trees(moments.read(copies, done)[0], limits)
+            logs, tokens, parents = moments.read(copies, done)
+            drafts = unpack_trees(logs, tokens, parents, limits)
             self.pass_seconds = done.since(began)
             self._depth.observe(budget, count, depth, drafts, None if self.is_catching_up else self.pass_seconds)
             return drafts
 
         return read
 
-    def _outputs(self, search: Search, inputs: Tensors) -> list[Tensor]:
-        return [self._propose(search, inputs)]
-
     def _blanks(self, rows: int) -> Arrays:
         """For the inputs that it adds to a proposal's."""
         return {}
 
-    def _propose(self, search: Search, inputs: Tensors) -> Tensor:
+    def _propose(self, search: Search, inputs: Tensors) -> list[Tensor]:
         """The trees, as `best_nodes` packs them. The inputs are by row."""
         raise NotImplementedError
 

@@ -84,7 +84,7 @@ class StandaloneDrafter(ModelDrafter):
         """Room for the runs that the previous step has accepted."""
         return min(rows * _STEADY_TOKENS, max(_STEADY_TOKENS, rows * (self._spec.depth + 1)), 2 * GRAPH_TOKENS)
 
-    def _propose(self, search: Search, inputs: Tensors) -> Tensor:
+    def _propose(self, search: Search, inputs: Tensors) -> list[Tensor]:
         facts = TextFacts(self._pages.width, _STEADY_TOKENS) if search.bounds is None else self._text
         first = text_batch(self._pages, inputs, facts)
 

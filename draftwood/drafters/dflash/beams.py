@@ -12,9 +12,9 @@ class Beams:
     def __init__(self) -> None:
         self._pairs: dict[tuple[int, int, int], Tensor] = {}
 
-    def best_tree(self, tokens: Tensor, logs: Tensor, count: int) -> Tensor:
+    def best_tree(self, tokens: Tensor, logs: Tensor, count: int) -> list[Tensor]:
         """As `best_nodes`, from each depth's best tokens and their log probabilities [rows, depth, k]."""
-        levels = [Level(tokens[:, 0], logs[:, 0], torch.zeros_like(tokens[:, 0]))]
+        levels = [Level(tokens[:, 0], logs[:, 0], torch.zeros_like(tokens[:, 0], dtype=torch.int64))]
         for depth in range(1, min(logs.shape[1], count)):
             beam = levels[-1].logs
             parents, ranks = self._pairs_within(beam.shape[1], logs.shape[2], count - depth, logs.device)

@@ -9,6 +9,7 @@ from msgspec.structs import replace
 from torch import Tensor
 
 from draftwood.core.errors import ConfigError
+from draftwood.core.request_table import RequestTable
 from draftwood.drafters.base import Drafter
 from draftwood.drafters.batches import TextFacts, entry_batch, flat_batch
 from draftwood.drafters.dflash.beams import Beams
@@ -17,7 +18,7 @@ from draftwood.drafters.model_drafter import SURPLUS, TappedDrafter
 from draftwood.drafters.tapped import TappedSpec, Vocabulary, key_value_linear
 from draftwood.drafters.trees.ranking import Search
 from draftwood.kernels.interface import Kernels
-from draftwood.kernels.layout import Batch, Tensors
+from draftwood.kernels.layout import Batch, Tensors, upload
 from draftwood.models.architectures.llama import Attention
 from draftwood.models.layers.linear import ColumnLinear, Loader
 from draftwood.models.loading.stored import unpickle
@@ -87,18 +88,27 @@ class DFlashDrafter(TappedDrafter):
         reaches = {mask: (mask.window or form.block_size) - 1 for mask in form.masks}
         self._sees = {mask: (ahead >= -reach) & (ahead <= reach * (not mask.causal)) for mask, reach in reaches.items()}
 
+    def allocate(self, requests: RequestTable, num_pages: int) -> None:
+        super().allocate(requests, num_pages)
+        form, device = self._form, self._kernels.device
+        numbers = np.arange(self._pages.spare * form.block_size).reshape(-1, form.block_size)
+        self._scratch = upload(numbers + self._first_scratch_slot, np.int32, device)
+        self._outputs = upload(numbers[:, form.block_size - form.depth :].copy(), np.int32, device)
+        self._paths = {mask: torch.where(sees, self._scratch[:, None], -1) for mask, sees in self._sees.items()}
+
     def _store(self, facts: TextFacts, inputs: Tensors, hidden: Tensor) -> None:
         batch = entry_batch(self._pages, inputs)
         self._coverage.record(batch.slots)
         self._model.store(batch, hidden)
 
-    def _propose(self, search: Search, inputs: Tensors) -> Tensor:
+    def _propose(self, search: Search, inputs: Tensors) -> list[Tensor]:
         form, slots, anchors, width = self._form, inputs["slots"], inputs["lengths"] - 1, self._spec.width
         # Always the whole block, since a shorter one would change every row's logits.
-        tokens = torch.where(self._offsets == 0, inputs["roots"][:, None], form.mask_token)
-        numbers = torch.arange(tokens.numel(), dtype=torch.int32, device=slots.device).view_as(tokens)
-        outputs = numbers[:, form.block_size - form.depth :][:, : search.depth].flatten().contiguous()
-        scratch = numbers + self._first_scratch_slot
+        tokens = torch.nn.functional.pad(inputs["roots"][:, None], (0, form.block_size - 1), value=form.mask_token)
+        scratch, outputs = (
+            self._scratch[: len(slots)],
+            self._outputs[: len(slots), : search.depth].flatten().contiguous(),
+        )
         blocks = {mask: self._block(search, mask, slots, anchors, tokens, scratch) for mask in self._sees}
         logits = self._model.forward({mask: replace(batch, outputs=outputs) for mask, batch in blocks.items()})
 
@@ -123,7 +133,7 @@ class DFlashDrafter(TappedDrafter):
         # From here on, all of a block sees the context.
         shared = torch.minimum(anchors + size - mask.window, anchors).clamp(min=0) if mask.window else None
         context = self._coverage.context(slots, shared, anchors, search.pages)
-        paths = [context.loose[:, None].expand(-1, size, -1), torch.where(self._sees[mask], scratch[:, None], -1)]
+        paths = [context.loose[:, None].expand(-1, size, -1), self._paths[mask][: len(slots)]]
         if mask.window and shared is not None:
             edge = shared[:, None] - 1 - self._offsets
             places = self._pages.cache_slots(slots[:, None], edge.clamp(min=0))

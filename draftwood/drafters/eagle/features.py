@@ -96,7 +96,7 @@ class FeatureDrafter(TappedDrafter):
         else:
             self._model.store(batch, features)
 
-    def _propose(self, search: Search, inputs: Tensors) -> Tensor:
+    def _propose(self, search: Search, inputs: Tensors) -> list[Tensor]:
         slots, roots, model = inputs["slots"], inputs["lengths"] - 1, self._model
         features, is_known = self._feature_before(slots, roots)
         context = self._coverage.context(slots, None, roots, search.pages)

@@ -39,8 +39,9 @@ class NgramDrafter(Drafter):
         """All that is known by now is indexed while the target is busy, and a prompt chunk by chunk."""
         for new in plan.admissions:
             self._index.admit(new.slot)
-        slots, ends = np.array([(row.slot, row.chunk[1] if row.chunk else 0) for row in plan.rows]).T
-        self._index.update(slots, np.where(ends > 0, ends, self.requests.lengths[slots]))
+        lengths = self.requests.lengths.tolist()
+        due = [(row.slot, row.chunk[1] if row.chunk else lengths[row.slot]) for row in plan.rows]
+        self._index.update_if_due(due, len(self._steps) + 1)
 
     def extend(self, slots: NDArray, positions: NDArray, tokens: NDArray) -> None:
         self._index.append(slots, positions, tokens)

@@ -1,8 +1,10 @@
 """Where each short run of a request's tokens has ended, as hash chains like those of LZ77.
 
-Each token is indexed once, a step late, so that no step waits for it. The newest are compared one by one instead. All
-of a step's requests are looked up at once, and the work does not grow with their texts.
+Each token is indexed once, some steps late, so that no step waits for it. The newest are compared one by one instead.
+All of a step's requests are looked up at once, and the work does not grow with their texts.
 """
+
+from collections.abc import Sequence
 
 import numpy as np
 from numpy.typing import NDArray
@@ -13,7 +15,7 @@ LONGEST_MATCH = 24
 _RECENT = 16  # Occurrences examined for each suffix.
 _SUFFIXES = (1, 2, 4)  # Lengths that are indexed. The longer ones reach old matches that the shorter have crowded out.
 _BUCKET_BITS = 15
-_UNINDEXED = np.arange(1, 17)  # So many of the newest ends need not be in the chains.
+_UNINDEXED = np.arange(1, 33)  # So many of the newest ends need not be in the chains.
 _LOW = (1 << 32) - 1
 _CHAINS = np.arange(len(_SUFFIXES))
 # [tokens, suffixes]: a suffix's hash is the sum of its tokens times these.
@@ -40,7 +42,13 @@ class NgramIndex:
     def append(self, slots: NDArray, positions: NDArray, tokens: NDArray) -> None:
         self._text[slots, positions + LONGEST_MATCH] = tokens + 1
 
-    def update(self, slots: NDArray, lengths: NDArray) -> None:
+    def update_if_due(self, lengths: Sequence[tuple[int, int]], growth: int) -> None:
+        """Takes slots and their lengths, and updates them all if one might otherwise outgrow its index in a step."""
+        indexed = self._indexed.tolist()
+        if any(length + growth - indexed[slot] > len(_UNINDEXED) for slot, length in lengths):
+            self._update(*np.array(lengths).T)
+
+    def _update(self, slots: NDArray, lengths: NDArray) -> None:
         """Indexes the ends before these lengths."""
         starts = self._indexed[slots]
         self._indexed[slots] = latest = np.maximum(lengths - 1, starts)
@@ -60,7 +68,7 @@ class NgramIndex:
         They come row after row, longest first and then latest first.
         """
         if (lengths - self._indexed[slots]).max() > len(_UNINDEXED):
-            self.update(slots, lengths)
+            self._update(slots, lengths)
         links, newest, chains = (
             self._links.reshape(-1),
             self._before[slots, lengths],

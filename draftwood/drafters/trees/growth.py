@@ -13,6 +13,8 @@ from draftwood.core.tree import Source
 from draftwood.drafters.trees.ranking import Ranker, Search
 from draftwood.kernels.layout import Tensors
 
+_PLACE_BITS = 20
+
 # Runs nodes at a level through the model, and gives their logits. It takes their tokens, their parents' places in the
 # pass before, and their paths.
 Expand = Callable[[int, Tensor, Tensor, Tensor], Tensor]
@@ -28,7 +30,7 @@ class Level(NamedTuple):
 
 def grow(
     search: Search, inputs: Tensors, ranker: Ranker, logits: Tensor, paths: Tensor, expand: Expand, scratch: int
-) -> Tensor:
+) -> list[Tensor]:
     """From the roots' logits and paths. Nodes take scratch slots from `scratch` on."""
     levels: list[Level] = []
     rows, branches = torch.arange(len(logits), device=logits.device)[:, None], None
@@ -51,24 +53,24 @@ def grow(
     return best_nodes(levels, search.nodes)
 
 
-def best_nodes(levels: Sequence[Level], count: int) -> Tensor:
-    """[rows, 4, nodes] int32: the likeliest nodes' tokens, parents, depths and the bits of their scores, best first."""
-    fields, above, start = [], 0, 0  # Where the level above and this one begin.
-    for depth, level in enumerate(levels, 1):
-        parents = (level.parents + above).int()
-        fields.append(torch.stack([level.tokens, parents, torch.full_like(parents, depth)], dim=1))
-        above, start = start, start + parents.shape[1]
+def best_nodes(levels: Sequence[Level], count: int) -> list[Tensor]:
+    """The likeliest nodes of all levels, best first, as the tensors [rows, nodes] that `unpack_trees` takes."""
     # On a tie a parent stays ahead of its child.
     logs, order = torch.cat([level.logs for level in levels], dim=1).sort(dim=1, descending=True, stable=True)
-    tokens, parents, depths = torch.cat(fields, dim=2).gather(2, order[:, None, :count].expand(-1, 3, -1)).unbind(1)
-    parents = order.argsort(dim=1).gather(1, parents.long()).int()
-    return torch.stack([tokens, parents, depths, logs[:, :count].exp().view(torch.int32)], dim=1)
+    order, tokens = order[:, :count], torch.cat([level.tokens for level in levels], dim=1)
+    parents = torch.cat([torch.add(level.parents, depth << _PLACE_BITS) for depth, level in enumerate(levels)], dim=1)
+    return [logs[:, :count], tokens.gather(1, order), parents.gather(1, order)]
 
 
-def unpack_trees(packed: NDArray, limits: NDArray) -> Drafts:
-    """At most so many of each row's nodes."""
-    scores = packed[:, 3].view(np.float32)
-    rows, nodes = ((scores > 0) & (np.arange(packed.shape[2]) < limits[:, None])).nonzero()
-    tokens, parents, depths, bits = packed[rows, :, nodes].T
-    parents = np.where(depths > 1, np.arange(len(rows)) - nodes + parents, -1)
-    return Drafts.of(rows, tokens, parents, depths, Source.MODEL, bits.view(np.float32))
+def unpack_trees(logs: NDArray, tokens: NDArray, parents: NDArray, limits: NDArray) -> Drafts:
+    """At most so many of each row's nodes. Each names its level, and its parent's place in the level above."""
+    rows, nodes = ((logs > -np.inf) & (np.arange(logs.shape[1]) < limits[:, None])).nonzero()
+    codes = parents[rows, nodes]
+    levels = rows << 12 | codes >> _PLACE_BITS
+    # A level's nodes are still in their own order, so its n-th here is the one at place n.
+    by_level = levels.argsort(kind="stable")
+    above = by_level.take(levels[by_level].searchsorted(levels - 1) + (codes & (1 << _PLACE_BITS) - 1), mode="clip")
+    depths = (codes >> _PLACE_BITS) + 1
+    return Drafts.of(
+        rows, tokens[rows, nodes], np.where(depths > 1, above, -1), depths, Source.MODEL, np.exp(logs[rows, nodes])
+    )

@@ -33,15 +33,19 @@ class DeviceState:
     def begin_pass(self, inputs: Tensors, width: int, node_bound: int, on_host: Any, **facts: Any) -> Batch:
         """The batch, with so many pages a row. Its rows' text counts as computed from here on."""
         owners, row_slots, places = inputs["owners"], inputs["row_slots"], inputs["places"]
-        starts, is_text = self._computed.index_select(0, owners), places == 0
+        starts = self._computed.index_select(0, owners)
         positions = starts + inputs["offsets"]
+        tokens, slots = self._tokens[owners, positions], self.pages.cache_slots(owners, positions)
+        if inputs["paths"].shape[1]:  # It may have drafts, or padding.
+            is_text = places == 0
+            tokens, slots = torch.where(is_text, tokens, inputs["tokens"]), torch.where(is_text, slots, places)
         self._computed.index_add_(0, row_slots, inputs["counts"])
         recurrent = {name: inputs[name] for name in RECURRENT if "states" in inputs}
         return Batch(
             page_table=self.pages.rows(row_slots, width),
-            tokens=torch.where(is_text, self._tokens[owners, positions], inputs["tokens"]),
+            tokens=tokens,
             positions=positions,
-            slots=torch.where(is_text, self.pages.cache_slots(owners, positions), places),
+            slots=slots,
             prefix_lengths=starts + inputs["reaches"],
             paths=inputs["paths"],
             row_starts=inputs["row_starts"],
@@ -58,6 +62,9 @@ class DeviceState:
         draft the cache slot of its position or else -1.
         """
         slots, positions, places, branches = (inputs[name] for name in ("slots", "positions", "places", "branches"))
+        if "above" not in inputs:  # It has only roots.
+            self._tokens[slots, positions + 1] = drawn
+            return [drawn, slots, places - 1]
         is_accepted = ((drawn[inputs["above"]] == branches) | (branches < 0)).all(dim=1) & (places >= 0)
         owners, moves = torch.where(is_accepted, slots, self.pages.spare), is_accepted & (places > 0)
         self._tokens[owners, positions + 1] = drawn

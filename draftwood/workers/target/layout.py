@@ -97,22 +97,17 @@ class Layout:
         given = self.forward_arrays
         return np.array([given["owners"], self.starts[self.token_rows] + given["offsets"]], np.int32)
 
-    def node_arrays(self) -> dict[str, NDArray]:
-        """The inputs of the walk and the commit, by node. They are not needed until the pass has been launched."""
+    def node_arrays(self, places: NDArray) -> dict[str, NDArray]:
+        """The inputs of the walk and the commit, from the nodes' `places`. The pass does not wait for them."""
         given, drafts, rows = self.forward_arrays, self.drafts, self.token_rows[self.outputs]
-        places, roots = given["places"][self.outputs], rows.searchsorted(rows)
-        shape, at = (len(rows), max(self._lineages.shape[1], 1)), places.nonzero()[0]
-        branches, above = np.full(shape, -1, np.int32), np.zeros(shape, np.int32)
+        roots, branches = rows.searchsorted(rows), np.full((len(rows), self._lineages.shape[1] or 1), -1, np.int32)
+        arrays = {"slots": places[0], "positions": places[1], "places": given["places"][self.outputs]}
+        arrays["branches"] = branches  # [nodes, depth]: the drafts that lead to it, then -1.
         if len(drafts):
+            at, above = arrays["places"].nonzero()[0], np.zeros_like(branches)
             branches[at] = np.where(self._lineages < 0, -1, drafts.tokens[self._lineages])
             above[at] = np.where(drafts.parents < 0, roots[at], at[drafts.parents])[self._lineages]
-        arrays = {
-            "slots": self.rows.slots[rows],
-            "positions": self.starts[rows] + given["offsets"][self.outputs],
-            "places": places,
-            "branches": branches,  # [nodes, depth]: the drafts that lead to it, then -1.
-            "above": above,  # [nodes, depth]: the node at which the target has to draw each of those.
-        }
+            arrays["above"] = above  # The node at which the target has to draw each of those.
         if "states" in given:
             arrays |= {"roots": roots, "levels": (branches[:, 1:] >= 0).sum(axis=1), **self._state_moves(rows)}
         return arrays

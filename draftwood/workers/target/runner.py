@@ -96,10 +96,10 @@ class StepRunner:
     def sample(self, forward: Pass, masks: Masks | None) -> Launched:
         layout, hidden = forward.layout, forward.hidden
         places, news = layout.places(), np.zeros((3, len(layout.outputs)), np.int32)
-        news[:2] = places[:, layout.outputs] + [[0], [1]]
         if not len(layout.outputs):
             return Launched(forward, news, (), None if hidden is None else hidden.clone(), places, self._kernels.now())
-        nodes = layout.node_arrays()
+        nodes = layout.node_arrays(places.take(layout.outputs, axis=1))
+        news[0], news[1] = nodes["slots"], nodes["positions"] + 1
         sampling = self.requests.sampling[nodes["slots"]]
         nodes |= draw_arrays(sampling, news[1])
         table = self._sampler.upload_masks(masks) if masks and masks.table else None

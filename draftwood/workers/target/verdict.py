@@ -48,6 +48,8 @@ class Verdict:
 
     def census(self) -> tuple[tuple[int, int, int], ...]:
         """For `StepOutcome.drafted`."""
+        if not len(self.layout.drafts):
+            return ()
         counts = np.bincount(self.layout.drafts.depths * len(Source) + self.layout.drafts.sources).tolist()
         return tuple((key % len(Source), key // len(Source), count) for key, count in enumerate(counts) if count)
 

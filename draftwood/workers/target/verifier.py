@@ -110,7 +110,7 @@ class Verifier:
         if knows_tokens or (previous and len(previous.forward.layout.drafts)):
             # In steady decoding the controller is woken only once the next pass runs, so it takes no core from the gap.
             is_steady = needs_drafter and not (wants_masks or plan.resumes or self._had_prompt)
-            self._finish(holds_outcome=is_steady)
+            self._finish(holds_outcome=is_steady and self.kernels.is_asynchronous)
         with self._trace("await trees"):
             if self._leads and plan.has_backlog:
                 self._drafter.send_backlog(plan)

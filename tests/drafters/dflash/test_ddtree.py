@@ -63,7 +63,7 @@ def test_the_beam_search_of_a_batch_finds_the_same_trees(seed):
     rng, generator = random.Random(seed), torch.Generator().manual_seed(seed)
     depth, k, budget = rng.randint(1, 15), rng.randint(1, 9), rng.randint(9, 60)
     logs, ids = (rng.choice([1, 9]) * torch.randn(3, depth, 30, generator=generator)).log_softmax(2).topk(k)
-    drafts = unpack_trees(Beams().best_tree(ids.int(), logs, budget).numpy(), np.full(3, budget))
+    drafts = unpack_trees(*(each.numpy() for each in Beams().best_tree(ids.int(), logs, budget)), np.full(3, budget))
     for row in range(3):
         found, expected = tree_of(drafts, row), build_ddtree_tree_from_topk(logs[row], ids[row], budget)
         assert (found.tree.tokens[1:], found.tree.parents) == (expected.token_ids, expected.parents)
