@@ -85,8 +85,9 @@ class StandaloneDrafter(ModelDrafter):
         return min(rows * _STEADY_TOKENS, max(_STEADY_TOKENS, rows * (self._spec.depth + 1)), 2 * GRAPH_TOKENS)
 
     def _propose(self, search: Search, inputs: Tensors) -> list[Tensor]:
-        facts = TextFacts(self._pages.width, _STEADY_TOKENS) if search.bounds is None else self._text
-        first = text_batch(self._pages, inputs, facts)
+        facts = TextFacts(0, _STEADY_TOKENS) if search.bounds is None else self._text
+        # The later passes read up to each row's root, even in a row that has not caught up and will get no drafts.
+        first = text_batch(self._pages, inputs, facts._replace(width=search.pages))
 
         def expand(level: int, tokens: Tensor, parents: Tensor, paths: Tensor) -> Tensor:
             lengths = inputs["lengths"]

@@ -19,7 +19,7 @@ from tests.support.trees import branches
 def load(tiny):
     model, shape = ModelSpec.read(Checkpoint.locate(tiny), "float32", "auto"), {"tree_size": 12, "depth": 4, "width": 3}
     spec = StandaloneSpec(name="", **shape, max_catch_up=99, model=model, target_vocab_size=258)
-    (drafter := spec.load(ReferenceKernels(torch.device("cpu"), torch.float32))).allocate(RequestTable(2, 64), 10)
+    (drafter := spec.load(ReferenceKernels(torch.device("cpu"), torch.float32))).allocate(RequestTable(2, 144), 10)
     return drafter
 
 
@@ -77,3 +77,12 @@ def test_it_computes_only_what_its_pages_lack(tiny, length, pages, blank, first_
     drafter.read_prompts(Spans.of([(0, 0, 40)]))
     admit(drafter, [Request(1, list(range(length)), pages)], blank)
     assert drafter._catch_up(np.array([1]), np.array([length]))[1].starts.tolist() == [first_missing]
+
+
+def test_a_request_that_is_far_behind_gets_no_drafts_and_holds_up_no_other(tiny):
+    requests = [
+        Request(slot, prompt, [*range(slot, 1 + 9 * slot)]) for slot, prompt in enumerate(random_prompts([5, 140]))
+    ]
+    admit(drafter := load(tiny), requests)
+    for has_caught_up in False, True:
+        assert [len(each.tree) > 1 for each in candidates(drafter, requests, 4)] == [True, has_caught_up]

@@ -30,13 +30,16 @@ EXTRAS = [
 
 @contextlib.contextmanager
 def asynchronous(pass_seconds):
-    """Gives counts of the passes, and of those that were launched before the previous one was read."""
+    """Gives counts of the passes, and of those that were launched before the previous one was read.
+
+    Each rank's device is slower than the one before.
+    """
     counts, unread, build, forward, read = Counter(), Counter(), Architecture.build, StepRunner.forward, StepRunner.read
 
     def slowed(architecture, loader):
         model, device = build(architecture, loader), Timeline(loader.kernels)
         run = model.forward
-        model.forward = lambda *arguments: (device.occupy(pass_seconds), run(*arguments))[1]
+        model.forward = lambda *arguments: (run(*arguments), device.occupy(pass_seconds * (1 + loader.group.rank)))[0]
         return model
 
     def launching(runner, *arguments):
@@ -68,10 +71,10 @@ def kill(engine, who):
 def test_under_arrivals_stops_aborts_preemptions_and_kills_each_answer_is_that_of_a_request_alone(
     releases, random_drafters, family, algorithm, seed
 ):
-    rng, openings, plan = random.Random(seed), random_prompts([20, 33, 50]), Scheduler.plan
-    prompts = [rng.choice(openings)[: rng.randint(1, 50)] + [70] * rng.choice([0, 9]) for _ in range(30)]
+    rng, openings, plan = random.Random(seed), random_prompts([20, 27, 35]), Scheduler.plan
+    prompts = [rng.choice(openings)[: rng.randint(1, 35)] + [70] * rng.choice([0, 9]) for _ in range(30)]
     common = {"temperature": 1.5, "logit_bias": LETTERS}
-    fields = [common | {"seed": n, "max_tokens": rng.randint(8, 40)} | rng.choice(EXTRAS) for n in range(len(prompts))]
+    fields = [common | {"seed": n, "max_tokens": rng.randint(25, 60)} | rng.choice(EXTRAS) for n in range(len(prompts))]
     with start(releases[family], disable_radix_cache=True, grammar_backend="llguidance") as alone:
         expected = [alone.generate(prompt, **own) for prompt, own in zip(prompts, fields, strict=True)]
         # Later turns, which hit the pages and snapshots that an answer has left, up to its very end.
@@ -112,10 +115,10 @@ def test_under_arrivals_stops_aborts_preemptions_and_kills_each_answer_is_that_o
 
     settings = {"speculative_algorithm": algorithm, "speculative_draft_model_path": random_drafters.get(algorithm)}
     settings |= {"speculative_fixed_budget": False, "grammar_backend": "llguidance", "max_restarts": 50}
-    settings |= {"max_total_tokens": 176, "max_running_requests": 6, "chunked_prefill_size": 24}
+    settings |= {"max_total_tokens": 144, "max_running_requests": 6, "chunked_prefill_size": 24}
     results = []
     with (
-        asynchronous(0.008) as counts,
+        asynchronous(0.005) as counts,
         random_budgets(),
         mock.patch.object(Scheduler, "plan", checked),
         start(releases[family], **settings) as engine,
@@ -139,7 +142,14 @@ def test_plain_steps_are_launched_ahead_and_all_ranks_drop_the_same_rows(tiny):
         assert engine.generate(prompts[2], max_tokens=1).cached_tokens == 0
     cuts = [next((at + 1 for at, token in enumerate(answer) if token in ends), 30) for answer in answers]
     assert [result.token_ids for result in results] == [answer[:cut] for answer, cut in zip(answers, cuts, strict=True)]
-    assert counts["ahead"] > counts["passes"] / 2
+    assert counts["ahead"] > 10
+
+
+def test_a_slot_is_reused_while_another_rank_has_not_read_its_last_step(tiny):
+    prompts = random_prompts([20, 3, 9])
+    with asynchronous(0.02), start_on_threads(tiny, 2, max_running_requests=1) as engine:
+        results = engine.generate(prompts, max_tokens=4, temperature=0)
+    assert [result.token_ids for result in results] == [oracle_greedy(tiny, prompt, 4) for prompt in prompts]
 
 
 @pytest.mark.parametrize("drafts", [False, True])

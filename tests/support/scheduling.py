@@ -45,13 +45,25 @@ class Worker:
 
     def __init__(self, rng):
         self.rng, self.requests, self.slots, self.states = rng, RequestTable(SLOTS, LONGEST), {}, {BLANK: []}
-        self.pages = {}
+        self.pages, self._in_use = {}, set()
 
     def run(self, plan):
         self.requests.apply(plan)
         self.states |= {new.states[1]: self.states[new.states[0]] for new in plan.admissions if new.states}
         self.pages |= {new.slot: [] for new in plan.admissions}
-        return StepOutcome(plan.epoch, plan.step, tuple(map(self._run_row, plan.rows)))
+        runs = tuple(map(self._run_row, plan.rows))
+        offers = [
+            ("state", each) for row in plan.rows for each in (row.page_snapshot, *dict(row.snapshots).values()) if each
+        ]
+        taken = [*(("page", page) for page in plan.blank_pages), *offers]
+        taken += [each for new in plan.admissions for each in self._own(new)]
+        assert not plan.is_ahead or self._in_use.isdisjoint(taken), "the step in flight still uses it"
+        self._in_use = {*offers, *(("page", page) for row in plan.rows for page in self.pages[row.slot])}
+        self._in_use |= {each for row in plan.rows for each in self._own(self.requests.admissions[row.slot])}
+        return StepOutcome(plan.epoch, plan.step, runs)
+
+    def _own(self, admission):
+        return [("slot", admission.slot), *(("state", state) for state in (admission.states or ())[1:])]
 
     def _run_row(self, row):
         requests, request, pages = self.requests, self.requests.admissions[row.slot], self.pages[row.slot]

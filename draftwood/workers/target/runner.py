@@ -39,9 +39,11 @@ class Pass:
 
 @dataclass(frozen=True, slots=True)
 class Launched:
-    """A step that the device has been given whole."""
+    """A step that the device has been given whole. It keeps no logits, which would double a step's memory."""
 
-    forward: Pass
+    layout: Layout
+    began: Moment
+    ended: Moment  # Of the pass.
     news: NDArray  # [3, nodes]: the slot and position of the token drawn at each, and room for that token.
     copies: Sequence[Tensor]  # Of the walk's tokens, and of the logprobs if any are wanted.
     hidden: Tensor | None  # Each row's text and then its accepted drafts, and after all rows some waste.
@@ -94,10 +96,10 @@ class StepRunner:
         return Pass(layout, logits, hidden, began, self._kernels.now())
 
     def sample(self, forward: Pass, masks: Masks | None) -> Launched:
-        layout, hidden = forward.layout, forward.hidden
+        layout, hidden, head = forward.layout, forward.hidden, (forward.layout, forward.began, forward.ended)
         places, news = layout.places(), np.zeros((3, len(layout.outputs)), np.int32)
         if not len(layout.outputs):
-            return Launched(forward, news, (), None if hidden is None else hidden.clone(), places, self._kernels.now())
+            return Launched(*head, news, (), None if hidden is None else hidden.clone(), places, self._kernels.now())
         nodes = layout.node_arrays(places.take(layout.outputs, axis=1))
         news[0], news[1] = nodes["slots"], nodes["positions"] + 1
         sampling = self.requests.sampling[nodes["slots"]]
@@ -115,14 +117,14 @@ class StepRunner:
         done = self._kernels.now()  # The commit then runs while the host reads and the drafter works.
         if len(layout.drafts) or len(nodes.get("snapshot_roots", ())):
             self._commit(destinations)
-        return Launched(forward, news, copies, hidden, places, done)
+        return Launched(*head, news, copies, hidden, places, done)
 
     def read(self, step: Launched) -> Verdict:
         """The one place where a step waits for the device. It does no more than the drafter is waiting for."""
         found = moments.read(step.copies, step.done)
         if found:
             step.news[2] = found[0]
-        nodes, layout = (step.news[2] != REJECTED).nonzero()[0], step.forward.layout
+        nodes, layout = (step.news[2] != REJECTED).nonzero()[0], step.layout
         places = step.hidden_places
         if step.hidden is not None and len(layout.drafts):
             is_kept = layout.is_text.copy()

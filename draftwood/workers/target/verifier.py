@@ -33,6 +33,7 @@ _POLL_SECONDS = 1e-4
 class _InFlight(NamedTuple):
     plan: StepPlan
     needs_drafter: bool
+    has_drafts: bool
     step: Launched | None  # `None` if all its requests had ended.
     proposal: Proposal | None
     idle_since: Moment
@@ -101,13 +102,14 @@ class Verifier:
         """Queues a step behind the previous one, which it reads first only if it depends on the result."""
         idle_since = self._latest_end if plan.is_ahead and self._latest_end else self.kernels.now()
         needs_drafter, wants_masks = plan.needs_drafter, plan.wants_masks
+        if not plan.is_ahead:  # It may reuse the slots of a step that only rank 0 is sure to have read.
+            self._finish()
         with self._trace("follow"):
             rows = self._runner.follow(plan)
             self._drafter.follow(plan)
         # This must not depend on timing, since all ranks have to leave out the same rows.
         knows_tokens = needs_drafter or not self.kernels.is_asynchronous
-        previous = self._in_flight and self._in_flight.step
-        if knows_tokens or (previous and len(previous.forward.layout.drafts)):
+        if knows_tokens or (self._in_flight and self._in_flight.has_drafts):
             # In steady decoding the controller is woken only once the next pass runs, so it takes no core from the gap.
             is_steady = needs_drafter and not (wants_masks or plan.resumes or self._had_prompt)
             self._finish(holds_outcome=is_steady and self.kernels.is_asynchronous)
@@ -122,7 +124,7 @@ class Verifier:
         with self._trace("sample"):
             masks = self._mailbox.await_reply(Masks, plan) if wants_masks else None
             step = self._runner.sample(forward, masks) if forward else None
-        self._in_flight = _InFlight(plan, needs_drafter, step, proposal, idle_since)
+        self._in_flight = _InFlight(plan, needs_drafter, len(drafts) > 0, step, proposal, idle_since)
         self._latest_end = step.done if step else None
         self._had_prompt = any(row.chunk for row in plan.rows)
 
@@ -160,14 +162,14 @@ class Verifier:
                 if verdict:
                     self._drafter.keep(verdict, was_sent=flight.needs_drafter)
         if flight.step:
-            self._trace.on_device("pass", flight.step.forward.began, flight.step.done)
+            self._trace.on_device("pass", flight.step.began, flight.step.done)
         self._trace.flush()
 
     def _outcome(self, flight: _InFlight, verdict: Verdict | None) -> StepOutcome:
         plan, step = flight.plan, flight.step
         if not (step and verdict):
             return StepOutcome(plan.epoch, plan.step, (Run(),) * len(plan.rows), proposal=flight.proposal)
-        began, layout = step.forward.began, verdict.layout
-        timing = StepTiming(step.done.since(began), step.forward.ended.since(began), began.since(flight.idle_since))
+        began, layout = step.began, verdict.layout
+        timing = StepTiming(step.done.since(began), step.ended.since(began), began.since(flight.idle_since))
         runs, sizes = verdict.runs(len(plan.rows), self._runner.requests), (len(layout.starts), len(layout.token_rows))
         return StepOutcome(plan.epoch, plan.step, runs, *sizes, timing, verdict.census(), flight.proposal)
