@@ -66,6 +66,7 @@ def measure(name: str, has_model: bool, folder: Path, arguments: argparse.Namesp
         for case in arguments.cases:
             requests, drafts, own = CASES[case]
             engine.set_speculation(enabled=drafts)
+            engine.flush_cache()
             log.write_text("")
             tokens = arguments.steps * (5 if drafts and "json_schema" not in own else 1)
             asyncio.run(decode(engine, requests, tokens, own if "json_schema" in own else own | {"ignore_eos": True}))

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from types import SimpleNamespace
 
+import numpy as np
 import torch
 
 from draftwood.core.messages.lifecycle import CacheCosts
@@ -13,6 +14,7 @@ from draftwood.drafters.eagle.features import FeatureDrafter
 from draftwood.kernels.graphs import Graph, Graphs
 from draftwood.models.base import Architecture
 from draftwood.models.layers.caches import LayerCache
+from draftwood.workers.target.device_state import REJECTED
 from tests.support.asynchronous import Timeline
 
 PASS_SECONDS, DRAFT_SECONDS = 0.01, 0.002
@@ -31,20 +33,20 @@ class _NoCache(LayerCache):
 
 
 def _replay_through(launch):
-    """`launch` takes a graph's key and the graph, once its inputs are staged."""
+    """`launch` takes a graph's key, the graph and its inputs, once those are staged."""
 
     def replay(graphs, key, arrays):
         buffers, graph = graphs.captured[key]
         if arrays:
             buffers.fill(arrays)
-        return launch(key, graph)
+        return launch(key, graph, arrays)
 
     Graphs.replay = replay
 
 
 @dataclass(frozen=True, kw_only=True)
 class AbsentTarget(Architecture):
-    """It logs how long its device was idle before each pass. The host computes the graphs' results during the pass."""
+    """It logs how long its device was idle before each pass."""
 
     log: Path
 
@@ -52,12 +54,17 @@ class AbsentTarget(Architecture):
         device, log = Timeline(loader.kernels), self.log.open("a", buffering=1)
         loader.kernels.captures, loader.kernels.graph_nodes = True, 64
 
-        def launch(key, graph):
+        def launch(key, graph, arrays):
             if key[0] == "forward":
                 idle = device.occupy(PASS_SECONDS)
                 if loader.group.rank == 0 and not key[2]:
                     print(idle, file=log)
-            return graph.replay()
+            elif "mask_choices" in arrays:  # What a grammar allows takes the real kernels, which run during the pass.
+                graph.replay()
+            elif key[0] == "sample":
+                is_accepted = ((arrays["branches"] == TOKEN) | (arrays["branches"] < 0)).all(axis=1)
+                graph.outputs[0].numpy()[: len(is_accepted)] = np.where(is_accepted, TOKEN, REJECTED)
+            return graph.outputs
 
         def forward(batch, taps):
             logits = torch.zeros(len(batch.outputs), TOKEN + 1)
@@ -78,7 +85,7 @@ class AbsentDrafter(DrafterSpec):
     def load(self, kernels):
         device, kernels.captures = Timeline(kernels), True
 
-        def launch(key, _):
+        def launch(key, *_):
             if isinstance(key, int):  # It writes cache entries.
                 return []
             device.occupy(DRAFT_SECONDS)

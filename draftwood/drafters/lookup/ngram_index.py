@@ -16,6 +16,7 @@ _RECENT = 16  # Occurrences examined for each suffix.
 _SUFFIXES = (1, 2, 4)  # Lengths that are indexed. The longer ones reach old matches that the shorter have crowded out.
 _BUCKET_BITS = 15
 _UNINDEXED = np.arange(1, 33)  # So many of the newest ends need not be in the chains.
+_BATCH = 64  # Tokens.
 _LOW = (1 << 32) - 1
 _CHAINS = np.arange(len(_SUFFIXES))
 # [tokens, suffixes]: a suffix's hash is the sum of its tokens times these.
@@ -43,9 +44,10 @@ class NgramIndex:
         self._text[slots, positions + LONGEST_MATCH] = tokens + 1
 
     def update_if_due(self, lengths: Sequence[tuple[int, int]], growth: int) -> None:
-        """Takes slots and their lengths, and updates them all if one might otherwise outgrow its index in a step."""
+        """Takes slots and their lengths. Indexes them if that is worth the call, or if one may fall too far behind."""
         indexed = self._indexed.tolist()
-        if any(length + growth - indexed[slot] > len(_UNINDEXED) for slot, length in lengths):
+        behind = [length - indexed[slot] for slot, length in lengths]
+        if sum(behind) > _BATCH or max(behind) + growth > len(_UNINDEXED):
             self._update(*np.array(lengths).T)
 
     def _update(self, slots: NDArray, lengths: NDArray) -> None:
@@ -67,8 +69,9 @@ class NgramIndex:
 
         They come row after row, longest first and then latest first.
         """
-        if (lengths - self._indexed[slots]).max() > len(_UNINDEXED):
+        if (gap := int((lengths - self._indexed[slots]).max())) > len(_UNINDEXED):
             self._update(slots, lengths)
+            gap = 0
         links, newest, chains = (
             self._links.reshape(-1),
             self._before[slots, lengths],
@@ -78,7 +81,7 @@ class NgramIndex:
         chains *= self._links.shape[1]
         while len(hops) < _RECENT and (len(hops) % 4 != 1 or hops[-1].any()):
             hops.append(links[chains + hops[-1]])
-        found = np.concatenate([*hops, np.maximum(lengths[:, None] - _UNINDEXED, 0)], axis=1)
+        found = np.concatenate([*hops, np.maximum(lengths[:, None] - _UNINDEXED[:gap], 0)], axis=1)
         found *= self._text[slots[:, None], found + (LONGEST_MATCH - 1)] == newest[:, -1:]  # The others match nothing.
         found.sort(axis=1)
         found[:, 1:] *= found[:, 1:] != found[:, :-1]

@@ -73,7 +73,7 @@ class Verifier:
         self._mailbox = Mailbox(controller)
         self._in_flight: _InFlight | None = None  # Launched, and not read yet.
         self._latest_end: Moment | None = None
-        self._unsent: StepOutcome | None = None
+        self._unreported: tuple[_InFlight, Verdict | None] | None = None
         self._had_prompt = False
         self._trace = Tracer(controller.send if config.trace_file else None, kernels.now())
         notes = [*self.kernels.notes]
@@ -101,7 +101,8 @@ class Verifier:
     def _launch(self, plan: StepPlan) -> None:
         """Queues a step behind the previous one, which it reads first only if it depends on the result."""
         idle_since = self._latest_end if plan.is_ahead and self._latest_end else self.kernels.now()
-        needs_drafter, wants_masks = plan.needs_drafter, plan.wants_masks
+        needs_drafter, wants_trees, wants_masks = plan.needs_drafter, plan.wants_trees, plan.wants_masks
+        has_backlog = plan.has_backlog
         if not plan.is_ahead:  # It may reuse the slots of a step that only rank 0 is sure to have read.
             self._finish()
         with self._trace("follow"):
@@ -110,14 +111,15 @@ class Verifier:
         # This must not depend on timing, since all ranks have to leave out the same rows.
         knows_tokens = needs_drafter or not self.kernels.is_asynchronous
         if knows_tokens or (self._in_flight and self._in_flight.has_drafts):
-            # In steady decoding the controller is woken only once the next pass runs, so it takes no core from the gap.
-            is_steady = needs_drafter and not (wants_masks or plan.resumes or self._had_prompt)
-            self._finish(holds_outcome=is_steady and self.kernels.is_asynchronous)
+            self._read()
+            # In steady decoding the report waits for the launch, so that nothing competes with the drafter meanwhile.
+            if wants_masks or has_backlog or self._had_prompt or not self.kernels.is_asynchronous:
+                self._report()
         with self._trace("await trees"):
-            if self._leads and plan.has_backlog:
+            if self._leads and has_backlog:
                 self._drafter.send_backlog(plan)
             rows = rows.running(self._runner.requests, knows_tokens=knows_tokens)
-            drafts, proposal = self._adopt_trees(plan, wants_masks) if plan.wants_trees else (NO_DRAFTS, None)
+            drafts, proposal = self._adopt_trees(plan, wants_masks) if wants_trees else (NO_DRAFTS, None)
         with self._trace("forward"):
             forward = self._runner.forward(plan, rows, drafts) if len(rows.slots) else None
         self._finish()  # The controller fills this step's masks from that outcome, while this pass runs.
@@ -141,24 +143,28 @@ class Verifier:
                 listener.socket.sendall(data)
         return Drafts.unpack(packed), proposal
 
-    def _finish(self, *, holds_outcome: bool = False) -> None:
-        """Reads the step in flight, if there is one, and reports it. A held outcome goes with the next call."""
-        if self._unsent:
-            self._controller.send(self._unsent)
-            self._unsent = None
+    def _finish(self) -> None:
+        self._read()
+        self._report()
+
+    def _read(self) -> None:
+        """Takes in the step in flight, if there is one."""
         if (flight := self._in_flight) is None:
             return
         self._in_flight, verdict = None, self._runner.read(flight.step) if flight.step else None
+        if self._leads and flight.needs_drafter:  # It comes first, since the next step waits for it.
+            self._drafter.send_outcome(flight.plan, verdict)
+        if verdict:
+            self._runner.advance(verdict)
+        self._unreported = flight, verdict
+
+    def _report(self) -> None:
+        if self._unreported is None:
+            return
+        (flight, verdict), self._unreported = self._unreported, None
         with self._trace("report"):
-            if self._leads and flight.needs_drafter:  # It comes first, since the next step waits for it.
-                self._drafter.send_outcome(flight.plan, verdict)
-            if verdict:
-                self._runner.advance(verdict)
             if self._leads:
-                if holds_outcome:
-                    self._unsent = self._outcome(flight, verdict)
-                else:
-                    self._controller.send(self._outcome(flight, verdict))
+                self._controller.send(self._outcome(flight, verdict))
                 if verdict:
                     self._drafter.keep(verdict, was_sent=flight.needs_drafter)
         if flight.step:
