@@ -58,6 +58,7 @@ class StepLoop:
                 with self.timeline.trace("commit"):
                     deltas = self.scheduler.commit(outcome)
                 self.workers.committed()
+                self.scheduler.speculation.observe(step.load, step.plan, outcome)
                 self._plan_ahead()
                 self._report(step, outcome, deltas)
             self.requests.arrived.clear()
@@ -74,13 +75,12 @@ class StepLoop:
             self.metrics.admitted(step.admitted)
 
     def _report(self, step: Step, outcome: StepOutcome, unmade: list[tuple[Entry, Callable[[], Delta]]]) -> None:
-        """The work that no plan depends on: text, metrics, and the budget policy's learning."""
+        """The work that no plan depends on: text and metrics."""
         with self.timeline.trace("report"):
             deltas = [(entry, make()) for entry, make in unmade]
             self.metrics.stepped(outcome, deltas)
             for entry, delta in deltas:
                 self.requests.deliver(entry, delta)
-            self.scheduler.speculation.observe(step.load, step.plan, outcome)
             if outcome.rows and not step.load.prompt_tokens:
                 self.timing.add(outcome, sum(len(delta.token_ids) for _, delta in deltas))
         if self.metrics.status_is_due:

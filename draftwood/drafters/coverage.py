@@ -31,6 +31,7 @@ class Context(NamedTuple):
 class Coverage:
     def __init__(self, kernels: Kernels, pages: PageTables, num_pages: int) -> None:
         self._pages, self._held, device = pages, kernels.zeros((num_pages,), torch.int32), kernels.device
+        self._reads_freely = not (kernels.is_asynchronous or kernels.captures)
         self._offsets = upload(range(PAGE_SIZE), np.int32, device)
         self._bits = upload([1 << offset for offset in range(PAGE_SIZE)], np.int32, device)
         self._bits_below = upload([(1 << count) - 1 for count in range(PAGE_SIZE + 1)], np.int32, device)
@@ -56,6 +57,8 @@ class Coverage:
         bits = self._held[pages] & wanted
         if starts is not None:
             bits &= ~self._bits_below[(starts[:, None] - firsts).clamp_(0, PAGE_SIZE)]
+        if self._reads_freely and torch.equal(bits, wanted):
+            return Context(pages, ends, pages[:, :0], pages[:, :0])
         is_whole = bits == wanted
         table = pages.new_zeros(len(pages), width + 1)  # The last column takes the other pages.
         table.scatter_(1, torch.where(is_whole, is_whole.cumsum(dim=1) - 1, width), pages)

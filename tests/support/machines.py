@@ -117,7 +117,7 @@ def _rows(count, drafting):
 def simulate(machine, seed):
     """Tokens are counted at their expected value, which takes the luck out of the comparison.
 
-    The policy hears of each step only after it has decided the next two, as with two plans in flight.
+    The policy hears of each step only after it has decided the next, as with two plans in flight.
     """
     requests, unheard = RequestTable(_SAMPLED_ROWS, 1 << 20), deque()
     rng, calibration, step, was_on, results = random.Random(seed), Calibration(requests), 0, True, []
@@ -149,7 +149,7 @@ def simulate(machine, seed):
             plan = StepPlan(0, step, _rows(rows, drafting), budget=decision.budget if decision else None)
             timing = StepTiming(busy=seconds - wait, idle=wait)
             unheard.append((load, plan, StepOutcome(0, step, (), rows, rows + size, timing, (), proposal)))
-            if len(unheard) > 2:
+            if len(unheard) > 1:
                 control.observe(*unheard.popleft())
             is_on, step = control.policy._mode is not None, step + 1
             phase.tokens, phase.seconds = phase.tokens + rows + gained, phase.seconds + seconds

@@ -70,6 +70,7 @@ class StepRunner:
         self._sampler = Sampler(kernels, group, model.head, len(requests.lengths))
         self._first_scratch_slot, self._max_nodes = size.num_pages * PAGE_SIZE, max_nodes
         self._is_recurrent = size.num_states > 0
+        self._uncommitted: Tensor | None = None
         for cache in model.caches:
             cache.allocate(size.num_pages, max_nodes, size.num_states)
 
@@ -85,7 +86,7 @@ class StepRunner:
         return StepRows.of(plan.rows, self.requests)
 
     def forward(self, plan: StepPlan, rows: StepRows, drafts: Drafts) -> Pass:
-        """If the previous step had drafts, it must have been read."""
+        """If the previous step had drafts, `advance` must have had it."""
         assert len(drafts) <= self._max_nodes
         layout = Layout(rows, drafts, self.requests, self._first_scratch_slot)
         if self._is_recurrent:
@@ -114,8 +115,11 @@ class StepRunner:
         copies = moments.start_copies([tokens, *self._sampler.score(raw, tokens, sampling)])
         if hidden is not None:
             hidden = self._without_rejected(hidden, layout, tokens) if len(layout.drafts) else hidden.clone()
-        done = self._kernels.now()  # The commit then runs while the host reads and the drafter works.
-        if len(layout.drafts) or len(nodes.get("snapshot_roots", ())):
+        done = self._kernels.now()
+        # The commit runs while the drafter works: behind the results on a GPU, and after they are sent on a CPU.
+        if len(layout.drafts) and not self._kernels.is_asynchronous:
+            self._uncommitted = destinations
+        elif len(layout.drafts) or len(nodes.get("snapshot_roots", ())):
             self._commit(destinations)
         return Launched(*head, news, copies, hidden, places, done)
 
@@ -134,7 +138,10 @@ class StepRunner:
         return Verdict(layout, nodes, step.news.take(nodes, axis=1), hidden, places, found[1:])
 
     def advance(self, verdict: Verdict) -> None:
-        """Brings the host's copy of the requests up to a step that was read."""
+        """Completes a step that was read, and brings the host's copy of the requests up to it."""
+        if self._uncommitted is not None:
+            self._commit(self._uncommitted)
+            self._uncommitted = None
         self.requests.extend(*verdict.news)
         self.requests.computed[verdict.layout.rows.slots] += verdict.counts() - verdict.layout.rows.draws
 

@@ -104,7 +104,7 @@ def _try_kernels(spec: ModelSpec, kernels: Kernels, tp_size: int) -> bool:
     def step(runner: StepRunner) -> tuple[Tensor, float]:
         rows, began = runner.follow(plan), time.perf_counter()
         forward = runner.forward(plan, rows, _TREE)
-        runner.read(runner.sample(forward, None))
+        runner.advance(runner.read(runner.sample(forward, None)))
         assert forward.hidden is not None
         return forward.hidden.float().clone(), time.perf_counter() - began
 
