@@ -62,7 +62,7 @@ def measure(name: str, has_model: bool, folder: Path, arguments: argparse.Namesp
 
     settings = {"executor": "ray", "load_format": "dummy", "tokenizer_path": EngineConfig.model, "cpu_threads": 1}
     settings |= {"tp_size": arguments.tp_size, "max_running_requests": 64, "trace_file": arguments.trace_file}
-    with start(folder, edit=hollow_out, chunked_prefill_size=1 << 16, log_level="error", **settings) as engine:
+    with start(folder, edit=hollow_out, chunked_prefill_size=1 << 16, log_level="warning", **settings) as engine:
         for case in arguments.cases:
             requests, drafts, own = CASES[case]
             engine.set_speculation(enabled=drafts)
@@ -70,6 +70,7 @@ def measure(name: str, has_model: bool, folder: Path, arguments: argparse.Namesp
             log.write_text("")
             tokens = arguments.steps * (5 if drafts and "json_schema" not in own else 1)
             asyncio.run(decode(engine, requests, tokens, own if "json_schema" in own else own | {"ignore_eos": True}))
+            assert not drafts or engine.stats()["drafting"] == "on"
             gaps = 1e3 * (np.array(log.read_text().split(), float)[1:] - DRAFT_SECONDS * (drafts and has_model))
             figures = (f"{figure:.2f}" for figure in np.percentile(gaps, [50, 90]))
             print(name, "model and n-grams" if has_model else "n-grams", case, *figures, sep=" | ", flush=True)

@@ -51,16 +51,17 @@ class AbsentTarget(Architecture):
     log: Path
 
     def build(self, loader):
-        device, log = Timeline(loader.kernels), self.log.open("a", buffering=1)
+        device, log, latest = Timeline(loader.kernels), self.log.open("a", buffering=1), []
         loader.kernels.captures, loader.kernels.graph_nodes = True, 64
 
         def launch(key, graph, arrays):
             if key[0] == "forward":
-                idle = device.occupy(PASS_SECONDS)
+                idle, latest[:] = device.occupy(PASS_SECONDS), [graph]
                 if loader.group.rank == 0 and not key[2]:
                     print(idle, file=log)
             elif "mask_choices" in arrays:  # What a grammar allows takes the real kernels, which run during the pass.
-                graph.replay()
+                for each in *latest, graph:
+                    each.replay()
             elif key[0] == "sample":
                 is_accepted = ((arrays["branches"] == TOKEN) | (arrays["branches"] < 0)).all(axis=1)
                 graph.outputs[0].numpy()[: len(is_accepted)] = np.where(is_accepted, TOKEN, REJECTED)
