@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 from draftwood.core.config import PAGE_SIZE, pages_for
 from draftwood.core.messages.step import NO_TOKEN, Admission, StepPlan
 
-_NO_LIMIT = 2**31 - 1
+NO_LIMIT = 2**31 - 1
 _SAMPLING = np.dtype(
     [
         ("noise_seed", np.uint64),
@@ -98,8 +98,8 @@ class RequestTable:
         self.lengths[slot], self.limits[slot], self.computed[slot] = len(new.tokens), new.limit, new.cached
         self.states[slot] = new.states[1] if new.states else -1
         self._end_tokens.update(s.end_tokens)
-        filters = (min(s.top_k or _NO_LIMIT, _NO_LIMIT), s.top_p, s.min_p) if s.filters else (_NO_LIMIT, 1, 0)
-        may_end_from, scored = min(new.num_prompt_tokens + s.min_tokens, _NO_LIMIT), s.top_logprobs
+        filters = (min(s.top_k or NO_LIMIT, NO_LIMIT), s.top_p, s.min_p) if s.filters else (NO_LIMIT, 1, 0)
+        may_end_from, scored = min(new.num_prompt_tokens + s.min_tokens, NO_LIMIT), s.top_logprobs
         flags = -1 if scored is None else scored, s.filters, s.penalizes
         self.sampling[slot] = s.noise_seed, s.temperature, *filters, may_end_from, *flags
 

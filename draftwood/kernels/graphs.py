@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from draftwood.kernels.interface import Kernels
-from draftwood.kernels.layout import Arrays, Packed, Tensors, pinned, stage
+from draftwood.kernels.layout import Arrays, Packed, Tensors, pinned
 
 _SIZES = (1, 2, 4, 8, 12, 16, 24, 32, 48, 64, 96, 128, 192, 256, 384, 512, 768, 1024)
 
@@ -118,6 +118,3 @@ class Graphs:
         if arrays:
             buffers.fill(arrays)
         return graph.replay()
-
-    def run(self, key: Hashable, arrays: Arrays, eager: Callable[[Tensors], Sequence[Tensor]]) -> Sequence[Tensor]:
-        return self.replay(key, arrays) if key in self.captured else eager(stage(arrays, self._device))

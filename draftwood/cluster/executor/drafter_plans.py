@@ -31,10 +31,10 @@ class DrafterPlanBuilder:
         if not (self._released or self._admissions or self._pages or self._blank_pages):
             return plan
         self.skip(plan)
-        changes = tuple(self._admissions.values()), tuple(self._released), tuple(self._blank_pages)
+        admissions, released, blank_pages = (*self._admissions.values(),), (*self._released,), (*self._blank_pages,)
         self._admissions, self._released, self._blank_pages = {}, [], set()
         rows = tuple(map(self._folded, plan.rows))
-        return replace(plan, rows=rows, admissions=changes[0], released=changes[1], blank_pages=changes[2])
+        return replace(plan, rows=rows, admissions=admissions, released=released, blank_pages=blank_pages)
 
     def _folded(self, row: Row) -> Row:
         first, pages = self._pages.pop(row.slot, (0, []))

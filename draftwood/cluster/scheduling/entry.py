@@ -91,11 +91,8 @@ class Entry:
             drafter_is_behind=drafter_reads and self.draft_backlog > 0,
         )
         self._sent_pages, self.rows_in_flight = len(self.pages), self.rows_in_flight + 1
-        self.planned, self._promised, self._slack = (
-            self.planned + share.tokens,
-            self._promised + share.draws,
-            self._slack + depth,
-        )
+        self.planned += share.tokens
+        self._promised, self._slack = self._promised + share.draws, self._slack + depth
         self.draft_backlog = 0 if drafter_reads else self.draft_backlog + share.tokens
         return row
 

@@ -85,8 +85,8 @@ class Scheduler:
 
     def plan(self) -> Step | None:
         """`None` if there is nothing to run, or if that depends on the outcome of the step in flight."""
-        preemptions, suspect = self.preemptions, self.crashes.suspect(self.running)
-        if not self._reserve_roots() or (suspect and suspect.id in self.running and not suspect.pending):
+        preemptions = self.preemptions
+        if not self._reserve_roots() or ((suspect := self.crashes.suspect(self.running)) and not suspect.pending):
             return None
         admitted = [] if self.preemptions > preemptions else self._admit()
         if not (shares := self._share_out()):
@@ -244,11 +244,8 @@ class Scheduler:
 
     def _reserve_depth(self, entry: Entry) -> int:
         """How deep its tree may be: within its length limit, and within pages that are free without preempting."""
-        limit, length, capacity = (
-            entry.sequence.limit,
-            entry.most_length,
-            (len(entry.pages) + self.pool.free) * PAGE_SIZE,
-        )
+        limit, length = entry.sequence.limit, entry.most_length
+        capacity = (len(entry.pages) + self.pool.free) * PAGE_SIZE
         depth = min(
             self.speculation.depth, limit - entry.least_length - 1, capacity - length if capacity < limit else limit
         )

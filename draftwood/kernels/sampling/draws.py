@@ -3,11 +3,10 @@
 import numpy as np
 from numpy.typing import NDArray
 
+from draftwood.core.request_table import NO_LIMIT
 from draftwood.kernels.interface import Draw, Filters
 from draftwood.kernels.layout import Tensors
 from draftwood.kernels.sampling.noise import position_key
-
-_NO_LIMIT = 2**31 - 1
 
 
 def draw_arrays(sampling: NDArray, positions: NDArray, sharpness: float = 1.0) -> dict[str, NDArray]:
@@ -35,7 +34,7 @@ def filter_arrays(sampling: NDArray) -> dict[str, NDArray]:
 
 def blank_filters(count: int) -> dict[str, NDArray]:
     ones = np.ones(count)
-    return {"filter_scales": ones, "top_k": np.full(count, _NO_LIMIT), "top_p": ones, "min_p": np.zeros(count)}
+    return {"filter_scales": ones, "top_k": np.full(count, NO_LIMIT), "top_p": ones, "min_p": np.zeros(count)}
 
 
 def draw_of(inputs: Tensors, *, noisy: bool) -> Draw:

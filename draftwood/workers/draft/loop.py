@@ -151,8 +151,8 @@ class DrafterLoop:
             hidden = hidden.to(self.kernels.device)
             with self._reading(len(hidden), is_prompt=len(hidden) >= news.shape[1] + _LEAST_PROMPT):
                 for first in range(0, len(hidden), size):
-                    part = hidden if len(hidden) <= size else hidden[first : first + size]
-                    self._drafter.ingest(places[0, first : first + size], places[1, first : first + size], part)
+                    part = slice(first, first + size)
+                    self._drafter.ingest(places[0, part], places[1, part], hidden[part])
         self._drafter.extend(news[0], news[1], news[2])
 
     @contextlib.contextmanager

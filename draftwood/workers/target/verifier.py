@@ -33,10 +33,13 @@ _POLL_SECONDS = 1e-4
 class _InFlight(NamedTuple):
     plan: StepPlan
     needs_drafter: bool
-    has_drafts: bool
     step: Launched | None  # `None` if all its requests had ended.
     proposal: Proposal | None
     idle_since: Moment
+
+    @property
+    def has_drafts(self) -> bool:
+        return self.step is not None and len(self.step.layout.drafts) > 0
 
 
 class Verifier:
@@ -126,7 +129,7 @@ class Verifier:
         with self._trace("sample"):
             masks = self._mailbox.await_reply(Masks, plan) if wants_masks else None
             step = self._runner.sample(forward, masks) if forward else None
-        self._in_flight = _InFlight(plan, needs_drafter, len(drafts) > 0, step, proposal, idle_since)
+        self._in_flight = _InFlight(plan, needs_drafter, step, proposal, idle_since)
         self._latest_end = step.done if step else None
         self._had_prompt = any(row.chunk for row in plan.rows)
 
