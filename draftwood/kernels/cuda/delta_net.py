@@ -5,6 +5,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from draftwood.kernels.cuda.autotune import Autotuner
 from draftwood.kernels.cuda.launching import block_for, blocks_in, launch
 from draftwood.kernels.interface import DeltaRule, DeltaStates
 from draftwood.kernels.layout import Batch
@@ -196,7 +197,7 @@ def _advance(
     tl.store(cells + destination * SIZE, state, mask=is_cell)
 
 
-def verify(x: Tensor, rule: DeltaRule, states: DeltaStates, batch: Batch) -> Tensor:
+def verify(x: Tensor, rule: DeltaRule, states: DeltaStates, batch: Batch, autotuner: Autotuner | None = None) -> Tensor:
     recurrence, shape, depth = batch.recurrence, _shape(states), batch.paths.shape[1]
     assert recurrence
     mixed = x.new_empty((len(x), rule.channels), dtype=torch.float32)
