@@ -1,6 +1,7 @@
-"""A tensor-parallel group: who holds which shard, and the two collectives that a step needs."""
+"""A tensor-parallel group: who holds which shard, and the collectives that a step needs."""
 
 import time
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -12,14 +13,28 @@ class Group:
 
     rank = 0
     size = 1
+    device = torch.device("cpu")  # Where its own messages must lie.
 
     def all_reduce(self, tensor: Tensor) -> Tensor:
         """The sum over ranks, with the same bits on each. May overwrite its input."""
         return tensor
 
+    def start_all_reduce(self, tensor: Tensor) -> Callable[[], Tensor]:
+        """Starts `all_reduce` beside the work that follows. Call the result, once, before using the sum or the input.
+
+        Several may be in flight. One that starts in a CUDA graph must be awaited in the same graph.
+        """
+        total = self.all_reduce(tensor)
+        return lambda: total
+
     def all_gather(self, tensor: Tensor) -> Tensor:
         """Every rank's tensor, as [ranks, ...]."""
         return tensor[None]
+
+    def slowest(self, seconds: Sequence[float]) -> list[float]:
+        """The maximum of each time over the ranks, by which they all choose alike. All must call it."""
+        times = torch.tensor(seconds, dtype=torch.float32, device=self.device)
+        return self.all_gather(times).amax(dim=0).tolist()
 
 
 class LoneRank(Group):
@@ -35,13 +50,21 @@ class LoneRank(Group):
 class TorchGroup(Group):
     """Collectives on a Gloo or NCCL process group."""
 
-    def __init__(self, backend: Any) -> None:
-        self.rank, self.size = backend.rank(), backend.size()
+    def __init__(self, backend: Any, device: torch.device) -> None:
+        self.rank, self.size, self.device = backend.rank(), backend.size(), device
         self._backend = backend
 
     def all_reduce(self, tensor: Tensor) -> Tensor:
-        self._backend.allreduce([tensor]).wait()
-        return tensor
+        return self.start_all_reduce(tensor)()
+
+    def start_all_reduce(self, tensor: Tensor) -> Callable[[], Tensor]:
+        work = self._backend.allreduce([tensor])  # NCCL's own stream first waits for what is queued on this one.
+
+        def wait() -> Tensor:
+            work.wait()  # On a GPU the stream waits, and the host does not.
+            return tensor
+
+        return wait
 
     def all_gather(self, tensor: Tensor) -> Tensor:
         gathered = torch.empty(self.size, *tensor.shape, dtype=tensor.dtype, device=tensor.device)

@@ -131,10 +131,9 @@ def _new_store() -> Any:
 def _group(store: Any, rank: int, host: str, topology: Topology) -> Group:
     if topology.tp_size == 1:
         return Group()
-    timeout = timedelta(seconds=max(topology.timeout, RENDEZVOUS_SECONDS))
-    group = TorchGroup(process_group(store, rank, topology.tp_size, host, topology.group_device, timeout))
+    device, timeout = topology.group_device, timedelta(seconds=max(topology.timeout, RENDEZVOUS_SECONDS))
+    group = TorchGroup(process_group(store, rank, topology.tp_size, host, device, timeout), device)
     # A broken setup should show now, and NCCL should take its buffers before free memory is measured.
-    device = topology.group_device
     _await_peers(store, rank, group.size, device)
     probe(
         "The ranks' first all-reduce",

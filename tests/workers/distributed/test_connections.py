@@ -81,6 +81,9 @@ def test_collectives(all_connections, threads, backends):
         group = share_memory(all_connections[rank].group, choose_kernels(CPU, torch.float32, 1, backends[rank]), 60)
         for _ in range(50):
             assert group.all_reduce(torch.full((7,), rank + 1.0)).tolist() == [6] * 7
+        waits = [group.start_all_reduce(torch.full((7,), rank + n)) for n in (0.0, 1.0, 2.0)]
+        assert group.slowest([rank, -rank, float("inf") if rank == 1 else 0.5]) == [2, 0, float("inf")]
+        assert [wait().tolist() for wait in reversed(waits)] == [[9] * 7, [6] * 7, [3] * 7]
         return group, group.all_reduce(values[rank].clone()), group.all_gather(values[rank])
 
     groups, sums, gathered = zip(*threads.map(run, range(3)), strict=True)
