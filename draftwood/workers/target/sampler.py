@@ -48,8 +48,10 @@ class Sampler:
         """The int32 token that follows each node. It may overwrite the logits."""
         broken = _is_broken(logits)
         scores, tokens = self._kernels.choose(logits, draw, masks, self._head.tokens.start)
-        tokens = tokens.masked_fill(broken, NO_TOKEN)
-        return self._agree(scores.masked_fill(broken, torch.inf), tokens) if self._group.size > 1 else tokens[:, 0]
+        if self._group.size == 1:
+            return tokens.masked_fill_(broken, NO_TOKEN)[:, 0]
+        # As a score, the bits of NO_TOKEN are a NaN, which `argmax` prefers to any number.
+        return self._agree(torch.cat([scores.view(torch.int32), tokens], dim=1).masked_fill_(broken, NO_TOKEN))
 
     def score(self, raw: Tensor | None, tokens: Tensor, sampling: NDArray) -> list[Tensor]:
         """For the nodes that `adjust` kept: the logprob of the token, and the best logprobs and their tokens."""
@@ -77,16 +79,19 @@ class Sampler:
                 logits[nodes[rows]] = whole[:, head.tokens]
 
     def _filter_best(self, logits: Tensor, filters: Filters, top_k: int) -> Tensor:
-        group = self._group
-        best, columns = (each[:, :top_k] for each in logits.sort(dim=1, descending=True, stable=True))
-        # Equal logits stay in order of token id.
-        offers = group.all_gather(best.contiguous()).transpose(0, 1).flatten(1)
-        kept = self._kernels.truncate(offers.contiguous(), filters)[:, group.rank * top_k : (group.rank + 1) * top_k]
-        return torch.full_like(logits, -torch.inf).scatter_(1, columns, kept)
+        """The ranks' best values decide how many tokens each rank keeps, and it then finds those among its own."""
+        kernels, group = self._kernels, self._group
+        # In order of rank, equal logits are in order of token id as far as the counts can tell.
+        offers = group.all_gather(logits.topk(top_k, sorted=False).values).transpose(0, 1).flatten(1)
+        kept = kernels.truncate(offers.contiguous(), filters)[:, group.rank * top_k : (group.rank + 1) * top_k]
+        counts = (kept > -torch.inf).sum(dim=1, dtype=torch.int32)
+        ones = torch.ones_like(filters.top_p)
+        best = kernels.truncate(logits, Filters(ones, counts.clamp(min=1), ones, torch.zeros_like(ones)))
+        return best.masked_fill_(counts[:, None] == 0, -torch.inf)
 
-    def _agree(self, scores: Tensor, tokens: Tensor) -> Tensor:
-        """The best of each rank's best [nodes, 1]. All ranks decide from the same gathered bits, so none can differ."""
-        offers = self._group.all_gather(torch.cat([scores.view(torch.int32), tokens], dim=1))  # [ranks, nodes, 2]
+    def _agree(self, best: Tensor) -> Tensor:
+        """The best of each rank's score and token [nodes, 2]. All decide from the same bits, so none can differ."""
+        offers = self._group.all_gather(best)  # [ranks, nodes, 2]
         winners = offers[..., 0].view(torch.float32).argmax(dim=0, keepdim=True)
         return offers[..., 1].gather(0, winners)[0]
 
