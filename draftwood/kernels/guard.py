@@ -40,7 +40,7 @@ _PURE = ("normalize", "linear", "route", "mix_experts", "choose", "top_scores", 
 # Their plain torch versions take no padded batch, and so cannot be in a graph.
 _ON_CACHES = "attend", "store", "move", "attend_latents", "store_latents", "move_latents", "delta_net", "advance_states"
 OPERATIONS = (*_PURE, *_ON_CACHES)
-_RANDOMIZED = ("x", "residual", "qkv", "kv", "latents", "keys", "absorbed", "queries", "logits", "cache", "qk_norms")
+_RANDOMIZED = ("x", "residual", "qkv", "kv", "entries", "queries", "logits", "cache", "qk_norms")
 _FP8_TOLERANCE = 0.15  # Two roundings of nearly one number can be an eighth of it apart.
 _TIES = 0.02  # The share of rows, besides one, in which a near tie may choose another token or expert.
 

@@ -119,6 +119,21 @@ class Routing:
 
 
 @dataclass(frozen=True, slots=True)
+class LatentRule:
+    """One rank's heads of a layer of latent attention."""
+
+    norm: Norm  # Of the latent.
+    key_up: Tensor  # [heads, the part of a key that RoPE leaves alone, rank]
+    value_up: Tensor  # [heads, value dim, rank]
+    interleaved: bool  # RoPE pairs (2j, 2j + 1). The cache has them as (j, j + width / 2) either way.
+    scale: float  # Of the scores.
+
+    @property
+    def rank(self) -> int:
+        return self.key_up.shape[2]
+
+
+@dataclass(frozen=True, slots=True)
 class DeltaRule:
     """One rank's part of a layer. The tensors are float32."""
 
@@ -163,6 +178,9 @@ class Kernels(Protocol):
 
     def now(self) -> Moment:
         """When the device has run all that it was given so far."""
+
+    def end_tuning(self) -> None:
+        """From here on no operation times its versions, which would hold up a request."""
 
     def vector(self, weight: Tensor) -> Tensor:
         """Take a norm's weight or a bias onto the device."""
@@ -215,13 +233,16 @@ class Kernels(Protocol):
         [tokens, at most head_dim]: cosines, then sines. Returns [tokens, query heads * head_dim].
         """
 
-    def store_latents(self, latents: Tensor, keys: Tensor, cache: Tensor, batch: Batch, rotary: Tensor) -> None:
-        """Write each token's latent and then its rotated key into a cache [slots, both widths]."""
+    def store_latents(self, entries: Tensor, rule: LatentRule, cache: Tensor, batch: Batch, rotary: Tensor) -> None:
+        """Normalize each token's latent, rotate the key that follows it, and write both to a cache [slots, widths]."""
 
     def attend_latents(
-        self, absorbed: Tensor, queries: Tensor, cache: Tensor, batch: Batch, rotary: Tensor, scale: float
+        self, queries: Tensor, entries: Tensor, rule: LatentRule, cache: Tensor, batch: Batch, rotary: Tensor
     ) -> Tensor:
-        """Mixed latents, like `absorbed` [tokens, heads, rank]. `queries` are rotated, and meet the keys."""
+        """Store the entries, and attend with queries [tokens, heads, dim] whose last dimensions are to be rotated.
+
+        Returns [tokens, heads * value dim].
+        """
 
     def delta_net(self, x: Tensor, rule: DeltaRule, states: DeltaStates, batch: Batch) -> Tensor:
         """Move each row's state up to its root, saving its snapshots on the way, and run its tree from there.

@@ -131,6 +131,7 @@ def warm_up_rank(resolved: ResolvedConfig, model: Model, guard: Guard, group: Gr
     step(runner, made.decoding(made.most_rows, _COSTLY), tree_size, masked=True)
     step(runner, made.decoding(made.most_rows, _COSTLY), tree_size, *prompts, masked=True)
     working_bytes = peak.bytes() + 2 * WINDOW_BYTES["cuda"] * bool(taps)  # The window, and a backlog from it.
+    kernels.end_tuning()
     del runner
     for cache in model.caches:
         cache.allocate(1, 0, 1)
@@ -175,6 +176,7 @@ def warm_up_drafter(resolved: ResolvedConfig, drafter: Drafter, guard: Guard) ->
     step([made.prompt(made.longest_prompt, _COSTLY)])
     step(made.decoding(made.most_rows, _COSTLY, has_prefix=False))
     working_bytes = peak.bytes() + WINDOW_BYTES["cuda"] * bool(spec.taps)  # A backlog from rank 0.
+    kernels.end_tuning()
     drafter.allocate(RequestTable(1, 1), 1)
     torch.cuda.empty_cache()
     return working_bytes

@@ -44,6 +44,7 @@ def binaries(monkeypatch):
     monkeypatch.setattr("tests.support.simulated_gpu.RUNS_KERNELS", False)
     monkeypatch.setattr(launching, "_run", note)
     monkeypatch.setattr(Guard, "_check", lambda *_: None)
+    monkeypatch.setattr("draftwood.kernels.cuda.autotune.error_of", lambda *_: 0)
     with simulated_gpu():
         yield found
 

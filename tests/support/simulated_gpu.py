@@ -268,7 +268,7 @@ def simulated_gpu():
     cuda = {
         "device_count": lambda: 1,
         "get_device_capability": lambda _=None: (12, 0),
-        "get_device_properties": lambda _=None: types.SimpleNamespace(uuid="simulated"),
+        "get_device_properties": lambda _=None: types.SimpleNamespace(uuid="simulated", name="", L2_cache_size=0),
         "mem_get_info": lambda _=None: (TOTAL_BYTES - _memory.held, TOTAL_BYTES),
         "memory_reserved": lambda _=None: _memory.held,
         "max_memory_reserved": lambda _=None: _memory.peak,
@@ -283,6 +283,7 @@ def simulated_gpu():
         mock.patch.object(torch, "Generator", _Generator),
         mock.patch.object(launching, "_run", functools.partial(_launch, launching._run)),
         mock.patch.object(local, "run_worker", seeing_the_gpu()(local.run_worker)),
-        mock.patch.object(autotune, "seconds_of", lambda *_: 1.0),  # So Triton's kernel keeps its place.
+        mock.patch.object(autotune, "seconds_of", lambda *_: 1.0),  # So each choice takes its default.
+        mock.patch.multiple(autotune.saved_timings, load=lambda _: None, save=lambda *_: None),
     ):
         yield

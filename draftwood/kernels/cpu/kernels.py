@@ -82,6 +82,7 @@ class CpuKernels(ReferenceKernels):
     def linear(
         self, x: Tensor, matrix: Matrix | QuantizedMatrix, norm: Norm | None = None, residual: Tensor | None = None
     ) -> Tensor:
+        x = x.contiguous()
         if isinstance(matrix, QuantizedMatrix):
             return super().linear(x, matrix, norm, residual)
         rows, width = x.shape

@@ -1,61 +1,113 @@
-"""Chooses between our Triton kernel and a library's, on the device and at the shapes that will run."""
+"""Chooses among versions of an operation by timing them at start-up, on the device and at the shapes that will run."""
 
+import functools
 import logging
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from draftwood.core.errors import first_line
 from draftwood.kernels.check import error_of, tolerance
+from draftwood.kernels.cuda import saved_timings
 from draftwood.kernels.graphs import CAPTURE_LOCK, Graph
 from draftwood.kernels.interface import Kernels
 
 logger = logging.getLogger("draftwood")
 
-Version = Callable[[], Tensor]
-Case = tuple[Version, Version]  # Triton's and the library's, on the same inputs.
+_MOST_COPIES = 256
+_ROUNDS = 5
 
-_CALLS = 10
+
+@dataclass(frozen=True)
+class Trial:
+    """Versions of one operation, by name. The first is the fallback, with which the others have to agree."""
+
+    versions: Mapping[str, Callable[..., Tensor]]
+    inputs: Callable[[int], Sequence[Any]]  # Arguments for a seed. Calls with different seeds read different memory.
+    bytes_read: int  # By one call.
+    checks: Iterable[Sequence[Any]] = ()  # More arguments on which they have to agree.
 
 
 class Autotuner:
+    """Each rank chooses for itself, so nothing that has to give the same bits on all ranks may be tuned."""
+
     def __init__(self, kernels: Kernels) -> None:
         self._device, self._notes, self._fallbacks = kernels.device, kernels.notes, kernels.fallbacks
-        self._choices: dict[str, bool] = {}
+        self._dtype, self._choices = kernels.dtype, dict[str, str]()
+        self.is_open = kernels.device.type == "cuda"
 
-    def prefers(self, name: str, cases: Callable[[], Iterable[Case]]) -> bool:
-        """Whether the library's kernel agrees with Triton's in every case, and is faster in the first. Decided once."""
+    def choose(self, name: str, default: str, trial: Callable[[], Trial]) -> str:
+        """The fastest version that is right, decided once. `name` has to tell apart all shapes that may differ in that.
+
+        `default` wins a tie, and is taken untried without a GPU or once the warm-up is over.
+        """
         if name not in self._choices:
-            self._choices[name] = self._device.type == "cuda" and self._try(name, cases)
+            self._choices[name] = self._tune(name, default, trial()) if self.is_open else default
         return self._choices[name]
 
-    def _try(self, name: str, cases: Callable[[], Iterable[Case]]) -> bool:
-        times: list[float] = []
-        try:
-            for triton, library in cases():
-                expected = triton()
-                if not (error := error_of(library(), expected)) <= tolerance(expected.dtype):
-                    raise ValueError(f"for {len(expected)} tokens it differs from Triton by {error:.2g}")
-                times = times or [seconds_of(version, self._device) for version in (triton, library)]
-        except torch.OutOfMemoryError:
-            raise
-        except Exception as error:  # Another library's kernel can fail in any way.
-            self._fallbacks.append(f"{name} is not used: {first_line(error)}")
-            logger.debug(self._fallbacks[-1], exc_info=True)
-            return False
-        self._notes.append(f"{name} takes {times[1] * 1e6:.1f} us, and Triton {times[0] * 1e6:.1f} us")
-        return times[1] < times[0]
+    def _tune(self, name: str, default: str, trial: Trial) -> str:
+        versions = self._agreeing(name, trial)
+        if len(versions) == 1:
+            return next(iter(versions))
+        path = saved_timings.path_for(self._device, (name, str(self._dtype), *versions))
+        if not (times := saved_timings.load(path)):
+            inputs = [trial.inputs(seed) for seed in range(copies_for(trial.bytes_read, self._device))]
+            times = {
+                label: seconds_of([functools.partial(version, *each) for each in inputs], self._device)
+                for label, version in versions.items()
+            }
+            saved_timings.save(path, times)
+        ranked = sorted(times, key=lambda label: (times[label], label != default))
+        self._notes.append(f"{name}: " + ", ".join(f"{label} {times[label] * 1e6:.1f} us" for label in ranked))
+        return ranked[0]
+
+    def _agreeing(self, name: str, trial: Trial) -> dict[str, Callable[..., Tensor]]:
+        """Checked at every start, since a saved time says nothing of this driver's results."""
+        versions = dict(trial.versions)
+        fallback, *others = versions
+        cases = [trial.inputs(0), *trial.checks]
+        for label in others:
+            try:
+                for arguments in cases:
+                    expected = versions[fallback](*arguments)
+                    if not (error := error_of(versions[label](*arguments), expected)) <= tolerance(expected.dtype):
+                        raise ValueError(f"for {len(expected)} tokens it differs from {fallback} by {error:.2g}")
+            except torch.OutOfMemoryError:
+                raise
+            except Exception as error:  # A library's kernel, or a compiler, can fail in any way.
+                del versions[label]
+                self._fallbacks.append(f"{label} is not used for {name}: {first_line(error)}")
+                logger.debug(self._fallbacks[-1], exc_info=True)
+        return versions
 
 
-def seconds_of(version: Version, device: torch.device) -> float:
-    """Inside a graph, where launching costs nothing."""
+def copies_for(bytes_read: int, device: torch.device) -> int:
+    """So many calls on different memory read twice what L2 holds, and each finds it cold, as a layer of a step does."""
+    cache_bytes = torch.cuda.get_device_properties(device).L2_cache_size
+    return min(1 + -(-2 * cache_bytes // bytes_read), _MOST_COPIES)
+
+
+def seconds_of(calls: Sequence[Callable[[], object]], device: torch.device) -> float:
+    """The mean time of calls that run in turn inside a graph. The best round counts, since the GPU may be shared."""
+
+    def run() -> list[Tensor]:
+        for call in calls:
+            call()
+        return []
+
     with CAPTURE_LOCK:
-        graph = Graph(lambda: [version() for _ in range(_CALLS)][-1:], device)
-        start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
-        graph.replay()
-        start.record()
-        graph.replay()
-        end.record()
-        end.synchronize()
-    return start.elapsed_time(end) / 1e3 / _CALLS
+        graph = Graph(run, device)
+        events = [torch.cuda.Event(enable_timing=True) for _ in range(1 + _ROUNDS)]
+        for event in events:  # The first replay only warms up.
+            graph.replay()
+            event.record()
+        events[-1].synchronize()
+    return min(map(torch.cuda.Event.elapsed_time, events, events[1:])) / 1e3 / len(calls)
+
+
+def random_tensor(shape: Sequence[int], seed: int, device: torch.device, dtype: torch.dtype) -> Tensor:
+    """For a trial's inputs."""
+    return torch.randn(tuple(shape), generator=torch.Generator(device).manual_seed(seed), device=device).to(dtype)

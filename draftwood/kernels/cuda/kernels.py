@@ -2,7 +2,7 @@
 
 import functools
 import importlib.util
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from dataclasses import dataclass
 
 import torch
@@ -13,7 +13,8 @@ from draftwood.core.config import PAGE_SIZE
 from draftwood.core.errors import first_line
 from draftwood.kernels import driver
 from draftwood.kernels.cuda import attention, delta_net, pointwise, products, routing, sampling
-from draftwood.kernels.cuda.autotune import Autotuner, Case
+from draftwood.kernels.cuda.autotune import Autotuner, Trial, random_tensor
+from draftwood.kernels.cuda.latent import LatentKernels
 from draftwood.kernels.cuda.vllm import marlin
 from draftwood.kernels.cuda.vllm.flash import FlashPrefix, import_flash_attention
 from draftwood.kernels.interface import (
@@ -22,6 +23,7 @@ from draftwood.kernels.interface import (
     Draw,
     Experts,
     KeyValues,
+    LatentRule,
     Matrix,
     Norm,
     Penalties,
@@ -35,7 +37,7 @@ from draftwood.kernels.stacks import Stack
 
 _FEW_ROWS = 32  # With more, a plain product is bound by arithmetic, and cuBLAS has it.
 _TRIAL_TOKENS, _TRIAL_CONTEXT, _TRIAL_PROMPT = 16, 8192, 1024
-_MARLIN_TOKENS = (_TRIAL_TOKENS, 1, 128, _TRIAL_PROMPT)  # It has other kernels for each.
+_MARLIN_TOKENS = (1, 128, _TRIAL_PROMPT)  # It has other kernels for each.
 
 
 @dataclass(frozen=True, slots=True)
@@ -51,6 +53,7 @@ class TritonKernels(ReferenceKernels):
     def __init__(self, device: torch.device, dtype: torch.dtype) -> None:
         super().__init__(device, dtype)
         self.autotuner = Autotuner(self)
+        self.latent = LatentKernels(self.autotuner)
         self.flash: FlashPrefix | None = None
         self.tries_marlin = False
 
@@ -63,9 +66,12 @@ class TritonKernels(ReferenceKernels):
         else:
             self.tries_marlin = trusts_marlin or not driver.is_sm120(self.device)
             try:
-                self.flash = FlashPrefix(import_flash_attention())
+                self.flash = self.latent.flash = FlashPrefix(import_flash_attention())
             except Exception as error:  # A broken install fails in many ways.
                 self.fallbacks.append(f"vLLM's flash-attention cannot be imported: {first_line(error)}")
+
+    def end_tuning(self) -> None:
+        self.autotuner.is_open = False
 
     def normalize(self, x: Tensor, norm: Norm) -> Tensor:
         return pointwise.normalize(x, norm)
@@ -98,15 +104,22 @@ class TritonKernels(ReferenceKernels):
             return experts
         count, rows, columns = len(experts.gate.codes), experts.gate.rows, experts.gate.columns
 
-        def cases() -> Iterator[Case]:
-            mix = marlin.repack(experts, self.dtype)
-            for tokens in _MARLIN_TOKENS:
-                x, choices = self._random(tokens, columns), self._random(tokens, count).topk(per_token).indices.int()
-                routed = choices, torch.full_like(choices, 1 / per_token, dtype=torch.float32)
-                yield functools.partial(self.mix_experts, x, experts, *routed), functools.partial(mix, x, *routed)
+        def inputs(seed: int, tokens: int = _TRIAL_TOKENS) -> tuple[Tensor, ...]:
+            choices = self._random(seed, tokens, count).topk(per_token).indices.int()
+            weights = torch.full_like(choices, 1 / per_token, dtype=torch.float32)
+            return self._random(seed, tokens, columns), choices, weights
 
-        name = f"Marlin for {count} {experts.gate.coding.name} experts of {rows} x {columns}"
-        return _Repacked(marlin.repack(experts, self.dtype)) if self.autotuner.prefers(name, cases) else experts
+        def trial() -> Trial:
+            versions = {
+                "Triton": lambda x, *routed: self.mix_experts(x, experts, *routed),
+                "Marlin": marlin.repack(experts, self.dtype),
+            }
+            read = 3 * experts.gate.nbytes // count * per_token
+            return Trial(versions, inputs, read, (inputs(0, tokens) for tokens in _MARLIN_TOKENS))
+
+        name = f"{count} {experts.gate.coding.name} experts of {rows} x {columns}"
+        is_faster = self.autotuner.choose(name, "Triton", trial) == "Marlin"
+        return _Repacked(marlin.repack(experts, self.dtype)) if is_faster else experts
 
     def mix_experts(self, x: Tensor, experts: object, choices: Tensor, weights: Tensor) -> Tensor:
         if isinstance(experts, _Repacked):
@@ -129,17 +142,13 @@ class TritonKernels(ReferenceKernels):
         first_pass = self.flash if self.flash and self._prefers_flash(q, cache, batch) else attention.attend_prefix
         return _attend(first_pass, q, cache, batch)
 
-    def store_latents(self, latents: Tensor, keys: Tensor, cache: Tensor, batch: Batch, rotary: Tensor) -> None:
-        pointwise.join(cache, latents[:, None], keys[:, None], rotary, batch.slots)
+    def store_latents(self, entries: Tensor, rule: LatentRule, cache: Tensor, batch: Batch, rotary: Tensor) -> None:
+        self.latent.store(entries, rule, cache, batch, rotary)
 
     def attend_latents(
-        self, absorbed: Tensor, queries: Tensor, cache: Tensor, batch: Batch, rotary: Tensor, scale: float
+        self, queries: Tensor, entries: Tensor, rule: LatentRule, cache: Tensor, batch: Batch, rotary: Tensor
     ) -> Tensor:
-        q = pointwise.join(absorbed.new_empty(*absorbed.shape[:2], cache.shape[1]), absorbed, queries, rotary, None)
-        entries = cache[:, None], cache[:, None, : absorbed.shape[2]]
-        return attention.attend_paths(
-            q, *entries, batch, attention.attend_prefix(q, *entries, batch, scale), (scale, 1)
-        )
+        return self.latent.attend(queries, entries, rule, cache, batch, rotary)
 
     def move(self, cache: KeyValues, sources: Tensor, destinations: Tensor) -> None:
         pointwise.move(cache.keys, cache.values, sources, destinations)
@@ -168,39 +177,39 @@ class TritonKernels(ReferenceKernels):
         return sampling.penalize(logits, penalties, slots, branches, short)
 
     def _prefers_cublas(self, weight: Tensor) -> bool:
-        def cases() -> Iterator[Case]:
-            x = self._random(_TRIAL_TOKENS, weight.shape[1])
-            yield lambda: products.multiply(x, Stack.plain(weight)), lambda: F.linear(x, weight)
+        def trial() -> Trial:
+            versions = {"Triton": lambda x, weight: products.multiply(x, Stack.plain(weight)), "cuBLAS": F.linear}
+            x = self._random(0, _TRIAL_TOKENS, weight.shape[1])
+            return Trial(versions, lambda _: (x, weight.clone()), weight.nbytes)
 
-        return self.autotuner.prefers(f"cuBLAS for {len(weight)} x {weight.shape[1]}", cases)
+        return self.autotuner.choose(f"{len(weight)} x {weight.shape[1]}", "Triton", trial) == "cuBLAS"
 
     def _prefers_flash(self, q: Tensor, cache: KeyValues, batch: Batch) -> bool:
         """FA2 does not split a long context for a tree, so prompts and trees are timed apart."""
         flash = self.flash
         assert flash
         is_prompt, (_, query_heads, dim) = batch.row_bound > _TRIAL_PROMPT // 8, q.shape
+        pages, slots = range(_TRIAL_CONTEXT // PAGE_SIZE), range(_TRIAL_CONTEXT, _TRIAL_CONTEXT + _TRIAL_TOKENS)
 
-        def cases() -> Iterator[Case]:
-            pages, slots = range(_TRIAL_CONTEXT // PAGE_SIZE), range(_TRIAL_CONTEXT, _TRIAL_CONTEXT + _TRIAL_TOKENS)
+        def inputs(seed: int, *rows: RowInput) -> tuple[Tensor, KeyValues, Batch]:
+            keys, values = self._random(seed, 2, slots.stop, cache.heads, dim)
+            batch = build_batch(rows, [], self.device)
+            queries = self._random(seed + 1, len(batch.tokens), query_heads, dim)
+            return queries, KeyValues(keys, values, cache.heads, dim, (1, 1)), batch
+
+        def trial() -> Trial:
             tree = RowInput(pages, _TRIAL_CONTEXT - 1, [0], [0] * _TRIAL_TOKENS, [[slot] for slot in slots])
-            prompt = RowInput(pages, _TRIAL_CONTEXT - _TRIAL_PROMPT, [0] * _TRIAL_PROMPT)
-            entries = (self._random(slots.stop, cache.heads, dim) for _ in range(2))
-            other = KeyValues(next(entries), next(entries), cache.heads, dim, (1, 1))
-            for rows in [prompt if is_prompt else tree], [RowInput(pages, 0, [0] * 3), tree, RowInput(pages, 0, [0])]:
-                trial = build_batch(rows, [], self.device)
-                inputs = self._random(len(trial.tokens), query_heads, dim), other, trial
-                yield (
-                    functools.partial(_attend, attention.attend_prefix, *inputs),
-                    functools.partial(_attend, flash, *inputs),
-                )
+            timed = RowInput(pages, _TRIAL_CONTEXT - _TRIAL_PROMPT, [0] * _TRIAL_PROMPT) if is_prompt else tree
+            passes = {"Triton": attention.attend_prefix, "flash-attention": flash}
+            versions = {label: functools.partial(_attend, first_pass) for label, first_pass in passes.items()}
+            mixed = inputs(0, RowInput(pages, 0, [0] * 3), tree, RowInput(pages, 0, [0]))
+            return Trial(versions, lambda seed: inputs(seed, timed), 2 * mixed[1].keys.nbytes, [mixed])
 
-        name = (
-            f"flash-attention for {'prompts' if is_prompt else 'trees'} on {query_heads}/{cache.heads} heads of {dim}"
-        )
-        return flash.takes(q, cache.keys, batch) and self.autotuner.prefers(name, cases)
+        name = f"attention of {'prompts' if is_prompt else 'trees'} on {query_heads}/{cache.heads} heads of {dim}"
+        return flash.takes(q, cache.keys, batch) and self.autotuner.choose(name, "Triton", trial) != "Triton"
 
-    def _random(self, *shape: int) -> Tensor:
-        return torch.randn(shape, generator=torch.Generator().manual_seed(sum(shape))).to(self.device, self.dtype)
+    def _random(self, seed: int, *shape: int) -> Tensor:
+        return random_tensor(shape, seed, self.device, self.dtype)
 
 
 def _attend(first_pass: Callable[..., tuple[Tensor, Tensor]], q: Tensor, cache: KeyValues, batch: Batch) -> Tensor:

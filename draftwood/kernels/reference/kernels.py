@@ -20,6 +20,7 @@ from draftwood.kernels.interface import (
     Filters,
     Kernels,
     KeyValues,
+    LatentRule,
     Matrix,
     Norm,
     Penalties,
@@ -29,7 +30,7 @@ from draftwood.kernels.interface import (
 )
 from draftwood.kernels.layout import Batch
 from draftwood.kernels.moments import CudaMoment, Moment
-from draftwood.kernels.reference import attention, delta_net, routing
+from draftwood.kernels.reference import attention, delta_net, latent, routing
 from draftwood.kernels.sampling.noise import gumbel
 from draftwood.kernels.stacks import Coding, Stack
 
@@ -54,6 +55,9 @@ class ReferenceKernels(Kernels):
 
     def now(self) -> Moment:
         return CudaMoment() if self.device.type == "cuda" else Moment()
+
+    def end_tuning(self) -> None:
+        pass
 
     def vector(self, weight: Tensor) -> Tensor:
         return weight.to(self.dtype).to(self.device, self.activation_dtype, copy=True).contiguous()
@@ -139,16 +143,15 @@ class ReferenceKernels(Kernels):
         q = q.unflatten(1, (cache.heads, -1)) * (cache.head_dim**-0.5 * cache.scales[0])
         return (attention.attend(q, cache.keys, cache.values, batch) * cache.scales[1]).flatten(1).to(qkv.dtype)
 
-    def store_latents(self, latents: Tensor, keys: Tensor, cache: Tensor, batch: Batch, rotary: Tensor) -> None:
-        entries = torch.cat([latents.float(), attention.rotate(keys[:, None], rotary)[:, 0]], dim=1)
-        attention.write(cache, batch.slots, entries)
+    def store_latents(self, entries: Tensor, rule: LatentRule, cache: Tensor, batch: Batch, rotary: Tensor) -> None:
+        latents, keys = entries.tensor_split([rule.rank], dim=1)
+        latent.store(self.normalize(latents, rule.norm), keys, rule, cache, batch, rotary)
 
     def attend_latents(
-        self, absorbed: Tensor, queries: Tensor, cache: Tensor, batch: Batch, rotary: Tensor, scale: float
+        self, queries: Tensor, entries: Tensor, rule: LatentRule, cache: Tensor, batch: Batch, rotary: Tensor
     ) -> Tensor:
-        q = torch.cat([absorbed.float(), attention.rotate(queries, rotary)], dim=-1)[:, None] * scale
-        mixed = attention.attend(q, cache[:, None], cache[:, None, : absorbed.shape[2]], batch)
-        return mixed[:, 0].to(absorbed.dtype)
+        self.store_latents(entries, rule, cache, batch, rotary)
+        return latent.attend(queries, rule, cache, batch, rotary)
 
     def delta_net(self, x: Tensor, rule: DeltaRule, states: DeltaStates, batch: Batch) -> Tensor:
         return delta_net.verify(x, rule, states, batch)

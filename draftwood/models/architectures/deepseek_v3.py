@@ -2,11 +2,10 @@
 
 from dataclasses import dataclass
 
-import torch
 from torch import Tensor
 
 from draftwood.core.errors import ConfigError
-from draftwood.kernels.interface import Routing
+from draftwood.kernels.interface import LatentRule, Routing
 from draftwood.kernels.layout import Batch
 from draftwood.models.architectures.llama import Config, read_common
 from draftwood.models.base import Architecture, Mlp, MtpNames, PagedMixer
@@ -89,13 +88,11 @@ def _mtp_names(first: int, count: int) -> MtpNames | None:
 
 
 class LatentAttention:
-    """In its absorbed form: queries are taken into the latent space, so no token's keys or values are ever expanded."""
-
     def __init__(self, arch: DeepseekArchitecture, loader: Loader, layer: str) -> None:
-        name, self._arch, self._kernels = f"{layer}.self_attn", arch, loader.kernels
+        name = f"{layer}.self_attn"
         heads, query_dim = share(arch.heads, loader.group.rank, loader.group.size), arch.plain_dim + arch.rope_dim
-        self._scale = query_dim**-0.5 * arch.rope.score_scale
         queries, entry = (arch.heads * query_dim, scaled(heads, query_dim)), arch.latent_rank + arch.rope_dim
+        self._query_dim, self._entry_width = query_dim, entry
         self._query_up: ColumnLinear | None = None
         first = (f"{name}.q_proj", *queries)
         if arch.query_rank:
@@ -104,35 +101,23 @@ class LatentAttention:
             self._query_up = ColumnLinear(loader, [(f"{name}.q_b_proj", *queries)], arch.query_rank, norm)
         parts = [first, (f"{name}.kv_a_proj_with_mqa", entry, ALL)]
         self._down = ColumnLinear(loader, parts, arch.hidden_size, arch.norm(loader, f"{layer}.input_layernorm"))
-        self._latent_norm = loader.norm(f"{name}.kv_a_layernorm", arch.latent_rank, _INNER_EPS)
+        latent_norm = loader.norm(f"{name}.kv_a_layernorm", arch.latent_rank, _INNER_EPS)
 
         dim = arch.plain_dim + arch.value_dim
         up = loader.weights.unpacked(f"{name}.kv_b_proj", (arch.heads * dim, arch.latent_rank), scaled(heads, dim))
         # [heads, plain dim or value dim, latent rank]
         up_parts = up.unflatten(0, (length(heads), dim)).split([arch.plain_dim, arch.value_dim], dim=1)
-        self._key_up, self._value_up = map(loader.kernels.vector, up_parts)
-        loader.loaded_bytes += self._key_up.nbytes + self._value_up.nbytes
+        key_up, value_up = map(loader.kernels.vector, up_parts)
+        loader.loaded_bytes += key_up.nbytes + value_up.nbytes
+        rule = LatentRule(latent_norm, key_up, value_up, arch.interleaved, query_dim**-0.5 * arch.rope.score_scale)
         shape = (arch.hidden_size, arch.heads * arch.value_dim)
         self._out = RowLinear(loader, f"{name}.o_proj", shape, scaled(heads, arch.value_dim))
-        self.cache = LatentCache(loader.kernels, entry, loader.fp8_cache)
+        self.cache = LatentCache(loader.kernels, rule, entry, loader.fp8_cache)
 
     def __call__(self, residual: Tensor, batch: Batch, angles: Tensor) -> Tensor:
-        arch, q = self._arch, self._store(residual, batch, angles)
-        q = (self._query_up(q.contiguous()) if self._query_up else q).unflatten(1, (len(self._key_up), -1))
-        absorbed = torch.einsum("thd,hdr->thr", q[..., : arch.plain_dim], self._key_up)
-        mixed = self.cache.verify(batch, absorbed, self._in_halves(q[..., arch.plain_dim :]), angles, self._scale)
-        return self._out(torch.einsum("thr,hdr->thd", mixed, self._value_up).flatten(1).contiguous(), residual)
+        q, entries = self._down(residual).tensor_split([-self._entry_width], dim=1)
+        q = (self._query_up(q) if self._query_up else q).unflatten(1, (-1, self._query_dim))
+        return self._out(self.cache.verify(batch, q, entries, angles), residual)
 
     def remember(self, residual: Tensor, batch: Batch, angles: Tensor) -> None:
-        self._store(residual, batch, angles)
-
-    def _store(self, residual: Tensor, batch: Batch, angles: Tensor) -> Tensor:
-        """Returns what the same product gives of the queries."""
-        arch = self._arch
-        q, latents, keys = self._down(residual).tensor_split([-arch.latent_rank - arch.rope_dim, -arch.rope_dim], dim=1)
-        self.cache.store(batch, self._kernels.normalize(latents, self._latent_norm), self._in_halves(keys), angles)
-        return q
-
-    def _in_halves(self, x: Tensor) -> Tensor:
-        """Each pair as (j, j + width / 2). Queries and keys are both reordered, so their product stays."""
-        return x.unflatten(-1, (-1, 2)).mT.flatten(-2) if self._arch.interleaved else x
+        self.cache.store(batch, self._down(residual)[:, -self._entry_width :], angles)

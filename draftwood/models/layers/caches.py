@@ -8,7 +8,7 @@ from torch import Tensor
 
 from draftwood.core.config import PAGE_SIZE, pages_for
 from draftwood.core.messages.lifecycle import CacheCosts
-from draftwood.kernels.interface import DeltaRule, DeltaStates, Kernels, KeyValues, Norm
+from draftwood.kernels.interface import DeltaRule, DeltaStates, Kernels, KeyValues, LatentRule, Norm
 from draftwood.kernels.layout import Batch
 
 
@@ -82,20 +82,19 @@ class LatentCache(LayerCache):
 
     _entries: Tensor
 
-    def __init__(self, kernels: Kernels, width: int, fp8: bool) -> None:
-        self._kernels, self._width = kernels, width
+    def __init__(self, kernels: Kernels, rule: LatentRule, width: int, fp8: bool) -> None:
+        self._kernels, self._rule, self._width = kernels, rule, width
         self._dtype = torch.float8_e4m3fn if fp8 else kernels.cache_dtype
         self.costs = CacheCosts(width * self._dtype.itemsize, width * self._dtype.itemsize, 0)
 
     def allocate(self, num_pages: int, num_nodes: int, num_states: int = 0) -> None:
         self._entries = self._kernels.zeros((num_pages * PAGE_SIZE + num_nodes, self._width), self._dtype)
 
-    def store(self, batch: Batch, latents: Tensor, keys: Tensor, rotary: Tensor) -> None:
-        self._kernels.store_latents(latents, keys, self._entries, batch, rotary)
+    def store(self, batch: Batch, entries: Tensor, rotary: Tensor) -> None:
+        self._kernels.store_latents(entries, self._rule, self._entries, batch, rotary)
 
-    def verify(self, batch: Batch, absorbed: Tensor, queries: Tensor, rotary: Tensor, scale: float) -> Tensor:
-        """After `store`."""
-        return self._kernels.attend_latents(absorbed, queries, self._entries, batch, rotary, scale)
+    def verify(self, batch: Batch, queries: Tensor, entries: Tensor, rotary: Tensor) -> Tensor:
+        return self._kernels.attend_latents(queries, entries, self._rule, self._entries, batch, rotary)
 
     def commit(self, paths: AcceptedPaths) -> None:
         self._kernels.move_latents(self._entries, paths.sources, paths.destinations)

@@ -87,7 +87,7 @@ def test_its_first_pass_merges_into_the_references_attention(case, monkeypatch):
     if HAS_VLLM and DEVICE.type == "cuda":
         function = import_flash_attention()
     batch = padded(plain) if case.startswith("padded") else plain
-    monkeypatch.setattr(Autotuner, "prefers", lambda *_: True)
+    monkeypatch.setattr(Autotuner, "choose", lambda *_: "flash-attention")
     kernels = TritonKernels(DEVICE, torch.float16)
     kernels.flash = FlashPrefix(lambda **keywords: calls.append(keywords) or function(**keywords))
     expected = attend(ReferenceKernels(DEVICE, torch.float16), plain, len(plain.tokens))

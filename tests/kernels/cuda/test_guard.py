@@ -10,11 +10,9 @@ from draftwood import ConfigError
 from draftwood.kernels import driver
 from draftwood.kernels.choose import choose_kernels
 from draftwood.kernels.cuda import launching, products, toolchain
-from draftwood.kernels.cuda.autotune import Autotuner
 from draftwood.kernels.cuda.kernels import TritonKernels
 from draftwood.kernels.guard import Guard
 from draftwood.kernels.layout import RowInput, build_batch
-from draftwood.kernels.reference.kernels import ReferenceKernels
 from draftwood.kernels.stacks import Coding
 from draftwood.models.registry import ModelSpec
 from tests.support.engines import processes_of, start
@@ -100,15 +98,3 @@ def test_a_driver_too_old_for_vllms_kernels_is_named(sm120, monkeypatch):
     monkeypatch.setattr(driver, "cuda_version", lambda: (13, 0))
     sm120.borrow_from_vllm(trusts_marlin=True)
     assert not sm120.tries_marlin and "supports CUDA 13.0" in sm120.fallbacks[0]
-
-
-def test_a_librarys_kernel_must_be_right_at_every_size_and_faster(monkeypatch):
-    def triton():
-        return torch.ones(3)
-
-    monkeypatch.setattr("draftwood.kernels.cuda.autotune.seconds_of", lambda version, _: 1 + (version is triton))
-    kernels, right = ReferenceKernels(torch.device("cuda"), torch.float32), (triton, lambda: torch.ones(3))
-    prefers = Autotuner(kernels).prefers
-    assert prefers("Right", lambda: [right, right]) and not prefers("Slower", lambda: [right[::-1]])
-    assert not prefers("Garbled", lambda: [right, (triton, lambda: torch.zeros(3))])
-    assert kernels.fallbacks == ["Garbled is not used: for 3 tokens it differs from Triton by 1"]

@@ -8,7 +8,7 @@ from draftwood.core.messages.step import Sampling
 from draftwood.kernels import check
 from draftwood.kernels.cuda import attention
 from draftwood.kernels.cuda.kernels import TritonKernels
-from draftwood.kernels.interface import DeltaRule, DeltaStates, Experts, Kernels, Routing, TokenMasks
+from draftwood.kernels.interface import DeltaRule, DeltaStates, Experts, Kernels, LatentRule, Routing, TokenMasks
 from draftwood.kernels.layout import RowInput
 from draftwood.kernels.reference.attention import attend
 from draftwood.kernels.reference.kernels import ReferenceKernels
@@ -67,12 +67,10 @@ def test_a_long_context_is_split_and_an_empty_one_is_no_nan():
 def test_latent_attention(seed, dtype):
     def trial(given):
         cache, batch = given.random(SCRATCH + 48, 28), given.batch(*ragged_rows(seed, PAGES)[0])
-        count, kernels = len(batch.tokens), given.kernels
-        rotary = given.exact(count, 8) / 2
-        kernels.store_latents(given.random(count, 20), given.random(count, 8), cache, batch, rotary)
-        return kernels.attend_latents(
-            given.random(count, 2, 20), given.random(count, 2, 8), cache, batch, rotary, 0.2
-        ), cache
+        count, ups = len(batch.tokens), (given.random(2, 12, 20) / 4, given.random(2, 10, 20) / 4)
+        rule, rotary = LatentRule(given.norm(20), *ups, bool(seed % 2), 0.2), given.exact(count, 8) / 2
+        queries, entries = given.random(count, 68).tensor_split([40], dim=1)
+        return given.kernels.attend_latents(queries.unflatten(1, (2, 20)), entries, rule, cache, batch, rotary), cache
 
     compare(trial, dtype)
 
