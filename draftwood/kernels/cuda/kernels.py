@@ -22,6 +22,7 @@ from draftwood.kernels.interface import (
     DeltaStates,
     Draw,
     Experts,
+    Filters,
     KeyValues,
     LatentRule,
     Matrix,
@@ -159,7 +160,7 @@ class TritonKernels(ReferenceKernels):
     def delta_net(self, x: Tensor, rule: DeltaRule, states: DeltaStates, batch: Batch) -> Tensor:
         if batch.recurrence and batch.recurrence.node_bound > delta_net.MAX_NODES:
             return super().delta_net(x, rule, states, batch)
-        return delta_net.verify(x, rule, states, batch)
+        return delta_net.verify(x, rule, states, batch, self.autotuner)
 
     def advance_states(self, states: DeltaStates, sources: Tensor, destinations: Tensor, paths: Tensor) -> None:
         delta_net.commit(states, sources, destinations, paths)
@@ -172,6 +173,9 @@ class TritonKernels(ReferenceKernels):
         scores = sampling.score(logits.contiguous(), draw, first_token)
         best, columns = scores.topk(min(k, scores.shape[1]))
         return best, (columns + first_token).int(), scores.logsumexp(dim=1)
+
+    def truncate(self, logits: Tensor, filters: Filters) -> Tensor:
+        return sampling.truncate(logits, filters)
 
     def penalize(self, logits: Tensor, penalties: Penalties, slots: Tensor, branches: Tensor, short: Tensor) -> Tensor:
         return sampling.penalize(logits, penalties, slots, branches, short)
