@@ -2,6 +2,7 @@
 
 import json
 import re
+import sys
 from unittest import mock
 
 import pytest
@@ -46,8 +47,11 @@ def configs(tmp_path_factory):
 
 @pytest.fixture
 def plan(capsys):
-    def run(*flags):
-        status, (text, errors) = run_command("plan", "--gpu-memory", 95, "--gpus", 8, *flags), capsys.readouterr()
+    def run(*flags, has_triton=False):
+        with pytest.MonkeyPatch.context() as patch:
+            if not has_triton:  # Then the estimate cannot be imported, which saves these tests its time.
+                patch.setitem(sys.modules, "draftwood.launch.cli.plan.speed", None)
+            status, (text, errors) = run_command("plan", "--gpu-memory", 95, "--gpus", 8, *flags), capsys.readouterr()
         return status, text + errors, [re.split(r"\s\s+", line) for line in text.splitlines() if line.startswith("GPU")]
 
     return run
@@ -74,6 +78,17 @@ def test_ray_config_passes_the_plan(plan, configs):
         int(count.replace(",", "")) for count in re.search(r"(\S+) tokens with.* (\S+) without", text).groups()
     )
     assert 262144 < drafted < alone
+    assert "Speed is not estimated, because Triton cannot be imported" in text
+
+
+@pytest.mark.triton
+def test_the_plan_estimates_the_speed_and_says_that_it_is_an_estimate(plan, configs):
+    status, text, _ = plan("--config", ROOT / "ray_config.yaml", "--model", configs["qwen"], has_triton=True)
+    assert status == 0 and "not a measurement" in text and "Assumed accept lengths: 2.6, 3.1, 3.5" in text
+    assert re.search(r"The drafter moves ([\d.]+, ){4}[\d.]+ GB in its passes", text)
+    for name, tokens in {"1 plain": 1, "512 plain": 512, "Tree of 16": 3.5, "Prompt of 32,000": 32000}.items():
+        *_, collectives, ms, rate = map(float, re.search(f"^{name} (.*)", text, re.M)[1].replace(",", "").split())
+        assert collectives >= 2 * 60 and rate == pytest.approx(1e3 * tokens / ms, rel=0.02)
 
 
 def test_the_kimi_example_passes_the_plan_and_what_does_not_fit_gets_remedies(plan, configs):

@@ -1,4 +1,4 @@
-"""Print placement, memory for each GPU and the cache's capacity, from configs alone."""
+"""Print placement, memory for each GPU, the cache's capacity and an estimate of the speed, from configs alone."""
 
 import argparse
 

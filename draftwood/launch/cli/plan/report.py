@@ -12,6 +12,7 @@ from draftwood.core.config import PAGE_SIZE, EngineConfig
 from draftwood.core.errors import ConfigError
 from draftwood.core.setting_types import flag
 from draftwood.launch.cli.plan.forecast import GIB, PROCESS_BYTES, Forecast, Machine, forecast
+from draftwood.launch.cli.plan.table import aligned
 
 _USUAL_GPU_GIB = 95
 _HIGHEST_FRACTION = 0.95
@@ -27,7 +28,9 @@ def report(settings: dict[str, Any], gpus: int | None, gpu_gib: float | None) ->
     config = EngineConfig(**settings)
     machine = _machine(config, gpus, gpu_gib)
     found = forecast(config, machine)
-    print(_heading(found, machine), _table(found), _capacity(found, machine), sep="\n\n")
+    print(_heading(found, machine), _table(found), _capacity(found, machine), sep="\n\n", flush=True)
+    if machine.gpus and found.tokens:
+        print(f"\n{_speed(found)}")
     if found.holds_a_context:
         return
     remedies = [f"{change}: {other.tokens:,} tokens" for change, other in _alternatives(config, machine, found)]
@@ -65,11 +68,17 @@ def _table(found: Forecast) -> str:
         names = ", ".join("drafter" if worker.rank is None else f"rank {worker.rank}" for worker in here)
         weights = [sum(w.weight_bytes for w in here if (w.rank is None) == drafts) for drafts in (False, True)]
         rows.append([device, names, *(f"{size / GIB:.2f}" for size in (*weights, sum(map(found.cache_bytes, here))))])
-    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    return "\n".join(
-        "  ".join(cell.ljust(widths[at]) if at < 2 else cell.rjust(widths[at]) for at, cell in enumerate(row))
-        for row in rows
-    )
+    return aligned(rows, 2)
+
+
+def _speed(found: Forecast) -> str:
+    try:
+        from draftwood.launch.cli.plan.speed import describe_speed
+    except ImportError as error:
+        return (
+            f"Speed is not estimated, because Triton cannot be imported ({error}). `pip install triton` needs no GPU."
+        )
+    return describe_speed(found.resolved)
 
 
 def _capacity(found: Forecast, machine: Machine) -> str:
