@@ -192,8 +192,7 @@ def _attention_flops(given: Arguments) -> int:
     """For one token and one entry that it sees, over all heads."""
     if cache := _one(KeyValues, given):
         return 4 * (given["qkv"].shape[1] - 2 * cache.heads * cache.head_dim)
-    _, heads, rank = given["absorbed"].shape
-    return 2 * heads * (given["cache"].shape[1] + rank)
+    return 2 * given["queries"].shape[1] * (given["cache"].shape[1] + given["rule"].rank)
 
 
 def _one(kind: type[Value], arguments: Arguments) -> Value | None:
