@@ -44,9 +44,9 @@ def _group(order, tiles, choices, count, HEIGHT: tl.constexpr, BLOCK: tl.constex
             first += tl.sum(is_mine.to(tl.int32))
 
 
-def group(choices: Tensor, matrices: int) -> Groups:
+def group(choices: Tensor, matrices: int, height: int | None = None) -> Groups:
     count = len(choices)
-    height = 16 if count <= 16 * matrices else 64
+    height = height or (16 if count <= 16 * matrices else 64)
     groups = Groups(torch.empty_like(choices), choices.new_zeros(1 + min(count, matrices + count // height), 4), height)
     launch(_group, (matrices,), groups.order, groups.tiles, choices, count, HEIGHT=height, BLOCK=1024)
     return groups
