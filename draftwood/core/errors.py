@@ -12,6 +12,12 @@ class ConfigError(DraftwoodError, ValueError):
     """The engine cannot start with these settings, this checkpoint or this hardware."""
 
 
+class ProbeError(ConfigError):
+    """NCCL's first exchange hung, failed or was garbled. The first line says which."""
+
+    safer_setting: str | None = None  # NCCL's NAME=VALUE with which new processes may succeed.
+
+
 class RequestError(DraftwoodError, ValueError):
     """One request is invalid. The engine and other requests are unaffected."""
 

@@ -10,7 +10,7 @@ from collections.abc import Iterator
 import psutil
 import torch
 
-from draftwood.core.errors import ConfigError
+from draftwood.core.errors import ConfigError, ProbeError
 from draftwood.core.messages.lifecycle import Barrier, CacheCosts, Failure, Loaded
 from draftwood.kernels.graphs import CAPTURE_LOCK
 from draftwood.kernels.interface import Kernels
@@ -62,8 +62,9 @@ def reporting_to(controller: Channel) -> Iterator[None]:
                 " It ran out of memory; use more ranks, or a lower --chunked-prefill-size, --max-running-requests"
                 " or --mem-fraction-static."
             )
+        safer_setting = error.safer_setting if isinstance(error, ProbeError) else None
         with contextlib.suppress(OSError):
-            controller.send(Failure(message, isinstance(error, ConfigError)))
+            controller.send(Failure(message, isinstance(error, ConfigError), safer_setting))
         logging.getLogger(__name__).debug("A worker failed.", exc_info=True)
     finally:
         controller.close()

@@ -48,10 +48,11 @@ class WorkerConnection:
             self._pings.append(time.monotonic())
             self.write(frame(Ping()))
 
-    def end(self, cause: str, is_config_error: bool = False) -> None:
+    def end(self, cause: str, is_config_error: bool = False, safer_setting: str | None = None) -> None:
         """The cause follows the worker's title. The first one given stands."""
         if not self.ended.done():
-            self.ended.set_result(Failure(cause if is_config_error else f"{title(self.rank)} {cause}", is_config_error))
+            cause = cause if is_config_error else f"{title(self.rank)} {cause}"
+            self.ended.set_result(Failure(cause, is_config_error, safer_setting))
         self._reading.cancel()
         self._writer.transport.abort()
 
@@ -71,7 +72,6 @@ class WorkerConnection:
                     self.share = message.share
                 elif not self._handle(self, message):
                     self.inbox.put_nowait(message)
-            self.end(
-                message.message if message.is_config_error else f"failed: {message.message}", message.is_config_error
-            )
+            cause = message.message if message.is_config_error else f"failed: {message.message}"
+            self.end(cause, message.is_config_error, message.safer_setting)
         self.end("ended without a word. It may have been killed, for instance for lack of memory, or lost its node.")

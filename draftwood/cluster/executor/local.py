@@ -27,7 +27,8 @@ class LocalExecutor:
         self._resolved, self._leader = resolved, Connections()
         self._workers: dict[Rank, tuple[threading.Thread, socket.socket]] = {}
 
-    async def start(self, ranks: Sequence[Rank]) -> dict[Rank, socket.socket]:
+    async def start(self, ranks: Sequence[Rank], nccl_setting: str | None) -> dict[Rank, socket.socket]:
+        """One rank and a link in memory need no NCCL, so the caller's environment stays as it is."""
         all_connections = _connect_workers(self._resolved) if 0 in ranks else {}
         self._leader = all_connections.get(0, self._leader)
         if None in ranks:

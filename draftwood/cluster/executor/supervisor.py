@@ -7,10 +7,12 @@ from collections import Counter
 from collections.abc import Callable, Coroutine, Sequence
 from typing import Any, Protocol, TypeVar
 
+from msgspec.structs import replace
+
 from draftwood.cluster.executor.connection import Rank, WorkerConnection
 from draftwood.cluster.executor.worker_group import WorkerGroup
 from draftwood.cluster.scheduling.capacity import size_cache
-from draftwood.core.errors import ConfigError, DraftwoodError, EngineError
+from draftwood.core.errors import ConfigError, DraftwoodError, EngineError, first_line
 from draftwood.core.messages.lifecycle import Allocate, Barrier, Loaded, Ready
 from draftwood.core.messages.step import StepPlan
 from draftwood.workers.distributed.channel import frame
@@ -26,17 +28,20 @@ class Executor(Protocol):
 
     host: str  # The address at which others reach the controller.
 
-    async def start(self, ranks: Sequence[Rank]) -> dict[Rank, socket.socket]:
-        """Start all the ranks, the drafter, or both, and return a connection to each."""
+    async def start(self, ranks: Sequence[Rank], nccl_setting: str | None) -> dict[Rank, socket.socket]:
+        """Start all the ranks, the drafter, or both, and return a connection to each.
+
+        `nccl_setting` is the NAME=VALUE that a failed probe has asked for, if one has.
+        """
 
     async def stop(self, ranks: Sequence[Rank]) -> None:
         """End these workers, if they are there. Their connections are closed by then."""
 
 
 class WorkerLostError(Exception):
-    def __init__(self, error: DraftwoodError) -> None:
+    def __init__(self, error: DraftwoodError, safer_setting: str | None = None) -> None:
         super().__init__(str(error))
-        self.error = error
+        self.error, self.safer_setting = error, safer_setting
 
 
 class _RestartLimit:
@@ -63,6 +68,8 @@ class Supervisor:
         self._connections: dict[Rank, WorkerConnection] = {}
         self._rank_restarts, self._drafter_restarts = (_RestartLimit(resolved.config.max_restarts) for _ in range(2))
         self._has_given_up_drafter = False
+        self._nccl_setting: str | None = None  # For every worker that starts from now on.
+        self._nccl_fallbacks: tuple[str, ...] = ()  # Why, if there is one.
         self.workers: dict[Rank, Loaded] = {}
         self.reports: dict[Rank, Ready] = {}
         self.restarts: Counter[Rank] = Counter()
@@ -154,8 +161,25 @@ class Supervisor:
         await asyncio.Event().wait()
 
     async def _launch(self, ranks: list[Rank], *, is_first: bool = False) -> None:
+        """After a failed probe it starts over with a safer setting, for as long as the workers know of one."""
         self.restarts.update(() if is_first else ranks)
-        for rank, sock in (await self._executor.start(ranks)).items():
+        while True:
+            try:
+                return await self._launch_once(ranks, is_first)
+            except WorkerLostError as loss:
+                # Both ends of a link need the same setting, so a drafter cannot change it alone.
+                if loss.safer_setting is None or 0 not in ranks:
+                    raise
+                self._nccl_setting = loss.safer_setting
+                self._nccl_fallbacks = (
+                    f"{first_line(loss)} The workers are started again with {loss.safer_setting}, which is slower. "
+                    "Peer-to-peer copies over PCIe usually need IOMMU and ACS switched off.",
+                )
+                self._warn(*self._nccl_fallbacks)
+                await self.stop()
+
+    async def _launch_once(self, ranks: list[Rank], is_first: bool) -> None:
+        for rank, sock in (await self._executor.start(ranks, self._nccl_setting)).items():
             self._connections[rank] = await WorkerConnection.open(rank, sock, self._worker_group.handle)
         connections = [self._connections[rank] for rank in ranks]
 
@@ -168,7 +192,9 @@ class Supervisor:
                 self._size = size_cache(self._resolved, self.workers.values())
             for connection in connections:
                 connection.write(frame(self._size))
-            self.reports |= {connection.rank: await connection.inbox.get() for connection in connections}
+            for connection in connections:
+                report = await connection.inbox.get()
+                self.reports[connection.rank] = replace(report, fallbacks=report.fallbacks + self._nccl_fallbacks)
 
         await _unless_lost(connections, load())
         if 0 in ranks:
@@ -190,5 +216,5 @@ async def _unless_lost(connections: Sequence[WorkerConnection], *work: Coroutine
     await asyncio.sleep(0.2)  # One loss brings on others, and the first to be noticed may not be the cause.
     failures = [connection.ended.result() for connection in connections if connection.ended.done()]
     if mistake := next((failure for failure in failures if failure.is_config_error), None):
-        raise WorkerLostError(ConfigError(mistake.message))
+        raise WorkerLostError(ConfigError(mistake.message), mistake.safer_setting)
     raise WorkerLostError(EngineError(" ".join(failure.message for failure in failures)))

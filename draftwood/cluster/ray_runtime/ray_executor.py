@@ -18,14 +18,15 @@ from draftwood.cluster.ray_runtime.actors import START_SECONDS, actor_options, d
 from draftwood.cluster.ray_runtime.placement import Placement
 from draftwood.core.messages.lifecycle import Hello
 from draftwood.workers.distributed.channel import Address, Channel, Listener, connect
+from draftwood.workers.distributed.nccl_settings import connect_with
 from draftwood.workers.distributed.rendezvous import RENDEZVOUS_SECONDS, Host, Rendezvous, Topology, join
 from draftwood.workers.main import run_worker
 from draftwood.workers.resolved_config import ResolvedConfig
 
 
 class WorkerActor:
-    def __init__(self, resolved: ResolvedConfig, rank: Rank, links_gpus: bool) -> None:
-        self._resolved, self._rank, self._links_gpus = resolved, rank, links_gpus
+    def __init__(self, resolved: ResolvedConfig, rank: Rank, links_gpus: bool, nccl_setting: str | None) -> None:
+        self._resolved, self._rank, self._links_gpus, self._nccl_setting = resolved, rank, links_gpus, nccl_setting
         os.environ.update(resolved.nccl_settings)
         self._host = Host(ray.util.get_node_ip_address()) if rank == 0 else None
 
@@ -44,6 +45,8 @@ class WorkerActor:
             connect_peers = functools.partial(self._host.connect_peers, topology)
         else:
             connect_peers = functools.partial(join, rendezvous, self._rank, ray.util.get_node_ip_address(), topology)
+        nccl_device = link_device if self._rank is None else device  # A drafter of n-grams is shown no GPU.
+        connect_peers = functools.partial(connect_with, self._nccl_setting, nccl_device, connect_peers)
         run_worker(self._resolved, self._rank, channel, connect_peers)
 
 
@@ -56,10 +59,10 @@ class RayExecutor:
         self._rendezvous: Rendezvous | None = None
         self.host: str = ray.util.get_node_ip_address()
 
-    async def start(self, ranks: Sequence[Rank]) -> dict[Rank, socket.socket]:
+    async def start(self, ranks: Sequence[Rank], nccl_setting: str | None) -> dict[Rank, socket.socket]:
         for rank in ranks:
             actor = ray.remote(WorkerActor).options(**actor_options(self._group, self._placement.workers[rank]))
-            self._actors[rank] = actor.remote(self._resolved, rank, self._placement.links_gpus)
+            self._actors[rank] = actor.remote(self._resolved, rank, self._placement.links_gpus, nccl_setting)
         try:
             # Waiting for all of them here finds one that cannot start, before the others wait for it.
             async with asyncio.timeout(START_SECONDS):

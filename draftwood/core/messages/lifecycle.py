@@ -76,3 +76,4 @@ class Failure(Message, frozen=True):
 
     message: str
     is_config_error: bool
+    safer_setting: str | None = None  # Of a `ProbeError`.

@@ -13,7 +13,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from draftwood.core.errors import ConfigError
+from draftwood.core.errors import ConfigError, ProbeError, last_line
 from draftwood.core.messages.lifecycle import Hello
 from draftwood.kernels.group import Group, TorchGroup
 from draftwood.workers.distributed.channel import Address, Channel, Listener, connect
@@ -31,8 +31,9 @@ _PROBE_SIZE = 1 << 16
 _LINKED = "linked"
 _REMEDIES = {
     "cpu": "Check that the nodes can reach each other on all TCP ports.",
-    "cuda": "Peer-to-peer copies over PCIe are the usual cause. Start with NCCL_P2P_DISABLE=1 in the environment, or "
-    "have IOMMU and ACS switched off for the GPUs. Between nodes, set NCCL_SOCKET_IFNAME.",
+    "cuda": "Peer-to-peer copies over PCIe are the usual cause: have IOMMU and ACS switched off for the GPUs, and "
+    "unset NCCL_P2P_LEVEL and NCCL_P2P_DISABLE if you have set them, so that the engine can try safer values. Between "
+    "nodes, set NCCL_SOCKET_IFNAME. NCCL_DEBUG=INFO shows what NCCL tries.",
 }
 
 
@@ -183,5 +184,7 @@ def probe(name: str, device: torch.device, exchange: Callable[[], Tensor], expec
         problem = None if outcome.result(PROBE_SECONDS) else "gave wrong values"
     except TimeoutError:
         problem = f"did not finish in {PROBE_SECONDS:g} seconds"
+    except dist.DistBackendError as error:  # NCCL's own, whose cause comes last.
+        problem = f"failed ({last_line(error)})"
     if problem:
-        raise ConfigError(f"{name} {problem}. {_REMEDIES[device.type]}")
+        raise (ProbeError if device.type == "cuda" else ConfigError)(f"{name} {problem}.\n{_REMEDIES[device.type]}")

@@ -17,6 +17,7 @@ from draftwood.models.layers.caches import total_costs
 from draftwood.workers.distributed.channel import Channel, frame
 from draftwood.workers.distributed.connections import Connections
 from draftwood.workers.distributed.mailbox import Mailbox
+from draftwood.workers.distributed.nccl_settings import limit_on_peers
 from draftwood.workers.host import await_others, describe, taking_turns, usable_cores
 from draftwood.workers.resolved_config import ResolvedConfig
 from draftwood.workers.target.drafter_client import DrafterClient
@@ -56,6 +57,11 @@ class Verifier:
             )
             if device.type == "cpu" and group.size > 1:
                 group = share_memory(group, kernels, config.watchdog_timeout)
+            one_shot = None
+            if group.device.type == "cuda" and config.kernel_backend != "reference":
+                from draftwood.kernels.cuda.collectives.group import OneShotGroup  # It needs Triton.
+
+                group = one_shot = OneShotGroup(group)
             model, weight_bytes = resolved.target.load(
                 kernels, group, config.fp8_cache, lambda share: controller.send(Loading(share))
             )
@@ -63,6 +69,8 @@ class Verifier:
         with taking_turns(resolved):
             working_bytes = warm_up_rank(resolved, model, Guard(kernels), group, self._taps)
         await_others(controller)  # Until a neighbour on the GPU has given back its warm-up's memory.
+        if one_shot:  # The drafter is idle now, so it disturbs no timing on a GPU that it shares.
+            one_shot.tune(kernels, resolved.target.architecture.hidden_size, limit_on_peers())
         controller.send(describe(kernels, weight_bytes, total_costs(model.caches), working_bytes))
 
         size, window = controller.receive(), None

@@ -13,6 +13,7 @@ from draftwood.kernels.sampling.noise import choice_seed, gumbel, position_key
 from tests.support.drafters import Scripted
 from tests.support.engines import accepted, assert_drains, start, start_on_threads, tokens_of, user, wait_until
 from tests.support.models.checkpoints import SMOL, local_folder, oracle, oracle_greedy, random_prompts, write_model
+from tests.support.peer_to_peer import without_peer_to_peer
 from tests.support.targets import faulty
 
 pytestmark = pytest.mark.usefixtures("ray_cluster")
@@ -167,3 +168,9 @@ def test_a_drafter_receives_the_hidden_states_of_exactly_the_accepted_tokens(tin
         states = oracle(tiny)(torch.tensor([text[:-1]]), output_hidden_states=True).hidden_states
         wanted = torch.stack([states[tap][0] for tap in (2, 0, 1)], dim=1)
         torch.testing.assert_close(torch.cat([hidden for *_, hidden in spans]), wanted, atol=1e-4, rtol=1e-4)
+
+
+def test_actors_whose_probe_is_garbled_give_way_to_new_ones_with_a_safer_setting(tiny, caplog):
+    with start(tiny, tp_size=2, edit=without_peer_to_peer) as engine:
+        assert engine.generate(PROMPTS[1], max_tokens=8, temperature=0).token_ids == oracle_greedy(tiny, PROMPTS[1], 8)
+    assert "all-reduce gave wrong values. The workers are started again with NCCL_P2P_DISABLE=1" in caplog.text

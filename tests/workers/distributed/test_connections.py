@@ -107,7 +107,7 @@ def test_a_collective_that_nobody_joins_ends(all_connections, threads):
 def test_a_first_exchange_that_hangs_or_is_garbled_gets_the_remedy(monkeypatch, problem, hangs):
     monkeypatch.setattr("draftwood.workers.distributed.rendezvous.PROBE_SECONDS", 0.1 if hangs else 60)
     never = threading.Event()
-    with pytest.raises(ConfigError, match=f"{problem}.*NCCL_P2P_DISABLE=1"):
+    with pytest.raises(ConfigError, match=f"{problem}.\n.*IOMMU"):
         probe("It", torch.device("cuda"), lambda: (hangs and never.wait()) or torch.zeros(3), 8)
     never.set()
 
