@@ -6,15 +6,22 @@ from typing import Any
 import numpy as np
 import torch
 import triton.language as tl
+from triton.runtime import interpreter
 from triton.runtime.interpreter import InterpreterBuilder, TensorHandle
+
+HAS_DOT_SCALED = hasattr(interpreter, "_dot_scaled_scale_to_f32")  # Older interpreters cannot run it.
 
 
 @functools.cache
 def mend() -> None:
-    """It gives a comparison its operands' type, and it computes on the bits of a bfloat16 as if on an integer."""
+    """It gives a comparison its operands' type, and it computes on the bits of a bfloat16 as if on an integer.
+
+    It also reads every scale of `dot_scaled` as a power of two, though NVFP4's are E4M3.
+    """
     builder: Any = InterpreterBuilder
     spread, cast, convert = builder.create_splat, builder.cast_impl, builder.create_fp_to_fp
     binary, dot = builder.binary_op, builder.create_dot
+    read_scales = getattr(interpreter, "_dot_scaled_scale_to_f32", None)
 
     def create_splat(self: Any, result: Any, scalar: Any) -> Any:
         return spread(self, result, TensorHandle(scalar.data, result.scalar) if result.scalar.is_bool() else scalar)
@@ -34,6 +41,12 @@ def mend() -> None:
     def create_dot(self: Any, left: Any, right: Any, *rest: Any) -> Any:
         return dot(self, _widen(left), _widen(right), *rest)
 
+    def scales_as_floats(scales: Any, *rest: Any) -> Any:
+        if not scales.dtype.scalar.is_fp8e4nv():
+            return read_scales(scales, *rest)
+        return torch.tensor(scales.data & 0x7F).view(torch.float8_e4m3fn).float().numpy()  # On a GPU they have no sign.
+
+    interpreter._dot_scaled_scale_to_f32 = scales_as_floats
     for method in create_splat, cast_impl, create_fp_to_fp, binary_op, create_dot:
         setattr(builder, method.__name__, method)
 
