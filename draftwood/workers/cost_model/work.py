@@ -48,3 +48,8 @@ class Work(dict[str, Cost]):
     @property
     def total(self) -> Cost:
         return sum(self.values(), Cost())
+
+    @property
+    def of_launches(self) -> Cost:
+        """Without the collectives."""
+        return sum((cost for cost in self.values() if not cost.collectives), Cost())

@@ -35,8 +35,10 @@ from draftwood.workers.target.runner import StepRunner
 _LAYERS = 4  # Every family has each of its kinds of layer among so many.
 _TREE = Drafts.of(0, np.arange(1, 8), [-1, -1, 0, 0, 1, 2, 5], [1, 1, 2, 2, 2, 3, 4], Source.MODEL, 1)
 _NODES = 1 + len(_TREE)
+_DEPTH = 4
 _CONTEXT = 128
 _STEPS = 9
+_ANSWER = 64  # Tokens.
 _GROUPS = {
     "linear": ("embed", "linear", "normalize"),
     "experts": ("multiply", "settle_experts", "mix_experts"),
@@ -55,7 +57,13 @@ def run_trials(offline: Offline, kernels: Kernels) -> bool:
         spec = ModelSpec.read(Checkpoint.locate(folder), offline.config.dtype, "dummy")
         is_well = _try_kernels(spec, kernels, offline.config.tp_size)
         torch.cuda.empty_cache()  # The engine's ranks need that memory.
-        return _try_engine(folder, _write_drafter(spec, Path(folder, "drafter")), offline) and is_well
+        drafter = _write_drafter(spec, Path(folder, "drafter"))
+        return _try_engine(folder, drafter, offline, estimates=_has_estimates(kernels)) and is_well
+
+
+def _has_estimates(kernels: Kernels) -> bool:
+    """The cost model is of Triton's kernels in graphs. It cannot be imported without Triton."""
+    return kernels.captures and kernels.device.type == "cuda"
 
 
 def _write_shortened(checkpoint: Checkpoint, folder: Path) -> None:
@@ -98,7 +106,7 @@ def _try_kernels(spec: ModelSpec, kernels: Kernels, tp_size: int) -> bool:
     states, requests = (0, 1) if arch.is_recurrent else None, RequestTable(1, _CONTEXT + _NODES)
     sampling = Sampling(temperature=1.0, presence_penalty=1.0)
     admission = Admission(0, (0,) * _CONTEXT, 1, _CONTEXT + _NODES, sampling, _CONTEXT - 1, states)
-    plan = StepPlan(0, 0, (Row(0, 0, tuple(range(size.num_pages)), depth=4),), (admission,))
+    plan = StepPlan(0, 0, (Row(0, 0, tuple(range(size.num_pages)), depth=_DEPTH),), (admission,))
     parts = model, kernels, group, requests, size, _NODES, taps
 
     def step(runner: StepRunner) -> tuple[Tensor, float]:
@@ -126,11 +134,19 @@ def _try_kernels(spec: ModelSpec, kernels: Kernels, tp_size: int) -> bool:
         print(f"  {name:<18}{spent:>8}  {error if isinstance(error, str) else format(error, '.1e')}".rstrip())
     print(f"  The whole step takes {seconds * 1e3:.2f} ms", end="")
     if kernels.captures:
-        replayed, seconds = steps(GraphRunner(*parts, Limits(rows=1, tree_size=_NODES, depth=4)))
+        replayed, seconds = steps(GraphRunner(*parts, Limits(rows=1, tree_size=_NODES, depth=_DEPTH)))
         found["graphs"] = error_of(replayed, expected)
         print(f", and as graphs {seconds * 1e3:.2f} ms with an error of {found['graphs']:.1e}", end="")
     print(".", flush=True)
+    if _has_estimates(kernels):
+        from draftwood.launch.cli.doctor.estimates import lone_step_seconds
+
+        _compare("A step's graphs", seconds, lone_step_seconds(spec, tp_size, _NODES, _DEPTH, _CONTEXT))
     return all(not isinstance(error, str) and error <= limit for error in found.values())
+
+
+def _compare(subject: str, measured: float, estimated: float) -> None:
+    print(f"  {subject}: {measured * 1e3:.2f} ms measured, {estimated * 1e3:.2f} ms estimated for the RTX PRO 6000.")
 
 
 def _errors_in(kernels: Kernels, run: Callable[[], object]) -> dict[str, float | str]:
@@ -172,7 +188,7 @@ def _time_operations(kernels: Kernels, run: Callable[[], object]) -> Counter[str
     return times
 
 
-def _try_engine(folder: str, drafter: str, offline: Offline) -> bool:
+def _try_engine(folder: str, drafter: str, offline: Offline, *, estimates: bool) -> bool:
     config = offline.config
     print(f"\nAn engine of those layers at TP={config.tp_size}, with a drafter that reads hidden states:", flush=True)
     settings = {name: value for name, value in asdict(config).items() if not name.startswith("speculative")}
@@ -180,9 +196,10 @@ def _try_engine(folder: str, drafter: str, offline: Offline) -> bool:
     settings |= {"model": folder, "load_format": "dummy", "log_level": "error", "reasoning_parser": "none"}
     settings |= {"max_total_tokens": 2 * _CONTEXT, "max_running_requests": 2}
     settings |= {"speculative_draft_model_path": drafter, "speculative_fixed_budget": True, "disable_ngram_merge": True}
-    fields = {"max_tokens": 64, "ignore_eos": True, "temperature": 0, "logit_bias": {1: 100}}
+    settings |= {"speculative_num_draft_tokens": _NODES}
+    fields = {"max_tokens": _ANSWER, "ignore_eos": True, "temperature": 0, "logit_bias": {1: 100}}
     try:
-        with Engine(**settings, speculative_num_draft_tokens=_NODES) as engine:
+        with Engine(**settings) as engine:
             engine.generate([1] * 32, **fields)
             began, result = time.perf_counter(), engine.generate([1] * 32, **fields)
             seconds, processes = time.perf_counter() - began, engine.stats()["processes"]
@@ -193,6 +210,11 @@ def _try_engine(folder: str, drafter: str, offline: Offline) -> bool:
     fallbacks = sorted({fallback for process in processes for fallback in process.get("fallbacks", ())})
     for line in *notes, *fallbacks:
         print(f"  {line.rstrip('.')}.")
-    print(f"  64 tokens in {seconds * 1e3:.0f} ms, accept length {result.speculation.accept_length:.1f}.")
+    print(f"  {_ANSWER} tokens in {seconds * 1e3:.0f} ms, accept length {result.speculation.accept_length:.1f}.")
+    if estimates:
+        from draftwood.launch.cli.doctor.estimates import engine_step_seconds
+
+        measured = seconds / (1 + result.speculation.steps)  # The short prompt counts as a step.
+        _compare("A step with drafting and collectives", measured, engine_step_seconds(settings, _NODES, _ANSWER))
     is_slowed = bool(fallbacks) and offline.device.type == "cuda"
-    return result.token_ids == [1] * 64 and result.speculation.accepted > 0 and not is_slowed
+    return result.token_ids == [1] * _ANSWER and result.speculation.accepted > 0 and not is_slowed
