@@ -22,12 +22,12 @@ class Hardware:
     link_bandwidth: float = 25e9
     drafting_host_seconds: float = 1.1e-3  # The device idles so long in a step with trees, by benchmarks/host_time.py.
 
-    def launch(self, programs: float, held: float, activations: float, flops: float, rounds: float) -> float:
-        """The seconds of a launch that moves `held` bytes of weights and caches, and so many of activations."""
+    def running(self, programs: float, held: float, activations: float, flops: float, rounds: float) -> float:
+        """The seconds of a started launch that moves `held` bytes of weights and caches, and so many activations."""
         rate = self.l2_bandwidth if activations <= self.l2_bytes else self.bandwidth
         on_whole_card = max(held / self.bandwidth + activations / rate, flops / self.arithmetic)
         filled = min(programs / self.multiprocessors, 1)
-        return self.launch_seconds + max(on_whole_card / filled, rounds * self.serial_seconds)
+        return max(on_whole_card / filled, rounds * self.serial_seconds)
 
     def collective(self, ranks: int, size: int, *, reduces: bool) -> tuple[float, float]:
         """The bytes that a rank sends for a tensor of `size` bytes, and the seconds that takes."""
