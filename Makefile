@@ -27,7 +27,7 @@ def moving_average(values, window):
 endef
 export DEMO_PROMPT
 
-.PHONY: demo test test-rest test-all test-gpu lint
+.PHONY: demo test test-rest test-all test-gpu bench-gpu lint
 
 # Two ranks, unless there is exactly one GPU.
 demo: $(INSTALLED)
@@ -48,6 +48,16 @@ test test-rest test-all: $(INSTALLED)-dev
 test-gpu: $(if $(HAS_GPU),$(INSTALLED)-dev)
 	$(if $(HAS_GPU),,$(error make test-gpu needs an NVIDIA GPU, and `nvidia-smi -L` lists none))
 	$(BIN)/python -m tests.gpu
+
+# A Python that can already import the benchmark is used as it is, so that this needs neither a network nor Ray.
+ifeq ($(HAS_GPU) $(filter bench-gpu,$(MAKECMDGOALS)),yes bench-gpu)
+READY_PYTHON := $(shell for python in $(BIN)/python $(PYTHON); do \
+	$$python -c 'import benchmarks.gpu_rank' >/dev/null 2>&1 && echo $$python && break; done)
+endif
+bench-gpu: $(if $(HAS_GPU),$(if $(READY_PYTHON),,$(INSTALLED)))
+	$(if $(HAS_GPU),,$(error make bench-gpu needs an NVIDIA GPU, and `nvidia-smi -L` lists none))
+	status=0; for model in Qwen3.5 Kimi; do \
+		$(or $(READY_PYTHON),$(BIN)/python) -m benchmarks.gpu_rank $$model || status=1; done; exit $$status
 
 lint: $(INSTALLED)-dev
 	$(BIN)/ruff check .

@@ -68,8 +68,17 @@ def test_without_a_gpu_torch_is_pinned_and_the_gpu_tests_fail_before_installing(
     pinned = ["--constraint", "constraints.txt", "--editable"]
     assert installs(make("demo", script)) == [[*pinned, "."]]
     assert installs(make("test", script)) == [[*pinned, "."], [*pinned, ".[dev]"]]
-    done = make("test-gpu", script)
-    assert done.returncode and not done.stdout and "needs an NVIDIA GPU" in done.stderr
+    for target in "test-gpu", "bench-gpu":
+        done = make(target, script)
+        assert done.returncode and not done.stdout and f"make {target} needs an NVIDIA GPU" in done.stderr
+
+
+def test_the_gpu_benchmark_installs_only_if_no_python_can_import_it(make, tmp_path):
+    for status, expected in (1, [["--editable", ".[cuda]"]]), (0, []):
+        (python := tmp_path / "python3").write_text(f"#!/bin/sh\nexit {status}\n")
+        python.chmod(0o755)
+        assert installs(done := make("bench-gpu", GPU)) == expected
+        assert f"\t{tmp_path / 'bin/python' if status else 'python3'} -m benchmarks.gpu_rank" in done.stdout
 
 
 @pytest.mark.parametrize("was_installed_without", [False, True])

@@ -83,7 +83,7 @@ def run(folder, gpus):
         deadline = time.monotonic() + TEST_SECONDS + SECONDS_FOR_EACH_FURTHER_GPU * (gpus - 1)
         yield f"Tests on {gpus} GPUs", *run_tests(folder, "together", [*suite, "-m", "ray"], 0, deadline)
     for name in MODELS:
-        step = Step(folder / f"{name}.log", "benchmarks.gpu_rank", name)
+        step = Step(folder / f"{name}.log", "benchmarks.gpu_rank", name, "--layers", 12)
         yield name, *step.finish(time.monotonic() + TIMING_SECONDS)
 
 

@@ -1,8 +1,9 @@
 """Describes the work of an engine on GPUs, and the speed that the cost model estimates from it. Needs Triton."""
 
 from draftwood.launch.cli.plan.table import aligned
-from draftwood.workers.cost_model.estimate import CONTEXT, PROMPT, CostModel, Estimate
+from draftwood.workers.cost_model.estimate import CONTEXT, PROMPT, CostModel
 from draftwood.workers.cost_model.hardware import ACCEPT_LENGTHS, Hardware
+from draftwood.workers.cost_model.work import Cost
 from draftwood.workers.resolved_config import ResolvedConfig
 
 _STEP_TOKENS = (1, 8, 64, 512)
@@ -15,33 +16,32 @@ def describe_speed(resolved: ResolvedConfig) -> str:
     cases = {f"{count} plain": model.plain(count) for count in _STEP_TOKENS}
     cases |= {f"Tree of {nodes}": model.tree(nodes) for nodes in model.tree_sizes}
     cases[f"Prompt of {prompt:,}"] = model.prefill(prompt)
+    rows = [[name, *_figures(each.target.total, each.seconds), f"{each.rate:,.0f}"] for name, each in cases.items()]
+    if model.drafter:
+        drafting = model.drafter.step(max(model.tree_sizes, default=2)).total
+        rows.append(["The drafter alone", *_figures(drafting, drafting.seconds), ""])
     return "\n".join(
         [
             "Speed is an estimate for Triton's kernels on RTX PRO 6000 cards over PCIe, not a measurement.",
             f"Counts are one rank's. A plain step has so many requests, each at a context of {model.context:,}.",
             "",
-            aligned([_HEADING, *([name, *_figures(estimate)] for name, estimate in cases.items())], 1),
+            aligned([_HEADING, *rows], 1),
             *_drafting(model),
         ]
     )
 
 
-def _figures(estimate: Estimate) -> list[str]:
-    cost = estimate.target.total
+def _figures(cost: Cost, seconds: float) -> list[str]:
     counts = [f"{cost.launches:,.0f}", f"{cost.programs / cost.launches:,.0f}", f"{cost.bytes / 1e9:,.2f}"]
-    return [*counts, f"{cost.collectives:,.0f}", f"{estimate.seconds * 1e3:,.1f}", f"{estimate.rate:,.0f}"]
+    return [*counts, f"{cost.collectives:,.0f}", f"{seconds * 1e3:,.1f}"]
 
 
 def _drafting(model: CostModel) -> list[str]:
     if model.drafter is None:
         return []
-    passes, whole = model.drafter.passes, model.drafter.step(max(ACCEPT_LENGTHS)).total
+    passes = model.drafter.passes
     sizes = ", ".join(f"{each.bytes / 1e9:.2f}" for each in passes)
-    lines = [
-        "",
-        f"The drafter moves {sizes} GB in its {'passes' if passes[1:] else 'pass'}. "
-        f"With {whole.launches:,.0f} launches, that is an estimated {whole.seconds * 1e3:.1f} ms.",
-    ]
+    lines = ["", f"The drafter moves {sizes} GB in its {'passes' if passes[1:] else 'pass'}."]
     if lengths := ", ".join(str(ACCEPT_LENGTHS[nodes]) for nodes in model.tree_sizes):
         lines.append(f"A tree is one request's, and its time includes drafting. Assumed accept lengths: {lengths}.")
     return lines
