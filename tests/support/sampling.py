@@ -8,15 +8,15 @@ from draftwood.kernels.layout import stage
 from draftwood.kernels.sampling.draws import draw_arrays, draw_of, filter_arrays, filters_of
 
 
-def _entries(samplings):
+def entries_of(samplings):
     requests = RequestTable(len(samplings), 2)
     requests.apply(StepPlan(0, 0, (), tuple(Admission(slot, (0,), 1, 2, s) for slot, s in enumerate(samplings))))
     return requests.sampling
 
 
 def build_draw(samplings, positions, device):
-    return draw_of(stage(draw_arrays(_entries(samplings), np.array(positions)), device), noisy=True)
+    return draw_of(stage(draw_arrays(entries_of(samplings), np.array(positions)), device), noisy=True)
 
 
 def build_filters(samplings, device):
-    return filters_of(stage(filter_arrays(_entries(samplings)), device))
+    return filters_of(stage(filter_arrays(entries_of(samplings)), device))

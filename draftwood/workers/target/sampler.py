@@ -67,27 +67,24 @@ class Sampler:
         return [*map(torch.cat, zip(*parts, strict=True))]
 
     def _filter(self, logits: Tensor, nodes: Tensor, filters: Filters, top_k: int) -> None:
-        """Thresholds depend on the whole vocabulary. Top-k comes first, so with it each rank's best few will do."""
+        """Thresholds depend on the whole vocabulary. Top-k comes first, so with it the others' best few will do."""
         head, ranks = self._head, self._group.size
-        if ranks > 1 and top_k <= head.narrowest:
-            widest = head.vocab_size - (ranks - 1) * head.narrowest  # At most. Every rank must cut the same rows.
-            for rows in row_slices(len(nodes), max(widest, ranks * top_k)):
-                logits[nodes[rows]] = self._filter_best(logits[nodes[rows]], filters[rows], top_k)
-        else:
-            for rows in row_slices(len(nodes), head.vocab_size):
-                whole = self._kernels.truncate(head.gather(logits[nodes[rows]]), filters[rows])
-                logits[nodes[rows]] = whole[:, head.tokens]
+        has_limit = ranks > 1 and top_k <= head.narrowest
+        # At most so wide on any rank, since all must cut the same rows.
+        width = head.vocab_size - (ranks - 1) * (head.narrowest - top_k) if has_limit else head.vocab_size
+        for rows in row_slices(len(nodes), width):
+            at = rows if len(nodes) == len(logits) else nodes[rows]  # A slice copies nothing.
+            own = logits[at]
+            rivals, start = self._among_best(own, top_k) if has_limit else (head.gather(own), head.tokens.start)
+            logits[at] = self._kernels.truncate(rivals, filters[rows])[:, start : start + own.shape[1]]
 
-    def _filter_best(self, logits: Tensor, filters: Filters, top_k: int) -> Tensor:
-        """The ranks' best values decide how many tokens each rank keeps, and it then finds those among its own."""
-        kernels, group = self._kernels, self._group
-        # In order of rank, equal logits are in order of token id as far as the counts can tell.
-        offers = group.all_gather(logits.topk(top_k, sorted=False).values).transpose(0, 1).flatten(1)
-        kept = kernels.truncate(offers.contiguous(), filters)[:, group.rank * top_k : (group.rank + 1) * top_k]
-        counts = (kept > -torch.inf).sum(dim=1, dtype=torch.int32)
-        ones = torch.ones_like(filters.top_p)
-        best = kernels.truncate(logits, Filters(ones, counts.clamp(min=1), ones, torch.zeros_like(ones)))
-        return best.masked_fill_(counts[:, None] == 0, -torch.inf)
+    def _among_best(self, logits: Tensor, top_k: int) -> tuple[Tensor, int]:
+        """This rank's logits between the k best of each other rank, and the column at which they start.
+
+        The ranks are in order, so a tie between one of these logits and any other still goes to the lower token id.
+        """
+        rank, offers = self._group.rank, self._group.all_gather(logits.topk(top_k, sorted=False).values)
+        return torch.cat([*offers[:rank], logits, *offers[rank + 1 :]], dim=1), rank * top_k
 
     def _agree(self, best: Tensor) -> Tensor:
         """The best of each rank's score and token [nodes, 2]. All decide from the same bits, so none can differ."""
