@@ -16,7 +16,7 @@ from draftwood.kernels.layout import Batch
 
 CHUNK = 32  # Rows with fewer tokens are left to the recurrence.
 
-_COLUMNS = 16  # Of a state, in one program.
+_KEYS, _COLUMNS = 16, 16  # The part of a state that one warp holds.
 
 
 @triton.jit(do_not_specialize=["num_rows"])
@@ -70,9 +70,10 @@ def _invert_chunks(
 @triton.jit
 def _scan_chunks(
     out, inverses, overlaps, fades, mixed, matrices, row_starts, counts, states, snapshots, KEY_HEADS: tl.constexpr,
-    KEY_DIM: tl.constexpr, VALUE_HEADS: tl.constexpr, VALUE_DIM: tl.constexpr, CHUNK: tl.constexpr, KEYS: tl.constexpr,
-    COLUMNS: tl.constexpr,
+    KEY_DIM: tl.constexpr, VALUE_HEADS: tl.constexpr, VALUE_DIM: tl.constexpr, CHUNK: tl.constexpr,
+    STRIPS: tl.constexpr, KEYS: tl.constexpr, COLUMNS: tl.constexpr,
 ):  # fmt: skip
+    """The state is [strips, keys, columns], a strip for each warp. Products over all keys would spill registers."""
     KEY_WIDTH: tl.constexpr = KEY_HEADS * KEY_DIM
     CHANNELS: tl.constexpr = 2 * KEY_WIDTH + VALUE_HEADS * VALUE_DIM
     SIZE: tl.constexpr = VALUE_HEADS * KEY_DIM * VALUE_DIM
@@ -80,10 +81,11 @@ def _scan_chunks(
     first, count = tl.load(row_starts + row), tl.load(counts + row)
     if count < CHUNK:
         return
-    at, ks, vs = tl.arange(0, CHUNK), tl.arange(0, KEYS), tl.program_id(0) * COLUMNS + tl.arange(0, COLUMNS)[None, :]
+    at, vs = tl.arange(0, CHUNK), tl.program_id(0) * COLUMNS + tl.arange(0, COLUMNS)[None, :]
+    ks = tl.arange(0, STRIPS)[:, None] * KEYS + tl.arange(0, KEYS)[None, :]
     queries, values = mixed + head // (VALUE_HEADS // KEY_HEADS) * KEY_DIM, mixed + 2 * KEY_WIDTH + head * VALUE_DIM
-    cells = matrices + (head * KEY_DIM + ks[:, None]) * VALUE_DIM + vs
-    is_cell, own = (ks < KEY_DIM)[:, None] & (vs < VALUE_DIM), tl.load(states + row).to(tl.int64)
+    cells = matrices + (head * KEY_DIM + ks[:, :, None]) * VALUE_DIM + vs[None, :, :]
+    is_cell, own = (ks < KEY_DIM)[:, :, None] & (vs < VALUE_DIM)[None, :, :], tl.load(states + row).to(tl.int64)
     state, start, last = tl.load(cells + own * SIZE, mask=is_cell, other=0), first, first + count
     while start < last:
         stop = last
@@ -94,21 +96,23 @@ def _scan_chunks(
         for chunk in range(start - (start - first) % CHUNK, stop, CHUNK):
             token = chunk + at[:, None]
             inside, lines = (token >= start) & (token < stop), token * VALUE_HEADS + head
-            has_k, has_v = inside & (ks < KEY_DIM)[None, :], inside & (vs < VALUE_DIM)
-            k = tl.load(queries + KEY_WIDTH + token * CHANNELS + ks[None, :], mask=has_k, other=0)
+            has_k, has_v = inside[None, :, :] & (ks < KEY_DIM)[:, None, :], inside & (vs < VALUE_DIM)
+            places = token[None, :, :] * CHANNELS + ks[:, None, :]
+            k = tl.load(queries + KEY_WIDTH + places, mask=has_k, other=0)
             since = tl.load(fades + 2 * lines, mask=inside, other=0)
             wanted = tl.load(values + token * CHANNELS + vs, mask=has_v, other=0)
-            wanted -= since * tl.dot(k, state, input_precision="tf32x3")
+            wanted -= since * tl.sum(tl.dot(k, state, input_precision="tf32x3"), 0)
             inverse = tl.load(inverses + lines * CHUNK + at[None, :], mask=inside, other=0)
             updates = tl.dot(inverse, wanted, input_precision="tf32x3")
-            q = tl.load(queries + token * CHANNELS + ks[None, :], mask=has_k, other=0)
-            outputs = since * tl.dot(q, state, input_precision="tf32x3")
+            q = tl.load(queries + places, mask=has_k, other=0)
+            outputs = since * tl.sum(tl.dot(q, state, input_precision="tf32x3"), 0)
             overlap = tl.load(overlaps + lines * CHUNK + at[None, :], mask=inside, other=0)
             outputs = tl.dot(overlap, updates, outputs, input_precision="tf32x3")
             tl.store(out + lines * VALUE_DIM + vs, outputs, mask=has_v)
             state *= tl.load(fades + 2 * ((tl.minimum(chunk + CHUNK, stop) - 1) * VALUE_HEADS + head))
             updates *= tl.load(fades + 2 * lines + 1, mask=inside, other=0)
-            state = tl.dot(tl.trans(k), updates, state, input_precision="tf32x3")
+            copies = tl.broadcast_to(updates[None, :, :], (STRIPS, CHUNK, COLUMNS))
+            state = tl.dot(tl.permute(k, (0, 2, 1)), copies, state, input_precision="tf32x3")
         snapshot = tl.load(snapshots + stop - 1).to(tl.int64)
         tl.store(cells + snapshot * SIZE, state, mask=is_cell & (snapshot >= 0))
         start = stop
@@ -126,8 +130,9 @@ def scan(out: Tensor, convolved: Convolved, states: DeltaStates, batch: Batch) -
         _invert_chunks, (tokens // CHUNK + rows, heads), *systems, *convolved, batch.row_starts, recurrence.counts,
         recurrence.snapshots, rows, **constants, LEVELS=CHUNK.bit_length() - 1, num_stages=1,
     )  # fmt: skip
+    strips = block_for(constants["KEY_DIM"]) // _KEYS
     launch(
         _scan_chunks, (blocks_in(value_dim, _COLUMNS), heads, rows), out, *systems, convolved.mixed, states.matrices,
         batch.row_starts, recurrence.counts, recurrence.states, recurrence.snapshots,
-        **constants, KEYS=block_for(constants["KEY_DIM"]), COLUMNS=_COLUMNS, num_stages=2,
+        **constants, STRIPS=strips, KEYS=_KEYS, COLUMNS=_COLUMNS, num_warps=strips, num_stages=2,
     )  # fmt: skip

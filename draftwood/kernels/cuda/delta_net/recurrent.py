@@ -89,26 +89,26 @@ def _recur(
                 coupling = tl.dot(k, tl.trans(k), coupling, input_precision="tf32x3")
                 overlaps = tl.dot(q, tl.trans(k), overlaps, input_precision="tf32x3")
             slot = tl.load(slots + node, mask=is_node, other=-2)
-            lineage, levels = tl.zeros([NODES, NODES], tl.int1), 0
+            lineage, levels = tl.zeros([NODES, NODES], tl.int1), tl.zeros([NODES], tl.int32)
             for step in range(depth):
                 ancestor = tl.load(paths + node * depth + step, mask=is_node, other=-1)
                 lineage |= ancestor[:, None] == slot[None, :]
-                levels += tl.max(ancestor) >= 0
+                levels += ancestor >= 0
             beta = tl.load(betas + lines, mask=is_node, other=0)[:, None]
             sums = tl.sum(tl.where(lineage, tl.load(decays + lines, mask=is_node, other=0)[None, :], 0), 1)
+            kept = (slot - first_slot).to(tl.int64) * VALUE_HEADS + head
+            tl.store(node_decays + kept, sums, mask=is_node & (tl.program_id(0) == 0))
             fading = tl.exp(tl.where(lineage, sums[:, None] - sums[None, :], float("-inf")))
             coupling = tl.where(node[:, None] > node[None, :], beta * fading * coupling, 0)
             overlaps, outputs = fading * overlaps, tl.exp(sums)[:, None] * outputs
             wanted = tl.load(values + node[:, None] * CHANNELS + vs[None, :], mask=has_v, other=0)
             wanted = beta * (wanted - tl.exp(sums)[:, None] * recalled)
             updates = wanted
-            for _ in range(1, levels):  # Forward substitution, a whole level of the tree at a time.
+            for _ in range(1, tl.max(levels)):  # Forward substitution, a whole level of the tree at a time.
                 updates = wanted - tl.dot(coupling, updates, input_precision="tf32x3")
-            outputs = tl.dot(overlaps, updates, outputs, input_precision="tf32x3")
-            kept = (slot - first_slot).to(tl.int64) * VALUE_HEADS + head
-            tl.store(out + lines[:, None] * VALUE_DIM + vs[None, :], outputs, mask=has_v)
             tl.store(node_updates + kept[:, None] * VALUE_DIM + vs[None, :], updates, mask=has_v)
-            tl.store(node_decays + kept, sums, mask=is_node & (tl.program_id(0) == 0))
+            outputs = tl.dot(overlaps, updates, outputs, input_precision="tf32x3")
+            tl.store(out + lines[:, None] * VALUE_DIM + vs[None, :], outputs, mask=has_v)
 
 
 @triton.jit(do_not_specialize=["depth", "first_slot"])
@@ -154,7 +154,7 @@ def recur(out: Tensor, convolved: Convolved, x: Tensor, states: DeltaStates, bat
         _recur, (*grid, len(recurrence.states)), out, *convolved, x, states.matrices, states.inputs,
         states.node_updates, states.node_decays, batch.row_starts, recurrence.counts, recurrence.states,
         recurrence.snapshots, batch.slots, batch.paths, x.stride(0), batch.paths.shape[1], states.first_slot,
-        scanned_from, **constants, NODES=nodes, num_warps=8 if nodes > 32 else 4, num_stages=1,
+        scanned_from, **constants, NODES=nodes, num_warps=8 if nodes > 32 else 4, num_stages=3,
     )  # fmt: skip
 
 
