@@ -59,7 +59,7 @@ def _convolve(
         b = tl.load(x + token * stride + CHANNELS + VALUE_HEADS + value_head).to(tl.float32)
         softplus = tl.where(a < -10, tl.exp(tl.minimum(a, 0)), tl.maximum(a, 0) + tl.log(1 + tl.exp(-tl.abs(a))))
         tl.store(decays + token * VALUE_HEADS + value_head, tl.load(rates + value_head) * softplus)
-        tl.store(betas + token * VALUE_HEADS + value_head, 1 / (1 + tl.exp(-b)))
+        tl.store(betas + token * VALUE_HEADS + value_head, tl.sigmoid(b))
     else:
         total *= tl.rsqrt(tl.sum(total * total) + 1e-6) * tl.where(is_query, KEY_DIM**-0.5, 1.0)
     tl.store(mixed + token * CHANNELS + channel, total, mask=inside)

@@ -33,6 +33,22 @@ def _shift(
     tl.store(destination + age * CHANNELS + channel, tl.where(then < 0, old, new), mask=inside)
 
 
+@triton.jit
+def _recall(probes, keys, is_node, root, in_v, KEY_DIM: tl.constexpr, VALUE_DIM: tl.constexpr):
+    """Each node's probe times the state, and times each key. All of the state at once would spill registers."""
+    recalled = tl.zeros([is_node.shape[0], in_v.shape[0]], tl.float32)
+    overlaps = tl.zeros([is_node.shape[0], is_node.shape[0]], tl.float32)
+    for start in range(0, KEY_DIM, 16):
+        at = start + tl.arange(0, 16)
+        has_k = is_node[:, None] & (at < KEY_DIM)[None, :]
+        probe = tl.load(probes[:, None] + at[None, :], mask=has_k, other=0)
+        key = tl.load(keys[:, None] + at[None, :], mask=has_k, other=0)
+        strip = tl.load(root[None, :] + at[:, None] * VALUE_DIM, mask=(at < KEY_DIM)[:, None] & in_v[None, :], other=0)
+        recalled = tl.dot(probe, strip, recalled, input_precision="tf32x3")
+        overlaps = tl.dot(probe, tl.trans(key), overlaps, input_precision="tf32x3")
+    return recalled, overlaps
+
+
 @triton.jit(do_not_specialize=["depth", "first_slot", "scanned_from"])
 def _recur(
     out, mixed, decays, betas, x, matrices, inputs, node_updates, node_decays, row_starts, counts, states, snapshots,
@@ -73,22 +89,7 @@ def _recur(
         if last < end:
             node = last + tl.arange(0, NODES)
             is_node, lines = node < end, node * VALUE_HEADS + head
-            has_v = is_node[:, None] & in_v[None, :]
-            tl.debug_barrier()  # The state is read back in strips, since all of it at once would spill registers.
-            recalled, outputs = tl.zeros([NODES, COLUMNS], tl.float32), tl.zeros([NODES, COLUMNS], tl.float32)
-            coupling, overlaps = tl.zeros([NODES, NODES], tl.float32), tl.zeros([NODES, NODES], tl.float32)
-            for start in range(0, KEY_DIM, 16):
-                at = start + tl.arange(0, 16)
-                has_k, places = is_node[:, None] & (at < KEY_DIM)[None, :], node[:, None] * CHANNELS + at[None, :]
-                q = tl.load(queries + places, mask=has_k, other=0)
-                k = tl.load(queries + KEY_WIDTH + places, mask=has_k, other=0)
-                strip = matrices + own * SIZE + at[:, None] * VALUE_DIM + vs[None, :]
-                strip = tl.load(strip, mask=(at < KEY_DIM)[:, None] & in_v[None, :], other=0)
-                recalled = tl.dot(k, strip, recalled, input_precision="tf32x3")
-                outputs = tl.dot(q, strip, outputs, input_precision="tf32x3")
-                coupling = tl.dot(k, tl.trans(k), coupling, input_precision="tf32x3")
-                overlaps = tl.dot(q, tl.trans(k), overlaps, input_precision="tf32x3")
-            slot = tl.load(slots + node, mask=is_node, other=-2)
+            has_v, slot = is_node[:, None] & in_v[None, :], tl.load(slots + node, mask=is_node, other=-2)
             lineage, levels = tl.zeros([NODES, NODES], tl.int1), tl.zeros([NODES], tl.int32)
             for step in range(depth):
                 ancestor = tl.load(paths + node * depth + step, mask=is_node, other=-1)
@@ -96,18 +97,22 @@ def _recur(
                 levels += ancestor >= 0
             beta = tl.load(betas + lines, mask=is_node, other=0)[:, None]
             sums = tl.sum(tl.where(lineage, tl.load(decays + lines, mask=is_node, other=0)[None, :], 0), 1)
+            fading = tl.exp(tl.where(lineage, sums[:, None] - sums[None, :], float("-inf")))
             kept = (slot - first_slot).to(tl.int64) * VALUE_HEADS + head
             tl.store(node_decays + kept, sums, mask=is_node & (tl.program_id(0) == 0))
-            fading = tl.exp(tl.where(lineage, sums[:, None] - sums[None, :], float("-inf")))
+
+            tl.debug_barrier()  # Other threads have written parts of the state.
+            root, q, k = matrices + own * SIZE + vs, queries + node * CHANNELS, queries + node * CHANNELS + KEY_WIDTH
+            recalled, coupling = _recall(k, k, is_node, root, in_v, KEY_DIM, VALUE_DIM)
             coupling = tl.where(node[:, None] > node[None, :], beta * fading * coupling, 0)
-            overlaps, outputs = fading * overlaps, tl.exp(sums)[:, None] * outputs
             wanted = tl.load(values + node[:, None] * CHANNELS + vs[None, :], mask=has_v, other=0)
             wanted = beta * (wanted - tl.exp(sums)[:, None] * recalled)
             updates = wanted
             for _ in range(1, tl.max(levels)):  # Forward substitution, a whole level of the tree at a time.
                 updates = wanted - tl.dot(coupling, updates, input_precision="tf32x3")
             tl.store(node_updates + kept[:, None] * VALUE_DIM + vs[None, :], updates, mask=has_v)
-            outputs = tl.dot(overlaps, updates, outputs, input_precision="tf32x3")
+            outputs, overlaps = _recall(q, k, is_node, root, in_v, KEY_DIM, VALUE_DIM)
+            outputs = tl.dot(fading * overlaps, updates, tl.exp(sums)[:, None] * outputs, input_precision="tf32x3")
             tl.store(out + lines[:, None] * VALUE_DIM + vs[None, :], outputs, mask=has_v)
 
 
@@ -154,7 +159,7 @@ def recur(out: Tensor, convolved: Convolved, x: Tensor, states: DeltaStates, bat
         _recur, (*grid, len(recurrence.states)), out, *convolved, x, states.matrices, states.inputs,
         states.node_updates, states.node_decays, batch.row_starts, recurrence.counts, recurrence.states,
         recurrence.snapshots, batch.slots, batch.paths, x.stride(0), batch.paths.shape[1], states.first_slot,
-        scanned_from, **constants, NODES=nodes, num_warps=8 if nodes > 32 else 4, num_stages=3,
+        scanned_from, **constants, NODES=nodes, num_stages=3,
     )  # fmt: skip
 
 
