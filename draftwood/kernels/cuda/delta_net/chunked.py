@@ -3,6 +3,9 @@
 A chunk's triangular system does not depend on the state, so all of them are inverted in parallel. A scan then takes
 each row's state through its chunks, with a few products for each. A snapshot ends a *segment* of its row. The parts of
 a chunk on either side of it are separate systems, and the scan visits that chunk once for each.
+
+flash-linear-attention's kernels return only a row's last state, and the host sizes their grid from the rows' lengths,
+which a graph does not know.
 """
 
 import triton
@@ -16,7 +19,7 @@ from draftwood.kernels.layout import Batch
 
 CHUNK = 32  # Rows with fewer tokens are left to the recurrence.
 
-_KEYS, _COLUMNS = 16, 16  # The part of a state that one warp holds.
+_KEYS = 16  # Of a state, in one warp.
 
 
 @triton.jit(do_not_specialize=["num_rows"])
@@ -119,8 +122,8 @@ def _scan_chunks(
     tl.store(cells + own * SIZE, state, mask=is_cell)
 
 
-def scan(out: Tensor, convolved: Convolved, states: DeltaStates, batch: Batch) -> None:
-    """Takes the matrices of each row that has at least `CHUNK` tokens up to its root."""
+def scan(out: Tensor, convolved: Convolved, states: DeltaStates, batch: Batch, columns: int) -> None:
+    """Takes the matrices of each row that has a whole chunk up to its root, with so many columns in a program."""
     recurrence, (tokens, heads, value_dim) = batch.recurrence, out.shape
     assert recurrence
     rows, constants = len(recurrence.states), {**heads_of(states), "CHUNK": CHUNK}
@@ -132,7 +135,7 @@ def scan(out: Tensor, convolved: Convolved, states: DeltaStates, batch: Batch) -
     )  # fmt: skip
     strips = block_for(constants["KEY_DIM"]) // _KEYS
     launch(
-        _scan_chunks, (blocks_in(value_dim, _COLUMNS), heads, rows), out, *systems, convolved.mixed, states.matrices,
+        _scan_chunks, (blocks_in(value_dim, columns), heads, rows), out, *systems, convolved.mixed, states.matrices,
         batch.row_starts, recurrence.counts, recurrence.states, recurrence.snapshots,
-        **constants, STRIPS=strips, KEYS=_KEYS, COLUMNS=_COLUMNS, num_warps=strips, num_stages=2,
+        **constants, STRIPS=strips, KEYS=_KEYS, COLUMNS=columns, num_warps=strips, num_stages=2,
     )  # fmt: skip

@@ -1,6 +1,6 @@
 """The kernels of a decoding step: a row's tokens one at a time, its tree as one triangular system, and the commit.
 
-A program holds some columns of one head's state. It also shifts a share of the convolution's inputs, which the
+A program holds a part of one head's state. It also shifts a share of the convolution's inputs, which the
 convolution itself cannot do while its other programs read them.
 """
 
@@ -8,15 +8,17 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from draftwood.kernels.cuda.delta_net.chunked import CHUNK
 from draftwood.kernels.cuda.delta_net.convolution import Convolved, heads_of
 from draftwood.kernels.cuda.launching import block_for, blocks_in, launch
 from draftwood.kernels.interface import DeltaStates
 from draftwood.kernels.layout import Batch
 
-MAX_NODES = 64  # Below one root. A larger system would not fit in shared memory.
+MAX_NODES = 64  # Below one root. A larger system would not fit in registers.
 
-_COLUMNS = 16  # The fewest that a product takes.
-_LONE_COLUMNS = 8  # A pass of one token has no product, and needs more programs to fill the card.
+_COLUMNS = 16  # Of a state, in one program. Each repeats its tree's products of keys, so fewer would slow a full batch.
+_LONE_COLUMNS, _LONE_NODES = 8, 16  # A lone row with a small tree repeats little, and leaves most of the card idle.
+_LINES, _STEPS = 8, 8  # A program of the commit has so many keys of a state, and takes so many nodes at once.
 
 
 @triton.jit
@@ -49,12 +51,12 @@ def _recall(probes, keys, is_node, root, in_v, KEY_DIM: tl.constexpr, VALUE_DIM:
     return recalled, overlaps
 
 
-@triton.jit(do_not_specialize=["depth", "first_slot", "scanned_from"])
+@triton.jit(do_not_specialize=["depth", "first_slot", "is_scanned"])
 def _recur(
     out, mixed, decays, betas, x, matrices, inputs, node_updates, node_decays, row_starts, counts, states, snapshots,
-    slots, paths, stride, depth, first_slot, scanned_from, KEY_HEADS: tl.constexpr, KEY_DIM: tl.constexpr,
+    slots, paths, stride, depth, first_slot, is_scanned, KEY_HEADS: tl.constexpr, KEY_DIM: tl.constexpr,
     VALUE_HEADS: tl.constexpr, VALUE_DIM: tl.constexpr, KEYS: tl.constexpr, COLUMNS: tl.constexpr, KEPT: tl.constexpr,
-    AGES: tl.constexpr, SHARE: tl.constexpr, NODES: tl.constexpr,
+    AGES: tl.constexpr, SHARE: tl.constexpr, NODES: tl.constexpr, CHUNK: tl.constexpr,
 ):  # fmt: skip
     KEY_WIDTH: tl.constexpr = KEY_HEADS * KEY_DIM
     CHANNELS: tl.constexpr = 2 * KEY_WIDTH + VALUE_HEADS * VALUE_DIM
@@ -68,7 +70,7 @@ def _recur(
     in_k, in_v = ks < KEY_DIM, vs < VALUE_DIM
     queries, values = mixed + head // (VALUE_HEADS // KEY_HEADS) * KEY_DIM, mixed + 2 * KEY_WIDTH + head * VALUE_DIM
     matrices += head * KEY_DIM * VALUE_DIM
-    if count < scanned_from:
+    if (count < CHUNK) | (is_scanned == 0):
         cells, is_cell = matrices + ks[:, None] * VALUE_DIM + vs[None, :], in_k[:, None] & in_v[None, :]
         state = tl.load(cells + own * SIZE, mask=is_cell, other=0)
         for token in range(first, last):
@@ -120,28 +122,30 @@ def _recur(
 def _advance(
     matrices, inputs, node_inputs, node_keys, node_updates, node_decays, sources, destinations, paths, depth,
     first_slot, KEY_HEADS: tl.constexpr, KEY_DIM: tl.constexpr, VALUE_HEADS: tl.constexpr, VALUE_DIM: tl.constexpr,
-    KEYS: tl.constexpr, COLUMNS: tl.constexpr, KEPT: tl.constexpr, AGES: tl.constexpr, SHARE: tl.constexpr,
+    KEYS: tl.constexpr, COLUMNS: tl.constexpr, STEPS: tl.constexpr, KEPT: tl.constexpr, AGES: tl.constexpr,
+    SHARE: tl.constexpr,
 ):  # fmt: skip
+    """No sum runs over keys here, so a program takes whole lines of the state, which lie together in memory."""
     CHANNELS: tl.constexpr = 2 * KEY_HEADS * KEY_DIM + VALUE_HEADS * VALUE_DIM
     SIZE: tl.constexpr = VALUE_HEADS * KEY_DIM * VALUE_DIM
     head, move = tl.program_id(1), tl.program_id(2)
     source, destination = tl.load(sources + move).to(tl.int64), tl.load(destinations + move).to(tl.int64)
     if destination < 0:
         return
-    ks, vs = tl.arange(0, KEYS), tl.program_id(0) * COLUMNS + tl.arange(0, COLUMNS)
-    cells = matrices + (head * KEY_DIM + ks[:, None]) * VALUE_DIM + vs[None, :]
-    is_cell = (ks < KEY_DIM)[:, None] & (vs < VALUE_DIM)[None, :]
-    state, reached, length = tl.load(cells + source * SIZE, mask=is_cell), tl.zeros([], tl.float32), 0
-    for step in range(depth):
-        slot = tl.load(paths + move * depth + step)
-        if slot >= 0:
-            node = (slot - first_slot).to(tl.int64)
-            key_head = node * KEY_HEADS + head // (VALUE_HEADS // KEY_HEADS)
-            key = tl.load(node_keys + key_head * KEY_DIM + ks, mask=ks < KEY_DIM)
-            update = tl.load(node_updates + (node * VALUE_HEADS + head) * VALUE_DIM + vs, mask=vs < VALUE_DIM)
-            total = tl.load(node_decays + node * VALUE_HEADS + head)
-            state, reached = state * tl.exp(total - reached) + key[:, None] * update[None, :], total
-            length += 1
+    ks, vs = tl.program_id(0) * KEYS + tl.arange(0, KEYS)[:, None], tl.arange(0, COLUMNS)[None, :]
+    cells, is_cell = matrices + (head * KEY_DIM + ks) * VALUE_DIM + vs, (ks < KEY_DIM) & (vs < VALUE_DIM)
+    state, reached, length = tl.load(cells + source * SIZE, mask=is_cell, other=0), tl.zeros([], tl.float32), 0
+    for start in range(0, depth, STEPS):
+        step = start + tl.arange(0, STEPS)[:, None, None]
+        slot = tl.load(paths + move * depth + step, mask=step < depth, other=-1)
+        node, on_path = (slot - first_slot).to(tl.int64), slot >= 0
+        key_line, line = node * KEY_HEADS + head // (VALUE_HEADS // KEY_HEADS), node * VALUE_HEADS + head
+        keys = tl.load(node_keys + key_line * KEY_DIM + ks, mask=on_path & (ks < KEY_DIM), other=0)
+        updates = tl.load(node_updates + line * VALUE_DIM + vs, mask=on_path & (vs < VALUE_DIM), other=0)
+        sums = tl.load(node_decays + line, mask=on_path, other=0)
+        last = tl.minimum(tl.min(sums), reached)  # G only falls along a path.
+        state = state * tl.exp(last - reached) + tl.sum(keys * tl.exp(last - sums) * updates, 0)
+        reached, length = last, length + tl.sum(on_path.to(tl.int32))
     tl.store(cells + destination * SIZE, state, mask=is_cell)
     then = length - KEPT + tl.arange(0, AGES)[:, None]
     latest = tl.load(paths + move * depth + then, mask=(then >= 0) & (then < length), other=0) - first_slot
@@ -149,33 +153,34 @@ def _advance(
     _shift(before, after, node_inputs + latest.to(tl.int64) * CHANNELS, then, CHANNELS, KEPT, AGES, SHARE)
 
 
-def recur(out: Tensor, convolved: Convolved, x: Tensor, states: DeltaStates, batch: Batch, scanned_from: int) -> None:
-    """A row with at least `scanned_from` tokens before its tree has its matrices at the root already."""
-    recurrence = batch.recurrence
+def recur(out: Tensor, convolved: Convolved, x: Tensor, states: DeltaStates, batch: Batch, *, is_scanned: bool) -> None:
+    """If `is_scanned`, each row with a whole chunk before its tree has its matrices at the root already."""
+    recurrence, (_, heads, key_dim, value_dim) = batch.recurrence, states.matrices.shape
     assert recurrence
-    grid, constants = _split(states, _LONE_COLUMNS if len(x) == 1 and not recurrence.node_bound else _COLUMNS)
     nodes = recurrence.node_bound and block_for(recurrence.node_bound)
+    columns = _LONE_COLUMNS if len(x) == 1 + recurrence.node_bound and nodes <= _LONE_NODES else _COLUMNS
+    blocks = blocks_in(value_dim, columns)
     launch(
-        _recur, (*grid, len(recurrence.states)), out, *convolved, x, states.matrices, states.inputs,
+        _recur, (blocks, heads, len(recurrence.states)), out, *convolved, x, states.matrices, states.inputs,
         states.node_updates, states.node_decays, batch.row_starts, recurrence.counts, recurrence.states,
         recurrence.snapshots, batch.slots, batch.paths, x.stride(0), batch.paths.shape[1], states.first_slot,
-        scanned_from, **constants, NODES=nodes, num_stages=3,
+        int(is_scanned), **heads_of(states), **_shift_among(blocks * heads, states),
+        KEYS=block_for(key_dim), COLUMNS=columns, NODES=nodes, CHUNK=CHUNK,
     )  # fmt: skip
 
 
 def commit(states: DeltaStates, sources: Tensor, destinations: Tensor, paths: Tensor) -> None:
     """See `Kernels.advance_states`."""
-    grid, constants = _split(states, _COLUMNS)
+    _, heads, key_dim, value_dim = states.matrices.shape
+    blocks = blocks_in(key_dim, _LINES)
     launch(
-        _advance, (*grid, len(sources)), states.matrices, states.inputs, states.node_inputs, states.node_keys,
+        _advance, (blocks, heads, len(sources)), states.matrices, states.inputs, states.node_inputs, states.node_keys,
         states.node_updates, states.node_decays, sources, destinations, paths, paths.shape[1], states.first_slot,
-        **constants,
+        **heads_of(states), **_shift_among(blocks * heads, states),
+        KEYS=_LINES, COLUMNS=block_for(value_dim), STEPS=_STEPS,
     )  # fmt: skip
 
 
-def _split(states: DeltaStates, columns: int) -> tuple[tuple[int, int], dict[str, int]]:
-    """The programs of one state, and their constants."""
-    (_, heads, key_dim, value_dim), (_, kept, channels) = states.matrices.shape, states.inputs.shape
-    blocks = blocks_in(value_dim, columns)
-    shift = {"KEPT": kept, "AGES": block_for(kept, 1), "SHARE": block_for(blocks_in(channels, blocks * heads))}
-    return (blocks, heads), {**heads_of(states), "KEYS": block_for(key_dim), "COLUMNS": columns, **shift}
+def _shift_among(programs: int, states: DeltaStates) -> dict[str, int]:
+    _, kept, channels = states.inputs.shape
+    return {"KEPT": kept, "AGES": block_for(kept, 1), "SHARE": block_for(blocks_in(channels, programs))}
