@@ -23,11 +23,11 @@ _LINES, _STEPS = 8, 8  # A program of the commit has so many keys of a state, an
 
 @triton.jit
 def _shift(
-    source, destination, news, then, CHANNELS: tl.constexpr, KEPT: tl.constexpr, AGES: tl.constexpr, SHARE: tl.constexpr
-):
+    source, destination, news, then, program, CHANNELS: tl.constexpr, KEPT: tl.constexpr, AGES: tl.constexpr,
+    SHARE: tl.constexpr,
+):  # fmt: skip
     """Each kept input becomes the new one at `news` [ages, 1] or, if its place `then` is negative, an old one."""
-    age = tl.arange(0, AGES)[:, None]
-    channel = (tl.program_id(1) * tl.num_programs(0) + tl.program_id(0)) * SHARE + tl.arange(0, SHARE)[None, :]
+    age, channel = tl.arange(0, AGES)[:, None], program * SHARE + tl.arange(0, SHARE)[None, :]
     inside = (age < KEPT) & (channel < CHANNELS)
     old = tl.load(source + (KEPT + then) * CHANNELS + channel, mask=inside & (then < 0))
     new = tl.load(news + channel, mask=inside & (then >= 0))
@@ -85,7 +85,8 @@ def _recur(
                 tl.store(cells + snapshot.to(tl.int64) * SIZE, state, mask=is_cell)
         tl.store(cells + own * SIZE, state, mask=is_cell)
     recent, then = inputs + own * KEPT * CHANNELS, count - KEPT + tl.arange(0, AGES)[:, None]
-    _shift(recent, recent, x + (first + then).to(tl.int64) * stride, then, CHANNELS, KEPT, AGES, SHARE)
+    program = head * tl.num_programs(0) + tl.program_id(0)
+    _shift(recent, recent, x + (first + then).to(tl.int64) * stride, then, program, CHANNELS, KEPT, AGES, SHARE)
 
     if NODES > 0:  # noqa: SIM102
         if last < end:
@@ -150,7 +151,8 @@ def _advance(
     then = length - KEPT + tl.arange(0, AGES)[:, None]
     latest = tl.load(paths + move * depth + then, mask=(then >= 0) & (then < length), other=0) - first_slot
     before, after = inputs + source * KEPT * CHANNELS, inputs + destination * KEPT * CHANNELS
-    _shift(before, after, node_inputs + latest.to(tl.int64) * CHANNELS, then, CHANNELS, KEPT, AGES, SHARE)
+    program = head * tl.num_programs(0) + tl.program_id(0)
+    _shift(before, after, node_inputs + latest.to(tl.int64) * CHANNELS, then, program, CHANNELS, KEPT, AGES, SHARE)
 
 
 def recur(out: Tensor, convolved: Convolved, x: Tensor, states: DeltaStates, batch: Batch, *, is_scanned: bool) -> None:
