@@ -4,7 +4,8 @@ import sys
 
 from triton.runtime import KernelInterface
 
-from draftwood.kernels.cuda import attention, delta_net, pointwise, products, routing, sampling
+from draftwood.kernels.cuda import attention, pointwise, products, routing, sampling
+from draftwood.kernels.cuda.delta_net import convolution, recurrent
 from tests.support.launches import SM120_SHARED_BYTES, TARGETS
 from tests.support.servers import ROOT
 
@@ -17,7 +18,7 @@ def test_each_kernel_compiles_for_each_target_within_sm120s_shared_memory(record
     rows = [line.split() for line in done.stdout.splitlines()[1:]]
     launched = {
         name
-        for module in (attention, delta_net, pointwise, products, routing, sampling)
+        for module in (attention, convolution, recurrent, pointwise, products, routing, sampling)
         for name, kernel in vars(module).items()
         if isinstance(kernel, KernelInterface) and "program_id" in kernel.fn.__code__.co_names
     }
