@@ -22,7 +22,7 @@ def describe_speed(resolved: ResolvedConfig) -> str:
         rows.append(["The drafter alone", *_figures(drafting, drafting.seconds), ""])
     return "\n".join(
         [
-            "Speed is an estimate for Triton's kernels on RTX PRO 6000 cards over PCIe, not a measurement.",
+            "Speed is an estimate for Triton's kernels in graphs, on RTX PRO 6000 cards over PCIe, not a measurement.",
             f"Counts are one rank's. A plain step has so many requests, each at a context of {model.context:,}.",
             "",
             aligned([_HEADING, *rows], 1),
