@@ -2,6 +2,8 @@
 
 from dataclasses import dataclass
 
+from draftwood.workers.cost_model.launches import Launch
+
 ACCEPT_LENGTHS = {4: 2.6, 8: 3.1, 16: 3.5}  # Assumed for any draft model, by the nodes of a tree.
 
 
@@ -22,12 +24,14 @@ class Hardware:
     link_bandwidth: float = 25e9
     drafting_host_seconds: float = 1.1e-3  # The device idles so long in a step with trees, by benchmarks/host_time.py.
 
-    def running(self, programs: float, held: float, activations: float, flops: float, rounds: float) -> float:
-        """The seconds of a started launch that moves `held` bytes of weights and caches, and so many activations."""
+    def seconds_of(self, launch: Launch, held: float) -> float:
+        """`held` of its bytes are weights and caches, and the others are activations."""
+        activations = sum(launch.sizes.values()) - held
         rate = self.l2_bandwidth if activations <= self.l2_bytes else self.bandwidth
-        on_whole_card = max(held / self.bandwidth + activations / rate, flops / self.arithmetic)
-        filled = min(programs / self.multiprocessors, 1)
-        return max(on_whole_card / filled, rounds * self.serial_seconds)
+        moving = held / self.bandwidth + activations / rate + launch.repeated_bytes / self.l2_bandwidth
+        filled = min(launch.programs / self.multiprocessors, 1)
+        working = max(moving / filled, launch.flops / self.arithmetic / filled, launch.rounds * self.serial_seconds)
+        return launch.count * self.launch_seconds + launch.trips * self.serial_seconds + working
 
     def collective(self, ranks: int, size: int, *, reduces: bool) -> tuple[float, float]:
         """The bytes that a rank sends for a tensor of `size` bytes, and the seconds that takes."""

@@ -30,6 +30,8 @@ class Launch:
     constants: Mapping[str, Any] | None = None  # Of a Triton kernel. A torch operation's sizes need no correction.
     flops: float = 0
     rounds: float = 0  # Of a loop in which each depends on the one before.
+    trips: int = 0  # To memory and back, before or after its main work.
+    repeated_bytes: float = 0  # That its programs read again, from L2.
     count: int = 1
 
 

@@ -1,6 +1,8 @@
-"""How much of the weights and caches a call's Triton launches use. It goes by their tensors, never by their names.
+"""How much of their tensors a call's Triton launches really use. It goes by their tensors, never by their names.
 
-- A launch that has the tokens' choices reads an expert for each choice. Any other reads each chosen expert once.
+- Of experts, a launch reads each one that is chosen, once.
+- A buffer that only one launch ever sees carries partial sums between its programs, to the last one to arrive.
+- If a launch has both a norm and a matrix, each of its programs first reads the tokens whole.
 - A launch that has the page table reads each row's whole context. Any other touches an entry for each token.
 - If such launches also have weights, they expand the context between them, and the launch after each attends to it.
 - The first launch that has recurrent states goes through a row one token at a time, or `CHUNK` if it has that.
@@ -15,13 +17,14 @@ from typing import Any, TypeVar
 from torch import Tensor, UntypedStorage
 
 from draftwood.kernels.cuda.launching import blocks_in
-from draftwood.kernels.interface import DeltaRule, KeyValues, LatentRule, Routing
+from draftwood.kernels.interface import DeltaRule, KeyValues, LatentRule, Norm, Routing
 from draftwood.kernels.layout import Batch
 from draftwood.workers.cost_model.holdings import Holdings
 from draftwood.workers.cost_model.launches import Launch, tensors_in
 
 Value = TypeVar("Value")
 
+_HANDOVER_TRIPS = 3  # To store a part, to count its arrival, and to load all the parts.
 _FLOAT32_COST = 6  # In products of bfloat16: three of TF32, each at half the rate.
 
 
@@ -33,6 +36,8 @@ class Operation:
     arguments: Mapping[str, Any]
     launches: list[Launch] = field(default_factory=list)
     originals: dict[UntypedStorage, UntypedStorage] = field(default_factory=dict)  # Of the copies that it has made.
+    buffers: set[UntypedStorage] = field(default_factory=set)  # Those that it has made.
+    results: list[Tensor] = field(default_factory=list)
 
     def argument(self, kind: type[Value]) -> Value | None:
         return next((each for each in self.arguments.values() if isinstance(each, kind)), None)
@@ -53,6 +58,8 @@ class Operation:
             if batch and launch in readers:
                 inputs = len(batch.page_table) * context / (len(expanders) if launch in expanders else 1)
             self._use_weights(launch, holdings, inputs, routing if self.name == "mix_experts" else None)
+            self._hand_over(launch)
+            self._normalize(launch, holdings)
             for storage in holdings.pages & launch.sizes.keys():
                 launch.sizes[storage] *= min(inputs / len(launch.tensors[storage]), 1)
         if batch and self.name.startswith("attend"):
@@ -73,20 +80,29 @@ class Operation:
             if self.name == "embed":
                 read, used = inputs / count, 0
             elif routing and weight.ndim != 2 and count == routing.experts:
-                products = inputs * routing.per_token
-                read = used = products / count
-                if not self._has(launch, self.arguments["choices"]):
-                    read = distinct_experts(routing, inputs) / count
-                    # The grid has room for every product to choose another expert. The spare programs return at once.
-                    busy = read * count / min(products, count)
+                chosen, products = distinct_experts(routing, inputs), inputs * routing.per_token
+                # The grid has room for every product to choose another expert. The spare programs return at once.
+                read, used, busy = chosen / count, products / count, chosen / min(products, count)
             launch.flops += 2 * used * launch.sizes[storage] * holdings.weights[storage]
             launch.sizes[storage] *= read
         launch.programs *= busy
 
+    def _hand_over(self, launch: Launch) -> None:
+        seen = {storage for other in self.launches if other is not launch for storage in other.sizes}
+        for storage in (self.buffers & launch.sizes.keys()) - seen - {each.untyped_storage() for each in self.results}:
+            launch.sizes[storage] *= 2
+            launch.trips += _HANDOVER_TRIPS
+
+    def _normalize(self, launch: Launch, holdings: Holdings) -> None:
+        norm = self.argument(Norm)
+        if norm and self._has(launch, norm.weight) and any(map(holdings.weights.get, launch.sizes)):
+            launch.repeated_bytes += launch.programs * next(tensors_in([*self.arguments.values()])).nbytes
+            launch.trips += 1
+
     def _attention_flops(self, *, is_expanded: bool) -> int:
         """For one token and one entry that it sees, over all heads."""
-        if cache := self.argument(KeyValues):
-            return 4 * (self.arguments["qkv"].shape[1] - 2 * cache.heads * cache.head_dim)
+        if self.argument(KeyValues):
+            return 4 * self.results[0].shape[1]
         rule, (_, heads, key_dim) = self.argument(LatentRule), self.arguments["queries"].shape
         assert rule
         widths = key_dim + rule.value_up.shape[1] if is_expanded else self.arguments["cache"].shape[1] + rule.rank

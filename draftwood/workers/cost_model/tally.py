@@ -75,12 +75,15 @@ class Tally:
         finally:
             self._operation = None
         if operation.launches:
+            operation.results = [*launches.tensors_in([result])]
             self._finish(operation)
         return result
 
     def _on_torch(self, function: Any, arguments: list[Any], result: Any) -> None:
         if self._operation and function.overloadpacket is torch.ops.aten.clone:
             self._operation.originals[result.untyped_storage()] = arguments[0].untyped_storage()
+        if self._operation and "empty" in function.overloadpacket.__name__:
+            self._operation.buffers.add(result.untyped_storage())
         if launch := launches.of_torch(function, arguments, result):
             self._note(launch)
 
@@ -106,8 +109,7 @@ class Tally:
             weight_bytes=weights,
             wide_weight_bytes=weights * (programs >= WIDE),
             flops=launch.flops,
-            seconds=launch.count * self.hardware.launch_seconds
-            + self.hardware.running(programs, held, moved - held, launch.flops, launch.rounds),
+            seconds=self.hardware.seconds_of(launch, held),
         )
 
 
