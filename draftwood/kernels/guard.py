@@ -36,11 +36,16 @@ logger = logging.getLogger("draftwood")
 
 Arguments = dict[str, Any]
 
-_PURE = ("normalize", "linear", "route", "mix_experts", "choose", "top_scores", "penalize")
+_PURE = (
+    "normalize", "normalize_gated", "linear", "route", "mix_experts", "choose", "top_scores", "penalize", "truncate",
+)  # fmt: skip
 # Their plain torch versions take no padded batch, and so cannot be in a graph.
-_ON_CACHES = "attend", "store", "move", "attend_latents", "store_latents", "move_latents", "delta_net", "advance_states"
+_ON_CACHES = (
+    "attend", "attend_gated", "store", "move", "attend_latents", "store_latents", "move_latents", "delta_net",
+    "advance_states",
+)  # fmt: skip
 OPERATIONS = (*_PURE, *_ON_CACHES)
-_RANDOMIZED = ("x", "residual", "qkv", "kv", "entries", "queries", "logits", "cache", "qk_norms")
+_RANDOMIZED = ("x", "gates", "residual", "qkv", "kv", "entries", "queries", "logits", "cache", "qk_norms")
 _FP8_TOLERANCE = 0.15  # Two roundings of nearly one number can be an eighth of it apart.
 _TIES = 0.02  # The share of rows, besides one, in which a near tie may choose another token or expert.
 

@@ -35,10 +35,19 @@ class QuantizedMatrix:
 
 
 @dataclass(frozen=True, slots=True)
+class SharedExpert:
+    """The gated MLP that every token goes to. Neither matrix has a bias."""
+
+    gate_up: Matrix | QuantizedMatrix
+    down: Matrix | QuantizedMatrix
+
+
+@dataclass(frozen=True, slots=True)
 class Experts:
     gate: Stack
     up: Stack
     down: Stack
+    shared: SharedExpert | None = None
 
 
 @dataclass(frozen=True, slots=True)
@@ -202,17 +211,28 @@ class Kernels(Protocol):
     def multiply(self, x: Tensor, stack: Stack, choices: Tensor | None = None) -> Tensor:
         """[products, rows]. Each row of x meets as many of the int32 `choices` in turn, or else the one matrix."""
 
-    def route(self, x: Tensor, router: Matrix, rule: Routing, bias: Tensor | None) -> tuple[Tensor, Tensor]:
-        """Each token's experts and their weights, from float32 logits."""
+    def route(
+        self, residual: Tensor, router: Matrix, rule: Routing, bias: Tensor | None, norm: Norm
+    ) -> tuple[Tensor, Tensor, Tensor]:
+        """The normalized tokens, and each one's distinct experts and their weights, from float32 logits.
+
+        A router with one row more than there are experts gives one more weight, the shared expert's: that row's
+        sigmoid. The same inputs give the same bits on every rank.
+        """
 
     def settle_experts(self, experts: Experts, per_token: int) -> Any:
         """The experts in the form that `mix_experts` takes."""
 
-    def mix_experts(self, x: Tensor, experts: Any, choices: Tensor, weights: Tensor) -> Tensor:
-        """The weighted sum of the gated MLPs that each token chose. All experts run as one grouped operation."""
+    def mix_experts(
+        self, x: Tensor, experts: Any, choices: Tensor, weights: Tensor, residual: Tensor | None = None
+    ) -> Tensor:
+        """residual + the weighted sum of the gated MLPs that each token chose, and of the shared one."""
 
     def normalize(self, x: Tensor, norm: Norm) -> Tensor:
         """For a norm that no single operation follows."""
+
+    def normalize_gated(self, x: Tensor, gates: Tensor, norm: Norm) -> Tensor:
+        """Each head of float32 x [tokens, heads, dim] normalized, times silu(gates), as [tokens, heads * dim]."""
 
     def cache_bytes_per_token(self, heads: int, head_dim: int, fp8: bool = False) -> int: ...
 
@@ -232,6 +252,11 @@ class Kernels(Protocol):
         qkv is [tokens, (query heads + 2 * KV heads) * head_dim] and may be overwritten. rotary is float32
         [tokens, at most head_dim]: cosines, then sines. Returns [tokens, query heads * head_dim].
         """
+
+    def attend_gated(
+        self, qkv: Tensor, cache: KeyValues, batch: Batch, rotary: Tensor, qk_norms: tuple[Norm, Norm] | None
+    ) -> Tensor:
+        """As `attend`, but each head's queries are followed by as many gates, whose sigmoids scale its output."""
 
     def store_latents(self, entries: Tensor, rule: LatentRule, cache: Tensor, batch: Batch, rotary: Tensor) -> None:
         """Normalize each token's latent, rotate the key that follows it, and write both to a cache [slots, widths]."""

@@ -1,5 +1,6 @@
 """A model's description, and the stack of pre-norm layers that every family is."""
 
+import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Protocol
@@ -16,7 +17,10 @@ from draftwood.models.loading.weights import Weights
 
 
 class Mixer(Protocol):
-    """The half of a layer that looks at other tokens. Like the other half, it gives the new residual stream."""
+    """The half of a layer that looks at other tokens.
+
+    Like the other half, it gives this rank's term of the new residual stream, which is their sum over the ranks.
+    """
 
     @property
     def cache(self) -> LayerCache: ...
@@ -90,7 +94,8 @@ class Architecture:
 
 class Model:
     def __init__(self, arch: Architecture, loader: Loader) -> None:
-        hidden = arch.hidden_size
+        hidden, self._group = arch.hidden_size, loader.group
+        self.overlaps_from = math.inf  # A pass of so many tokens overlaps its all-reduces. All ranks must agree on it.
         self._embedding = VocabularyTable(loader, "model.embed_tokens", arch.vocab_size, hidden)
         self._layers = []
         for index in range(arch.num_layers):
@@ -111,10 +116,24 @@ class Model:
         angles = self._rotary(batch.positions)
         x = self._embedding.embed(batch.tokens)
         tapped = {}
-        for index, (mixer, mlp) in enumerate(self._layers):
+        overlaps = len(x) >= self.overlaps_from
+        for index, (mixer, _) in enumerate(self._layers):
             if index in taps:
                 tapped[index] = x
-            x = mlp(mixer(x, batch, angles))
+            x = self.finish_layer(index, mixer(x, batch, angles), overlaps=overlaps)
         tapped[len(self._layers)] = x
         logits = self.head.logits(x.index_select(0, batch.outputs), self._norm)
         return logits, torch.stack([tapped[tap] for tap in taps], dim=1) if taps else None
+
+    def finish_layer(self, index: int, term: Tensor, *, overlaps: bool) -> Tensor:
+        """From this rank's term of a mixer's output, which may be overwritten, to the next residual stream.
+
+        If it overlaps, the MLP works on one half of the tokens while the other is on the link. That reads its weights
+        twice.
+        """
+        group, (_, mlp) = self._group, self._layers[index]
+        if not overlaps:
+            return group.all_reduce(mlp(group.all_reduce(term)))
+        arriving = [group.start_all_reduce(half) for half in term.chunk(2)]
+        leaving = [group.start_all_reduce(mlp(wait())) for wait in arriving]
+        return torch.cat([wait() for wait in leaving])

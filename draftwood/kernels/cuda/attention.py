@@ -89,8 +89,8 @@ def _prefix(
 @triton.jit(do_not_specialize=["depth", "splits"])
 def _paths(
     out, queries, keys, values, partial, log_totals, slots, prefix_lengths, paths, depth, splits, scale, value_scale,
-    HEADS: tl.constexpr, GROUP: tl.constexpr, DIM: tl.constexpr, EXTRA: tl.constexpr, DIM_BLOCK: tl.constexpr,
-    EXTRA_BLOCK: tl.constexpr,
+    gates, gate_token_stride, gate_head_stride, HEADS: tl.constexpr, GROUP: tl.constexpr, DIM: tl.constexpr,
+    EXTRA: tl.constexpr, DIM_BLOCK: tl.constexpr, EXTRA_BLOCK: tl.constexpr,
 ):  # fmt: skip
     token, tokens, head = tl.program_id(0).to(tl.int64), tl.num_programs(0), tl.program_id(1)
     member = tl.program_id(2) * 16 + tl.arange(0, 16)
@@ -118,6 +118,9 @@ def _paths(
             (slot >= 0)[None, :], scale, DIM, EXTRA, DIM_BLOCK, EXTRA_BLOCK,
         )  # fmt: skip
     mixed *= value_scale / tl.where(total > 0, total, 1.0)[:, None]
+    if gates is not None:
+        rows = gates + token * gate_token_stride + query_head * gate_head_stride
+        mixed *= tl.sigmoid(_load(rows, is_real, 0, DIM, DIM_BLOCK).to(tl.float32))
     at, rows = tl.arange(0, DIM_BLOCK)[None, :], out + (token * HEADS * GROUP + query_head) * DIM
     tl.store(rows[:, None] + at, mixed.to(out.dtype.element_ty), mask=(member < GROUP)[:, None] & (at < DIM))
 
@@ -141,7 +144,13 @@ def attend_prefix(q: Tensor, keys: Tensor, values: Tensor, batch: Batch, scale: 
 
 
 def attend_paths(
-    q: Tensor, keys: Tensor, values: Tensor, batch: Batch, prefix: tuple[Tensor, Tensor], scales: tuple[float, float]
+    q: Tensor,
+    keys: Tensor,
+    values: Tensor,
+    batch: Batch,
+    prefix: tuple[Tensor, Tensor],
+    scales: tuple[float, float],
+    gates: Tensor | None = None,
 ) -> Tensor:
     """[tokens, query heads, dim], which is zero for padding. The scales are of the scores and of the values."""
     shape = _shape(q, keys, values)
@@ -149,7 +158,7 @@ def attend_paths(
     launch(
         _paths, (len(q), shape["HEADS"], blocks_in(shape["GROUP"], 16)), out, q, keys, values, *prefix, batch.slots,
         batch.prefix_lengths, batch.paths, batch.paths.shape[1], len(prefix[0]), *map(float, scales),
-        **shape, num_stages=1,
+        gates, *((0, 0) if gates is None else gates.stride()[:2]), **shape, num_stages=1,
     )  # fmt: skip
     return out
 

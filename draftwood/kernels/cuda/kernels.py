@@ -3,19 +3,19 @@
 import functools
 import importlib.util
 from collections.abc import Callable
-from dataclasses import dataclass
+from typing import Any
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 from draftwood.core.config import PAGE_SIZE
 from draftwood.core.errors import first_line
 from draftwood.kernels import driver
-from draftwood.kernels.cuda import attention, delta_net, pointwise, products, routing, sampling
+from draftwood.kernels.cuda import attention, delta_net, norms, pointwise, products, routing, sampling, split_k
 from draftwood.kernels.cuda.autotune import Autotuner, Trial, random_tensor
+from draftwood.kernels.cuda.dense import DenseKernels
+from draftwood.kernels.cuda.experts import ExpertKernels
 from draftwood.kernels.cuda.latent import LatentKernels
-from draftwood.kernels.cuda.vllm import marlin
 from draftwood.kernels.cuda.vllm.flash import FlashPrefix, import_flash_attention
 from draftwood.kernels.interface import (
     DeltaRule,
@@ -33,17 +33,13 @@ from draftwood.kernels.interface import (
     TokenMasks,
 )
 from draftwood.kernels.layout import Batch, RowInput, build_batch
+from draftwood.kernels.reference.attention import split_gates
 from draftwood.kernels.reference.kernels import ReferenceKernels
 from draftwood.kernels.stacks import Stack
 
-_FEW_ROWS = 32  # With more, a plain product is bound by arithmetic, and cuBLAS has it.
 _TRIAL_TOKENS, _TRIAL_CONTEXT, _TRIAL_PROMPT = 16, 8192, 1024
-_MARLIN_TOKENS = (1, 128, _TRIAL_PROMPT)  # It has other kernels for each.
 
-
-@dataclass(frozen=True, slots=True)
-class _Repacked:
-    mix: marlin.Mixture
+_FirstPass = Callable[..., tuple[Tensor, Tensor]]
 
 
 class TritonKernels(ReferenceKernels):
@@ -54,9 +50,11 @@ class TritonKernels(ReferenceKernels):
     def __init__(self, device: torch.device, dtype: torch.dtype) -> None:
         super().__init__(device, dtype)
         self.autotuner = Autotuner(self)
+        self._counters = split_k.new_counters(device)
+        self.dense = DenseKernels(self.autotuner, self._counters)
+        self.experts = ExpertKernels(self.autotuner, self.dense, self._counters, dtype)
         self.latent = LatentKernels(self.autotuner)
         self.flash: FlashPrefix | None = None
-        self.tries_marlin = False
 
     def borrow_from_vllm(self, *, trusts_marlin: bool) -> None:
         """Let its kernels compete with ours. Marlin is reported to garble answers on SM120 (vllm#40923, #43730)."""
@@ -65,7 +63,7 @@ class TritonKernels(ReferenceKernels):
         elif problem := driver.too_old_for_vllm(self.device):
             self.fallbacks.append(f"flash-attention and Marlin are not used. {problem}")
         else:
-            self.tries_marlin = trusts_marlin or not driver.is_sm120(self.device)
+            self.experts.tries_marlin = trusts_marlin or not driver.is_sm120(self.device)
             try:
                 self.flash = self.latent.flash = FlashPrefix(import_flash_attention())
             except Exception as error:  # A broken install fails in many ways.
@@ -75,63 +73,31 @@ class TritonKernels(ReferenceKernels):
         self.autotuner.is_open = False
 
     def normalize(self, x: Tensor, norm: Norm) -> Tensor:
-        return pointwise.normalize(x, norm)
+        return norms.normalize(x, norm)
+
+    def normalize_gated(self, x: Tensor, gates: Tensor, norm: Norm) -> Tensor:
+        return norms.normalize(x, norm, gates).flatten(1)
 
     def linear(
         self, x: Tensor, matrix: Matrix | QuantizedMatrix, norm: Norm | None = None, residual: Tensor | None = None
     ) -> Tensor:
-        x = self.normalize(x, norm) if norm else x
-        if isinstance(matrix, QuantizedMatrix):
-            y, widths = x.new_empty(len(x), sum(p.rows for p in matrix.parts)), [part.rows for part in matrix.parts]
-            for part, out in zip(matrix.parts, y.split(widths, dim=1), strict=True):
-                products.multiply(x, part, out=out)
-        elif len(x) <= _FEW_ROWS and not self._prefers_cublas(matrix.weight):
-            y = products.multiply(x, Stack.plain(matrix.weight))
-        else:
-            y = F.linear(x, matrix.weight)
-        y = y if matrix.bias is None else y.add_(matrix.bias)
-        y = pointwise.gate(y) if matrix.gated else y
-        return y if residual is None else y.add_(residual)
+        return self.dense.linear(x, matrix, norm, residual)
 
     def multiply(self, x: Tensor, stack: Stack, choices: Tensor | None = None) -> Tensor:
         return products.multiply(x, stack, None if choices is None else products.group(choices, len(stack.codes)))
 
-    def route(self, x: Tensor, router: Matrix, rule: Routing, bias: Tensor | None) -> tuple[Tensor, Tensor]:
-        logits = x.new_empty((len(x), rule.experts), dtype=torch.float32)
-        return routing.route(products.multiply(x, Stack.plain(router.weight), out=logits), rule, bias)
+    def route(
+        self, residual: Tensor, router: Matrix, rule: Routing, bias: Tensor | None, norm: Norm
+    ) -> tuple[Tensor, Tensor, Tensor]:
+        return routing.route(residual, Stack.plain(router.weight), rule, bias, norm, self._counters)
 
     def settle_experts(self, experts: Experts, per_token: int) -> object:
-        if not (self.tries_marlin and marlin.may_take(experts)):
-            return experts
-        count, rows, columns = len(experts.gate.codes), experts.gate.rows, experts.gate.columns
+        return self.experts.settle(experts, per_token)
 
-        def inputs(seed: int, tokens: int = _TRIAL_TOKENS) -> tuple[Tensor, ...]:
-            choices = self._random(seed, tokens, count).topk(per_token).indices.int()
-            weights = torch.full_like(choices, 1 / per_token, dtype=torch.float32)
-            return self._random(seed, tokens, columns), choices, weights
-
-        def trial() -> Trial:
-            versions = {
-                "Triton": lambda x, *routed: self.mix_experts(x, experts, *routed),
-                "Marlin": marlin.repack(experts, self.dtype),
-            }
-            read = 3 * experts.gate.nbytes // count * per_token
-            return Trial(versions, inputs, read, (inputs(0, tokens) for tokens in _MARLIN_TOKENS))
-
-        name = f"{count} {experts.gate.coding.name} experts of {rows} x {columns}"
-        is_faster = self.autotuner.choose(name, "Triton", trial) == "Marlin"
-        return _Repacked(marlin.repack(experts, self.dtype)) if is_faster else experts
-
-    def mix_experts(self, x: Tensor, experts: object, choices: Tensor, weights: Tensor) -> Tensor:
-        if isinstance(experts, _Repacked):
-            return experts.mix(x, choices, weights)
-        assert isinstance(experts, Experts)
-        groups = products.group(choices.flatten(), len(experts.gate.codes))
-        if products.can_pair(experts.gate, experts.up):
-            inner = products.multiply(x, experts.gate, groups, up=experts.up)
-        else:
-            inner = F.silu(products.multiply(x, experts.gate, groups)) * products.multiply(x, experts.up, groups)
-        return products.multiply(inner, experts.down, groups, factors=weights).unflatten(0, choices.shape).sum(dim=1)
+    def mix_experts(
+        self, x: Tensor, experts: Any, choices: Tensor, weights: Tensor, residual: Tensor | None = None
+    ) -> Tensor:
+        return self.experts.mix(x, experts, choices, weights, residual)
 
     def store(self, kv: Tensor, cache: KeyValues, batch: Batch, rotary: Tensor, k_norm: Norm | None) -> None:
         pointwise.store(kv, cache, batch.slots, rotary, (k_norm, k_norm) if k_norm else None)
@@ -140,8 +106,13 @@ class TritonKernels(ReferenceKernels):
         self, qkv: Tensor, cache: KeyValues, batch: Batch, rotary: Tensor, qk_norms: tuple[Norm, Norm] | None
     ) -> Tensor:
         q = pointwise.store(qkv, cache, batch.slots, rotary, qk_norms)
-        first_pass = self.flash if self.flash and self._prefers_flash(q, cache, batch) else attention.attend_prefix
-        return _attend(first_pass, q, cache, batch)
+        return _attend(self._first_pass(q, cache, batch), q, cache, batch)
+
+    def attend_gated(
+        self, qkv: Tensor, cache: KeyValues, batch: Batch, rotary: Tensor, qk_norms: tuple[Norm, Norm] | None
+    ) -> Tensor:
+        q = pointwise.store(qkv, cache, batch.slots, rotary, qk_norms, gated=True)
+        return _attend(self._first_pass(q, cache, batch), q, cache, batch, split_gates(qkv, cache)[1])
 
     def store_latents(self, entries: Tensor, rule: LatentRule, cache: Tensor, batch: Batch, rotary: Tensor) -> None:
         self.latent.store(entries, rule, cache, batch, rotary)
@@ -180,13 +151,8 @@ class TritonKernels(ReferenceKernels):
     def penalize(self, logits: Tensor, penalties: Penalties, slots: Tensor, branches: Tensor, short: Tensor) -> Tensor:
         return sampling.penalize(logits, penalties, slots, branches, short)
 
-    def _prefers_cublas(self, weight: Tensor) -> bool:
-        def trial() -> Trial:
-            versions = {"Triton": lambda x, weight: products.multiply(x, Stack.plain(weight)), "cuBLAS": F.linear}
-            x = self._random(0, _TRIAL_TOKENS, weight.shape[1])
-            return Trial(versions, lambda _: (x, weight.clone()), weight.nbytes)
-
-        return self.autotuner.choose(f"{len(weight)} x {weight.shape[1]}", "Triton", trial) == "cuBLAS"
+    def _first_pass(self, q: Tensor, cache: KeyValues, batch: Batch) -> _FirstPass:
+        return self.flash if self.flash and self._prefers_flash(q, cache, batch) else attention.attend_prefix
 
     def _prefers_flash(self, q: Tensor, cache: KeyValues, batch: Batch) -> bool:
         """FA2 does not split a long context for a tree, so prompts and trees are timed apart."""
@@ -216,7 +182,9 @@ class TritonKernels(ReferenceKernels):
         return random_tensor(shape, seed, self.device, self.dtype)
 
 
-def _attend(first_pass: Callable[..., tuple[Tensor, Tensor]], q: Tensor, cache: KeyValues, batch: Batch) -> Tensor:
+def _attend(first_pass: _FirstPass, q: Tensor, cache: KeyValues, batch: Batch, gates: Tensor | None = None) -> Tensor:
     scale = cache.head_dim**-0.5 * cache.scales[0]
     prefix = first_pass(q, cache.keys, cache.values, batch, scale)
-    return attention.attend_paths(q, cache.keys, cache.values, batch, prefix, (scale, cache.scales[1])).flatten(1)
+    return attention.attend_paths(q, cache.keys, cache.values, batch, prefix, (scale, cache.scales[1]), gates).flatten(
+        1
+    )

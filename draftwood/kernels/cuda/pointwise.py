@@ -1,4 +1,4 @@
-"""Kernels that work on one token at a time: norms, RoPE with the cache write, the MLP's gate, and moving entries."""
+"""Kernels that work on one token at a time: RoPE with the cache write, the MLP's gate, and moving entries."""
 
 import torch
 import triton
@@ -14,22 +14,6 @@ def _put(pointers, values, mask):
     if pointers.dtype.element_ty == tl.float8e4nv:
         values = tl.minimum(tl.maximum(values, -448.0), 448.0)
     tl.store(pointers, values.to(pointers.dtype.element_ty), mask=mask)
-
-
-@triton.jit
-def _normalize(out, x, weight, stride, eps, WIDTH: tl.constexpr, BLOCK: tl.constexpr):
-    row, at = tl.program_id(0).to(tl.int64), tl.arange(0, BLOCK)
-    values = tl.load(x + row * stride + at, mask=at < WIDTH, other=0).to(tl.float32)
-    values *= tl.rsqrt(tl.sum(values * values) / WIDTH + eps) * tl.load(weight + at, mask=at < WIDTH).to(tl.float32)
-    _put(out + row * WIDTH + at, values, at < WIDTH)
-
-
-def normalize(x: Tensor, norm: Norm) -> Tensor:
-    rows, width = x.reshape(-1, x.shape[-1]), x.shape[-1]
-    out, block = x.new_empty(x.shape), block_for(width)
-    options = {"WIDTH": width, "BLOCK": block, "num_warps": min(max(block // 512, 1), 16)}
-    launch(_normalize, (len(rows),), out, rows, norm.weight, rows.stride(0), norm.eps, **options)
-    return out
 
 
 @triton.jit
@@ -67,10 +51,11 @@ def _turned(x, weight, angles, eps, DIM: tl.constexpr, TURNED: tl.constexpr, BLO
 @triton.jit
 def _store(
     qkv, queries, keys, values, slots, rotary, q_weight, k_weight, stride, eps, key_scale, value_scale,
-    QUERY_HEADS: tl.constexpr, HEADS: tl.constexpr, DIM: tl.constexpr, TURNED: tl.constexpr, BLOCK: tl.constexpr,
+    QUERY_HEADS: tl.constexpr, GATED: tl.constexpr, HEADS: tl.constexpr, DIM: tl.constexpr, TURNED: tl.constexpr,
+    BLOCK: tl.constexpr,
 ):  # fmt: skip
     token, head, at = tl.program_id(0).to(tl.int64), tl.program_id(1), tl.arange(0, BLOCK)
-    x, angles = qkv + token * stride + head * DIM, rotary + token * TURNED
+    x, angles = qkv + token * stride + (head + GATED * tl.minimum(head, QUERY_HEADS)) * DIM, rotary + token * TURNED
     if head < QUERY_HEADS:
         query = _turned(x, q_weight, angles, eps, DIM, TURNED, BLOCK)
         _put(queries + (token * QUERY_HEADS + head) * DIM + at, query, at < DIM)
@@ -81,15 +66,24 @@ def _store(
         _put(values + place, tl.load(x + HEADS * DIM + at, mask=at < DIM).to(tl.float32) / value_scale, is_kept)
 
 
-def store(qkv: Tensor, cache: KeyValues, slots: Tensor, rotary: Tensor, norms: tuple[Norm, Norm] | None) -> Tensor:
+def store(
+    qkv: Tensor,
+    cache: KeyValues,
+    slots: Tensor,
+    rotary: Tensor,
+    norms: tuple[Norm, Norm] | None,
+    *,
+    gated: bool = False,
+) -> Tensor:
     """Writes keys and values, and returns the rotated queries [tokens, heads, dim], of which there may be none."""
     heads, dim = cache.heads, cache.head_dim
-    queries = qkv.new_empty(len(qkv), count := qkv.shape[1] // dim - 2 * heads, dim)
+    queries = qkv.new_empty(len(qkv), count := (qkv.shape[1] // dim - 2 * heads) // (1 + gated), dim)
     weights, eps = ([norm.weight for norm in norms], norms[0].eps) if norms else ([None, None], 0.0)
     launch(
         _store, (len(qkv), count + heads), qkv, queries if count else qkv, cache.keys, cache.values, slots, rotary,
         *weights, qkv.stride(0), eps, *map(float, cache.scales),
-        QUERY_HEADS=count, HEADS=heads, DIM=dim, TURNED=rotary.shape[1], BLOCK=block_for(dim), num_warps=2,
+        QUERY_HEADS=count, GATED=int(gated), HEADS=heads, DIM=dim, TURNED=rotary.shape[1], BLOCK=block_for(dim),
+        num_warps=2,
     )  # fmt: skip
     return queries
 

@@ -1,7 +1,6 @@
-"""Products with stacks of matrices. Codes are unpacked a tile at a time, in registers."""
+"""Products with stacks of matrices, for any number of tokens. A program goes through all columns."""
 
 from dataclasses import dataclass
-from typing import Any
 
 import torch
 import triton
@@ -9,9 +8,8 @@ import triton.language as tl
 from torch import Tensor
 
 from draftwood.kernels.cuda.launching import block_for, blocks_in, launch
-from draftwood.kernels.stacks import Coding, Stack
-
-_PLAIN, _FP8, _INT4 = (tl.constexpr(int(coding)) for coding in (Coding.PLAIN, Coding.FP8, Coding.INT4))
+from draftwood.kernels.cuda.tiles import accumulate, format_of, operands
+from draftwood.kernels.stacks import Stack
 
 
 @dataclass(frozen=True, slots=True)
@@ -52,46 +50,9 @@ def group(choices: Tensor, matrices: int, height: int | None = None) -> Groups:
     return groups
 
 
-@triton.jit
-def _as_floats(stored):
-    if stored.dtype == tl.uint8:
-        stored = stored.to(tl.float8e4nv, bitcast=True)
-    return stored.to(tl.float32)
-
-
-@triton.jit
-def _unpack(
-    codes, scales, matrix, rows, start, ROWS: tl.constexpr, COLUMNS: tl.constexpr, CODING: tl.constexpr,
-    BLOCK_ROWS: tl.constexpr, BLOCK_COLUMNS: tl.constexpr, WIDTH: tl.constexpr, DEPTH: tl.constexpr,
-):  # fmt: skip
-    """[WIDTH, DEPTH] weights from the column `start` on, without their matrix's multiplier."""
-    PER_ITEM: tl.constexpr = 1 if CODING <= _FP8 else 2
-    ITEMS: tl.constexpr = (COLUMNS + PER_ITEM - 1) // PER_ITEM
-    at = start // PER_ITEM + tl.arange(0, DEPTH // PER_ITEM)[None, :]
-    weights = tl.load(codes + (matrix * ROWS + rows[:, None]) * ITEMS + at, mask=at < ITEMS, other=0)
-    if CODING != _PLAIN:
-        if CODING == _FP8:
-            weights = _as_floats(weights)
-        elif CODING == _INT4:
-            weights = tl.interleave(weights & 15, weights >> 4).to(tl.float32) - 8
-        else:  # An E2M1 code in a float16's place is 2^-14 of its value.
-            nibbles = tl.interleave(weights & 15, weights >> 4).to(tl.uint16)
-            weights = ((nibbles & 7) << 9 | (nibbles & 8) << 12).to(tl.float16, bitcast=True).to(tl.float32) * 16384
-        BLOCKS: tl.constexpr = (COLUMNS + BLOCK_COLUMNS - 1) // BLOCK_COLUMNS
-        scales += (matrix * ((ROWS + BLOCK_ROWS - 1) // BLOCK_ROWS) + rows[:, None] // BLOCK_ROWS) * BLOCKS
-        if BLOCKS == 1 or BLOCK_COLUMNS % DEPTH == 0:
-            weights *= _as_floats(tl.load(scales + start // BLOCK_COLUMNS))
-        else:
-            RUN: tl.constexpr = BLOCK_COLUMNS if DEPTH % BLOCK_COLUMNS == 0 else 1  # Columns that share one load.
-            block = (start + RUN * tl.arange(0, DEPTH // RUN)[None, :]) // BLOCK_COLUMNS
-            factors = _as_floats(tl.load(scales + block, mask=block < BLOCKS, other=0))
-            weights = tl.reshape(tl.reshape(weights, WIDTH, DEPTH // RUN, RUN) * factors[:, :, None], WIDTH, DEPTH)
-    return weights
-
-
 @triton.jit(do_not_specialize=["count"])
 def _multiply(
-    out, x, codes, scales, multipliers, up_codes, up_scales, up_multipliers, order, tiles, factors, count, out_stride,
+    out, x, codes, scales, multipliers, up_codes, up_scales, up_multipliers, order, tiles, count, out_stride,
     REPEATS: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr, CODING: tl.constexpr, BLOCK_ROWS: tl.constexpr,
     BLOCK_COLUMNS: tl.constexpr, HEIGHT: tl.constexpr, WIDTH: tl.constexpr, DEPTH: tl.constexpr,
 ):  # fmt: skip
@@ -107,46 +68,21 @@ def _multiply(
         matrix, is_real = tl.load(tile).to(tl.int64), place < size
         product = tl.load(order + tl.load(tile + 1) + place, mask=is_real, other=0).to(tl.int64)
     wanted = tl.program_id(1) * WIDTH + tl.arange(0, WIDTH)
-    rows = tl.minimum(wanted, ROWS - 1)
-    sums, ups = tl.zeros([HEIGHT, WIDTH], tl.float32), tl.zeros([HEIGHT, WIDTH], tl.float32)
-    for start in range(0, COLUMNS, DEPTH):
-        at = start + tl.arange(0, DEPTH)[None, :]
-        inputs = tl.load(
-            x + product[:, None] // REPEATS * COLUMNS + at, mask=is_real[:, None] & (at < COLUMNS), other=0
-        )
-        w = _unpack(codes, scales, matrix, rows, start, ROWS, COLUMNS, CODING, BLOCK_ROWS, BLOCK_COLUMNS, WIDTH, DEPTH)
-        sums = tl.dot(inputs, tl.trans(w.to(inputs.dtype)), sums, input_precision="ieee")
-        if up_codes is not None:
-            up = _unpack(
-                up_codes, up_scales, matrix, rows, start, ROWS, COLUMNS, CODING, BLOCK_ROWS, BLOCK_COLUMNS, WIDTH, DEPTH
-            )
-            ups = tl.dot(inputs, tl.trans(up.to(inputs.dtype)), ups, input_precision="ieee")
-    if multipliers is not None:
-        sums *= tl.load(multipliers + matrix)
-    if up_multipliers is not None:
-        ups *= tl.load(up_multipliers + matrix)
+    sums, ups = accumulate(
+        x + product // REPEATS * COLUMNS, is_real, None, None, codes, scales, multipliers, up_codes, up_scales,
+        up_multipliers, matrix, wanted, 0, (COLUMNS + DEPTH - 1) // DEPTH,
+        ROWS, COLUMNS, CODING, BLOCK_ROWS, BLOCK_COLUMNS, HEIGHT, WIDTH, DEPTH,
+    )  # fmt: skip
     if up_codes is not None:
         sums *= tl.sigmoid(sums) * ups
-    if factors is not None:
-        sums *= tl.load(factors + product, mask=is_real, other=0)[:, None]
     is_kept = is_real[:, None] & (wanted < ROWS)[None, :]
     tl.store(out + product[:, None] * out_stride + wanted[None, :], sums.to(out.dtype.element_ty), mask=is_kept)
 
 
-def can_pair(gate: Stack, up: Stack) -> bool:
-    return (gate.coding, gate.block, len(gate.tensors)) == (up.coding, up.block, len(up.tensors))
-
-
 def multiply(
-    x: Tensor,
-    stack: Stack,
-    groups: Groups | None = None,
-    *,
-    up: Stack | None = None,
-    factors: Tensor | None = None,
-    out: Tensor | None = None,
+    x: Tensor, stack: Stack, groups: Groups | None = None, *, up: Stack | None = None, out: Tensor | None = None
 ) -> Tensor:
-    """As `Kernels.multiply`. With `up` it gives silu(stack) * up, and each product may have a factor."""
+    """As `Kernels.multiply`. With `up` it gives silu(stack) * up."""
     count = len(groups.order if groups else x)
     out = x.new_empty(count, stack.rows) if out is None else out
     height = groups.height if groups else 16 if count <= 32 else 64
@@ -154,21 +90,8 @@ def multiply(
     width, depth = (32, 128) if height == 16 and x.itemsize == 2 else (64, 64) if x.itemsize == 2 else (64, 32)
     launch(
         _multiply, (len(groups.tiles) - 1 if groups else blocks_in(count, height), blocks_in(stack.rows, width)),
-        out, x.contiguous(), *_tensors(stack), *_tensors(up), groups and groups.order, groups and groups.tiles, factors,
-        count, out.stride(0),
-        REPEATS=count // max(len(x), 1), ROWS=stack.rows, COLUMNS=stack.columns, CODING=int(stack.coding),
-        BLOCK_ROWS=stack.block[0], BLOCK_COLUMNS=stack.block[1], HEIGHT=height, WIDTH=width,
-        DEPTH=min(depth, block_for(stack.columns, 32)), num_stages=3,
+        out, x.contiguous(), *operands(stack), *operands(up), groups and groups.order, groups and groups.tiles,
+        count, out.stride(0), REPEATS=count // max(len(x), 1), ROWS=stack.rows, COLUMNS=stack.columns,
+        **format_of(stack), HEIGHT=height, WIDTH=width, DEPTH=min(depth, block_for(stack.columns, 32)), num_stages=3,
     )  # fmt: skip
     return out
-
-
-def _tensors(stack: Stack | None) -> list[Any]:
-    if stack is None:
-        return [None] * 3
-    is_fp8 = stack.scales is not None and stack.scales.itemsize == 1
-    return [
-        stack.codes,
-        stack.scales.view(torch.uint8) if is_fp8 and stack.scales is not None else stack.scales,
-        stack.multipliers,
-    ]

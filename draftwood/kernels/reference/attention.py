@@ -4,6 +4,7 @@ import torch
 from torch import Tensor
 
 from draftwood.core.config import PAGE_SIZE
+from draftwood.kernels.interface import KeyValues
 from draftwood.kernels.layout import Batch
 
 _MAX_SCORES = 2**25  # Held at once, so that a long prompt cannot exhaust the device.
@@ -44,3 +45,10 @@ def rotate(x: Tensor, rotary: Tensor) -> Tensor:
     cos, sin = rotary[:, None].chunk(2, dim=-1)
     low, high, rest = x.float().split([cos.shape[-1], cos.shape[-1], x.shape[-1] - rotary.shape[1]], dim=-1)
     return torch.cat([low * cos - high * sin, high * cos + low * sin, rest], dim=-1)
+
+
+def split_gates(qkv: Tensor, cache: KeyValues) -> tuple[Tensor, Tensor, Tensor]:
+    """Views of the queries and the gates, each [tokens, heads, dim], and of the keys with the values."""
+    gated, kv = qkv.tensor_split([-2 * cache.heads * cache.head_dim], dim=1)
+    q, gates = gated.unflatten(1, (-1, 2, cache.head_dim)).unbind(2)
+    return q, gates, kv

@@ -106,20 +106,35 @@ class ReferenceKernels(Kernels):
     def multiply(self, x: Tensor, stack: Stack, choices: Tensor | None = None) -> Tensor:
         return stacks.multiply(x, stack, choices)
 
-    def route(self, x: Tensor, router: Matrix, rule: Routing, bias: Tensor | None) -> tuple[Tensor, Tensor]:
+    def route(
+        self, residual: Tensor, router: Matrix, rule: Routing, bias: Tensor | None, norm: Norm
+    ) -> tuple[Tensor, Tensor, Tensor]:
+        x = self.normalize(residual, norm)
         logits = self.linear(x, router) if x.dtype is torch.float32 else F.linear(x.float(), router.weight.float())
-        return routing.route(logits, rule, bias)
+        choices, weights = routing.route(logits[:, : rule.experts], rule, bias)
+        if router.out_features > rule.experts:
+            weights = torch.cat([weights, logits[:, rule.experts :].sigmoid()], dim=1)
+        return x, choices, weights
 
-    def mix_experts(self, x: Tensor, experts: Any, choices: Tensor, weights: Tensor) -> Tensor:
-        flat = choices.flatten()
+    def mix_experts(
+        self, x: Tensor, experts: Any, choices: Tensor, weights: Tensor, residual: Tensor | None = None
+    ) -> Tensor:
+        flat, per_token = choices.flatten(), choices.shape[1]
         inner = F.silu(self.multiply(x, experts.gate, flat)) * self.multiply(x, experts.up, flat)
         outputs = self.multiply(inner, experts.down, flat).unflatten(0, choices.shape)
-        return (outputs * weights[..., None]).sum(dim=1).to(x.dtype)
+        y = (outputs * weights[:, :per_token, None]).sum(dim=1)
+        if experts.shared:
+            shared = self.linear(self.linear(x, experts.shared.gate_up), experts.shared.down)
+            y += shared * weights[:, per_token:] if weights.shape[1] > per_token else shared
+        return (y if residual is None else y + residual).to(x.dtype)
 
     def normalize(self, x: Tensor, norm: Norm) -> Tensor:
         if x.dtype is not norm.weight.dtype:
             return _rms_norm(x, norm)
         return F.rms_norm(x, x.shape[-1:], norm.weight, norm.eps)
+
+    def normalize_gated(self, x: Tensor, gates: Tensor, norm: Norm) -> Tensor:
+        return self.normalize(x.to(gates.dtype), norm).flatten(1).contiguous() * F.silu(gates)
 
     def new_cache(
         self, num_pages: int, heads: int, head_dim: int, fp8_scales: tuple[float, float] | None = None
@@ -142,6 +157,13 @@ class ReferenceKernels(Kernels):
         q = attention.rotate(_rms_norm(q, qk_norms[0]) if qk_norms else q, rotary)
         q = q.unflatten(1, (cache.heads, -1)) * (cache.head_dim**-0.5 * cache.scales[0])
         return (attention.attend(q, cache.keys, cache.values, batch) * cache.scales[1]).flatten(1).to(qkv.dtype)
+
+    def attend_gated(
+        self, qkv: Tensor, cache: KeyValues, batch: Batch, rotary: Tensor, qk_norms: tuple[Norm, Norm] | None
+    ) -> Tensor:
+        q, gates, kv = attention.split_gates(qkv, cache)
+        mixed = self.attend(torch.cat([q.flatten(1), kv], dim=1), cache, batch, rotary, qk_norms)
+        return mixed * gates.flatten(1).sigmoid()
 
     def store_latents(self, entries: Tensor, rule: LatentRule, cache: Tensor, batch: Batch, rotary: Tensor) -> None:
         latents, keys = entries.tensor_split([rule.rank], dim=1)

@@ -4,7 +4,6 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
-import torch
 from torch import Tensor
 
 from draftwood.core.errors import ConfigError
@@ -79,7 +78,7 @@ class Attention:
         """With `inputs`, it reads that many features, which the caller normalizes, and not the residual stream."""
         name, dim = f"{layer}.self_attn", arch.head_dim
         heads = share_heads(arch.query_heads, arch.kv_heads, loader.group.rank, loader.group.size)
-        self._dim, self._gated, self._kv_width = dim, arch.gated, 2 * length(heads.kv) * dim
+        self._gated, self._kv_width = arch.gated, 2 * length(heads.kv) * dim
         q_dim = dim * (1 + arch.gated)
         parts = [(f"{name}.q_proj", arch.query_heads * q_dim, scaled(heads.query, q_dim))]
         parts += [(f"{name}.{part}_proj", arch.kv_heads * dim, scaled(heads.kv, dim)) for part in "kv"]
@@ -97,11 +96,7 @@ class Attention:
 
     def __call__(self, residual: Tensor, batch: Batch, angles: Tensor, inputs: Tensor | None = None) -> Tensor:
         qkv = self._qkv(residual if inputs is None else inputs)
-        if not self._gated:
-            return self._out(self.cache.verify(batch, qkv, angles, self._qk_norms), residual)
-        q, gates = qkv[:, : -self._kv_width].unflatten(1, (-1, 2, self._dim)).unbind(2)
-        qkv = torch.cat([q.flatten(1), qkv[:, -self._kv_width :]], dim=1)
-        return self._out(self.cache.verify(batch, qkv, angles, self._qk_norms) * gates.flatten(1).sigmoid(), residual)
+        return self._out(self.cache.verify(batch, qkv, angles, self._qk_norms, gated=self._gated), residual)
 
     def remember(self, residual: Tensor, batch: Batch, angles: Tensor) -> None:
         self.store(self._qkv(residual)[:, -self._kv_width :].contiguous(), batch, angles)

@@ -3,7 +3,6 @@
 from dataclasses import dataclass
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 from draftwood.kernels.interface import DeltaRule
@@ -114,5 +113,4 @@ class GatedDeltaNet:
 
     def __call__(self, residual: Tensor, batch: Batch, angles: Tensor) -> Tensor:
         x, gates = self._in(residual).tensor_split([-self._value_width], dim=1)
-        mixed = self._kernels.normalize(self.cache.verify(batch, x).to(x.dtype), self._norm)
-        return self._out(mixed.flatten(1).contiguous() * F.silu(gates), residual)
+        return self._out(self._kernels.normalize_gated(self.cache.verify(batch, x), gates, self._norm), residual)

@@ -67,8 +67,11 @@ class AttentionCache(LayerCache):
     def allocate(self, num_pages: int, num_nodes: int, num_states: int = 0) -> None:
         self._entries = self._kernels.new_cache(num_pages + pages_for(num_nodes), *self._form)
 
-    def verify(self, batch: Batch, qkv: Tensor, rotary: Tensor, qk_norms: tuple[Norm, Norm] | None) -> Tensor:
-        return self._kernels.attend(qkv, self._entries, batch, rotary, qk_norms)
+    def verify(
+        self, batch: Batch, qkv: Tensor, rotary: Tensor, qk_norms: tuple[Norm, Norm] | None, *, gated: bool = False
+    ) -> Tensor:
+        attend = self._kernels.attend_gated if gated else self._kernels.attend
+        return attend(qkv, self._entries, batch, rotary, qk_norms)
 
     def store(self, batch: Batch, kv: Tensor, rotary: Tensor, k_norm: Norm | None) -> None:
         self._kernels.store(kv, self._entries, batch, rotary, k_norm)

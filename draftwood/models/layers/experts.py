@@ -2,9 +2,10 @@
 
 from dataclasses import dataclass
 
+import torch
 from torch import Tensor
 
-from draftwood.kernels.interface import Experts, Norm, Routing
+from draftwood.kernels.interface import Experts, Norm, Routing, SharedExpert
 from draftwood.models.layers.linear import GatedMlp, Loader
 from draftwood.models.loading.weights import ALL
 
@@ -22,29 +23,26 @@ class MoeShape:
 
 class MixtureOfExperts:
     def __init__(self, loader: Loader, name: str, hidden: int, shape: MoeShape, norm: Norm) -> None:
-        self._kernels, self._group, self._norm, self._routing = loader.kernels, loader.group, norm, shape.routing
+        self._kernels, self._leads, self._norm, self._routing = loader.kernels, loader.leads, norm, shape.routing
         weights, count, width, part = loader.weights, shape.routing.experts, shape.width, loader.share(shape.width)
-        self._router = loader.pack(weights.unpacked(f"{name}.gate", (count, hidden)))
-        self._bias = self._shared = self._shared_gate = None
+        router = weights.unpacked(f"{name}.gate", (count, hidden))
+        if shape.shared_gate:
+            router = torch.cat([router, weights.unpacked(f"{name}.{shape.shared_name}_gate", (1, hidden))])
+        self._router, self._bias, shared = loader.pack(router), None, None
         if shape.choice_bias:
             self._bias = loader.exact(weights.read(f"{name}.gate.e_score_correction_bias", [count]))
+        if shape.shared_width:
+            mlp = GatedMlp(loader, f"{name}.{shape.shared_name}", hidden, shape.shared_width, None)
+            shared = SharedExpert(mlp.gate_up.matrix, mlp.down.matrix)
         experts = Experts(
             loader.keep(weights.experts(f"{name}.experts", "gate_proj", count, (width, hidden), part, ALL)),
             loader.keep(weights.experts(f"{name}.experts", "up_proj", count, (width, hidden), part, ALL)),
             loader.keep(weights.experts(f"{name}.experts", "down_proj", count, (hidden, width), ALL, part)),
+            shared,
         )
         self._experts = loader.kernels.settle_experts(experts, shape.routing.per_token)
-        if shape.shared_width:
-            self._shared = GatedMlp(loader, f"{name}.{shape.shared_name}", hidden, shape.shared_width, None)
-        if shape.shared_gate:
-            self._shared_gate = loader.pack(weights.unpacked(f"{name}.{shape.shared_name}_gate", (1, hidden)))
 
     def __call__(self, residual: Tensor) -> Tensor:
         """The residual has the same bits on every rank, so all choose the same experts."""
-        kernels = self._kernels
-        x = kernels.normalize(residual, self._norm)
-        y = kernels.mix_experts(x, self._experts, *kernels.route(x, self._router, self._routing, self._bias))
-        if self._shared:
-            shared = self._shared.partial(x)
-            y += shared * kernels.linear(x, self._shared_gate).sigmoid() if self._shared_gate else shared
-        return self._group.all_reduce(y + residual if self._group.rank == 0 else y)
+        x, choices, weights = self._kernels.route(residual, self._router, self._routing, self._bias, self._norm)
+        return self._kernels.mix_experts(x, self._experts, choices, weights, residual if self._leads else None)

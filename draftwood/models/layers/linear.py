@@ -1,4 +1,4 @@
-"""Sharded layers. Each loads its own slice and does its own reduction, so models read like single-device code."""
+"""Sharded layers. Each loads its own slice, so models read like single-device code."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -26,6 +26,11 @@ class Loader:
     fp8_cache: bool = False
     report: Callable[[float], object] = lambda _: None  # Takes the share of the model that is loaded.
     loaded_bytes: int = 0
+
+    @property
+    def leads(self) -> bool:
+        """Whether this rank adds what must enter a sum over the ranks once: a bias, and the residual stream."""
+        return self.group.rank == 0
 
     def norm(self, name: str, width: int, eps: float, *, zero_centred: bool = False) -> Norm:
         weight = self.weights.read(f"{name}.weight", [width])
@@ -76,30 +81,25 @@ class ColumnLinear:
         biases = (
             torch.cat([weights.read(f"{name}.bias", [width], rows) for name, width, rows in parts]) if bias else None
         )
-        self._kernels, self._norm, self._matrix = loader.kernels, norm, loader.linear(stacks, biases, gated=gated)
+        self._kernels, self._norm, self.matrix = loader.kernels, norm, loader.linear(stacks, biases, gated=gated)
 
     def __call__(self, x: Tensor) -> Tensor:
-        return self._kernels.linear(x, self._matrix, self._norm)
+        return self._kernels.linear(x, self.matrix, self._norm)
 
 
 class RowLinear:
-    """A projection of which a rank holds some inputs, added to the residual stream."""
+    """A projection of which a rank holds some inputs, which gives its term of the new residual stream."""
 
     def __init__(
         self, loader: Loader, name: str, shape: tuple[int, int], columns: slice, *, bias: bool = False
     ) -> None:
-        self._kernels, self._group = loader.kernels, loader.group
-        self._leads = loader.group.rank == 0  # The bias and the residual must enter the sum once.
+        self._kernels, self._leads = loader.kernels, loader.leads
         weight = loader.weights.matrix(name, shape).cut(ALL, columns)
         biases = loader.weights.read(f"{name}.bias", shape[:1]) if bias else None
-        self._matrix = loader.linear([weight], biases if self._leads else None)
+        self.matrix = loader.linear([weight], biases if self._leads else None)
 
     def __call__(self, x: Tensor, residual: Tensor) -> Tensor:
-        return self._group.all_reduce(self._kernels.linear(x, self._matrix, None, residual if self._leads else None))
-
-    def partial(self, x: Tensor) -> Tensor:
-        """This rank's term of the sum."""
-        return self._kernels.linear(x, self._matrix)
+        return self._kernels.linear(x, self.matrix, None, residual if self._leads else None)
 
 
 class GatedMlp:
@@ -108,14 +108,11 @@ class GatedMlp:
     ) -> None:
         part = loader.share(width)
         parts = [(f"{name}.gate_proj", width, part), (f"{name}.up_proj", width, part)]
-        self._gate_up = ColumnLinear(loader, parts, hidden, norm, bias=bias, gated=True)
-        self._down = RowLinear(loader, f"{name}.down_proj", (hidden, width), part, bias=bias)
+        self.gate_up = ColumnLinear(loader, parts, hidden, norm, bias=bias, gated=True)
+        self.down = RowLinear(loader, f"{name}.down_proj", (hidden, width), part, bias=bias)
 
     def __call__(self, residual: Tensor) -> Tensor:
-        return self._down(self._gate_up(residual), residual)
-
-    def partial(self, x: Tensor) -> Tensor:
-        return self._down.partial(self._gate_up(x))
+        return self.down(self.gate_up(residual), residual)
 
 
 class VocabularyTable:

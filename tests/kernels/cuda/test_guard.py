@@ -90,11 +90,11 @@ def sm120(monkeypatch):
 @pytest.mark.parametrize("is_asked_for", [False, True])
 def test_on_sm120_marlin_is_tried_only_when_asked_for(sm120, is_asked_for):
     sm120.borrow_from_vllm(trusts_marlin=is_asked_for)
-    assert sm120.tries_marlin == is_asked_for
+    assert sm120.experts.tries_marlin == is_asked_for
     assert sm120.fallbacks == ["vLLM's flash-attention cannot be imported: Failed to find C compiler."]
 
 
 def test_a_driver_too_old_for_vllms_kernels_is_named(sm120, monkeypatch):
     monkeypatch.setattr(driver, "cuda_version", lambda: (13, 0))
     sm120.borrow_from_vllm(trusts_marlin=True)
-    assert not sm120.tries_marlin and "supports CUDA 13.0" in sm120.fallbacks[0]
+    assert not sm120.experts.tries_marlin and "supports CUDA 13.0" in sm120.fallbacks[0]

@@ -8,7 +8,7 @@ from draftwood.core.messages.step import Sampling
 from draftwood.kernels import check
 from draftwood.kernels.cuda import attention
 from draftwood.kernels.cuda.kernels import TritonKernels
-from draftwood.kernels.interface import DeltaRule, DeltaStates, Experts, Kernels, LatentRule, Routing, TokenMasks
+from draftwood.kernels.interface import DeltaRule, DeltaStates, Experts, Kernels, LatentRule, TokenMasks
 from draftwood.kernels.layout import RowInput
 from draftwood.kernels.reference.attention import attend
 from draftwood.kernels.reference.kernels import ReferenceKernels
@@ -41,8 +41,10 @@ def test_attention(seed, dtype):
         cache, batch = given.kernels.new_cache(PAGES + 3, heads, dim), given.batch(*rows)
         cache.keys.copy_(given.random(*cache.keys.shape)), cache.values.copy_(given.random(*cache.keys.shape))
         count, norms = len(batch.tokens), (given.norm(dim), given.norm(dim)) if seed < 2 else None
-        qkv = given.random(count, (group + 2) * heads * dim)
-        mixed = given.kernels.attend(qkv, cache, batch, given.exact(count, turned) / 2, norms)
+        is_gated = seed in (0, 3)
+        qkv = given.random(count, (group * (1 + is_gated) + 2) * heads * dim)
+        attend = given.kernels.attend_gated if is_gated else given.kernels.attend
+        mixed = attend(qkv, cache, batch, given.exact(count, turned) / 2, norms)
         given.kernels.move(cache, given.ints(SCRATCH, SCRATCH + 2), given.ints(15, 16))
         return mixed, cache.keys, cache.values
 
@@ -112,20 +114,6 @@ def test_experts_and_dense_layers(coding, tokens, dtype):
         )
 
     compare(trial, dtype)
-
-
-@pytest.mark.parametrize("groups", [(1, 1), (4, 2), (24, 7)])
-@pytest.mark.parametrize("sigmoid", [False, True])
-def test_routing(groups, sigmoid):
-    rule = Routing(
-        experts=24, per_token=5, normalizes=sigmoid, sigmoid=sigmoid, groups=groups[0], groups_per_token=groups[1]
-    )
-
-    def trial(given):
-        router, bias = given.kernels.pack(given.random(24, 40) / 8), given.exact(24) / 4 if sigmoid else None
-        return given.kernels.route(given.random(5, 40), router, rule, bias)
-
-    compare(trial)
 
 
 @pytest.mark.parametrize(("first", "width"), [(0, 1), (3, 325), (4000, 9001)])

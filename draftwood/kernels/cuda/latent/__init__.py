@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from draftwood.kernels.cuda import attention, pointwise
+from draftwood.kernels.cuda import attention, norms, pointwise
 from draftwood.kernels.cuda.autotune import Autotuner
 from draftwood.kernels.cuda.vllm.flash import FlashPrefix
 from draftwood.kernels.interface import LatentRule
@@ -20,7 +20,7 @@ class LatentKernels:
 
     def store(self, entries: Tensor, rule: LatentRule, cache: Tensor, batch: Batch, rotary: Tensor) -> None:
         latents, keys = entries.tensor_split([rule.rank], dim=1)
-        latents, keys = pointwise.normalize(latents, rule.norm), in_halves(keys, rule)
+        latents, keys = norms.normalize(latents, rule.norm), in_halves(keys, rule)
         pointwise.join(cache, latents[:, None], keys[:, None], rotary, batch.slots)
 
     def attend(
