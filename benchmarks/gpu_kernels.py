@@ -24,11 +24,11 @@ META = torch.device("meta")
 
 
 def trace(every_size: bool) -> launches.Trace:
-    """A tree of 32 nodes. With `every_size` also one token, a full batch, a prompt and an FP8 cache."""
+    """A tree of 32 nodes. With `every_size` also fewer tokens, a full batch, a prompt and an FP8 cache."""
     with launches.Trace() as traced:
         for name in launches.BIG:
             spec, group = launches.full_size(name, 4), LoneRank(0, 8)
-            for fp8, sizes in [(False, (1, 32, 512)), (True, (32,))] if every_size else [(False, (32,))]:
+            for fp8, sizes in [(False, (1, 4, 16, 32, 64, 512)), (True, (32,))] if every_size else [(False, (32,))]:
                 shape = {"rows": 64, "tree_size": 32, "pages": 1024, "fp8": fp8, "sizes": sizes}
                 _, model = launches.graph_runner(spec, META, group, **shape)
             if every_size:

@@ -90,6 +90,7 @@ def project(
         _project, (blocks, split.count), out, x, norm and norm.weight, *operands(stack), *operands(up), bias, residual,
         partials, counters[:blocks], len(x), x.stride(0), out.stride(0), norm.eps if norm else 0.0,
         **constants, **format_of(stack), TOKENS=block_for(len(x), 1) if norm else 0, num_stages=3,
+        num_warps=8 if len(x) > 32 else 4,
     )  # fmt: skip
     return out
 

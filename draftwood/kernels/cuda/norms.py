@@ -25,7 +25,7 @@ def normalized(x, weight, eps, WIDTH: tl.constexpr, BLOCK: tl.constexpr):
 def inverse_rms(x, stride, count, eps, COLUMNS: tl.constexpr, TOKENS: tl.constexpr, HEIGHT: tl.constexpr):
     """[HEIGHT], of the first `count` rows. Tiles of only TOKENS rows make this few trips to memory."""
     token, squares = tl.arange(0, TOKENS), tl.zeros([TOKENS], tl.float32)
-    STEP: tl.constexpr = min(_TILE // TOKENS, triton.next_power_of_2(COLUMNS))
+    STEP: tl.constexpr = _TILE // TOKENS if TOKENS * COLUMNS > _TILE else triton.next_power_of_2(COLUMNS)
     for start in tl.static_range(0, COLUMNS, STEP):
         at = start + tl.arange(0, STEP)[None, :]
         values = tl.load(x + token[:, None] * stride + at, mask=(token < count)[:, None] & (at < COLUMNS), other=0)

@@ -93,5 +93,6 @@ def multiply(
         out, x.contiguous(), *operands(stack), *operands(up), groups and groups.order, groups and groups.tiles,
         count, out.stride(0), REPEATS=count // max(len(x), 1), ROWS=stack.rows, COLUMNS=stack.columns,
         **format_of(stack), HEIGHT=height, WIDTH=width, DEPTH=min(depth, block_for(stack.columns, 32)), num_stages=3,
+        num_warps=8 if height > 16 else 4,
     )  # fmt: skip
     return out

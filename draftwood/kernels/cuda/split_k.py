@@ -27,7 +27,7 @@ class Split:
     @staticmethod
     def of(tiles: int, programs: int, wanted: int = MULTIPROCESSORS) -> "Split":
         """Of a loop over `tiles`, so that its `programs` become about as many as are wanted."""
-        span = max(tiles // min(blocks_in(wanted, programs), _MOST_SPLITS), min(_LEAST_SPAN, tiles))
+        span = max(tiles // blocks_in(wanted, programs), blocks_in(tiles, _MOST_SPLITS), _LEAST_SPAN)
         return Split(count := blocks_in(tiles, span), blocks_in(tiles, count))
 
     def partials(self, like: Tensor, lines: int, width: int) -> Tensor | None:
