@@ -94,7 +94,8 @@ class Architecture:
 
 class Model:
     def __init__(self, arch: Architecture, loader: Loader) -> None:
-        hidden, self._group = arch.hidden_size, loader.group
+        hidden = self.hidden_size = arch.hidden_size
+        self._group = loader.group
         self.overlaps_from = math.inf  # A pass of so many tokens overlaps its all-reduces. All ranks must agree on it.
         self._embedding = VocabularyTable(loader, "model.embed_tokens", arch.vocab_size, hidden)
         self._layers = []

@@ -24,6 +24,7 @@ from draftwood.workers.memory import Peak
 from draftwood.workers.resolved_config import ResolvedConfig
 from draftwood.workers.target.graph_runner import open_runner
 from draftwood.workers.target.hidden_window import WINDOW_BYTES
+from draftwood.workers.target.overlap import choose_overlap
 from draftwood.workers.target.runner import StepRunner
 
 # Kernels change their tiles at powers of two up to 64 tokens.
@@ -116,7 +117,7 @@ def warm_up_rank(resolved: ResolvedConfig, model: Model, guard: Guard, group: Gr
     with guard:
         for length in made.prompt_sizes:
             step(runner, [], 1, length)
-        for nodes in (nodes for nodes in _TREE_SIZES if nodes < tree_size):
+        for nodes in (nodes for nodes in _TREE_SIZES if nodes <= tree_size):
             step(runner, made.decoding(1, _PLAIN), nodes)
             step(runner, made.decoding(1, _PLAIN), nodes, min(made.longest_prompt, _PROMPT_SIZES[-1]))
         step(runner, made.decoding(rows, _COSTLY), tree_size, masked=True)
@@ -125,6 +126,7 @@ def warm_up_rank(resolved: ResolvedConfig, model: Model, guard: Guard, group: Gr
 
     del runner
     peak = Peak(kernels.device)
+    choose_overlap(model, kernels, group, resolved.prefill_size)
     runner = open_runner(resolved, model, kernels, group, made.table(), size, taps)
     whole, rest = divmod(resolved.prefill_size, made.longest_prompt)
     prompts = [*[made.longest_prompt] * whole, *[rest] * bool(rest)][: made.most_rows]

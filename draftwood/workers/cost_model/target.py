@@ -1,5 +1,7 @@
 """What a step and a prompt ask of one of the target's ranks."""
 
+import functools
+import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 
@@ -19,6 +21,7 @@ from draftwood.workers.cost_model.holdings import Holdings
 from draftwood.workers.cost_model.tally import Tally
 from draftwood.workers.cost_model.work import Work
 from draftwood.workers.target.graph_runner import GraphRunner, Limits
+from draftwood.workers.target.overlap import LEAST_OVERLAPPED
 from draftwood.workers.target.runner import StepRunner
 
 _MOST_CHUNKS = 4  # So many of a prompt's whole chunks are traced, each for a run of its neighbours.
@@ -66,15 +69,16 @@ class TargetCosts:
         return work + self._chunk(tokens - rest, tokens, taps) if rest else work
 
     def _chunk(self, start: int, end: int, taps: int) -> Work:
-        def prepare(model: Model) -> Callable[[], object]:
-            (table, size), tally = self._room(1, end + 1), self._tally
+        def prepare(overlaps_from: float, model: Model) -> Callable[[], object]:
+            (table, size), tally, model.overlaps_from = self._room(1, end + 1), self._tally, overlaps_from
             runner = StepRunner(model, tally.kernels, tally.group, table, size, 0, [len(model.caches)] * taps)
             admission = Admission(0, (0,) * end, 1, end + 1, Sampling(), start, (0, 1) if size.num_states else None)
             plan = StepPlan(0, 0, (Row(0, 0, tuple(range(size.num_pages)), (start, end)),), (admission,))
             rows = runner.follow(plan)
             return lambda: runner.forward(plan, rows, NO_DRAFTS)
 
-        return self._count(prepare, end)
+        options = [self._count(functools.partial(prepare, tokens), end) for tokens in (math.inf, LEAST_OVERLAPPED)]
+        return min(options, key=lambda work: work.total.seconds)  # As the warm-up chooses.
 
     def _count(self, prepare: Callable[[Model], Callable[[], object]], context: int) -> Work:
         work = Work()

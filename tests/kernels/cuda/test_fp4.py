@@ -12,6 +12,7 @@ from triton.backends.compiler import GPUTarget
 
 from draftwood.kernels import check
 from draftwood.kernels.cuda.experts import fp4
+from draftwood.kernels.cuda.kernels import TritonKernels
 from draftwood.kernels.cuda.launching import IS_INTERPRETED
 from draftwood.kernels.interface import Experts
 from draftwood.kernels.reference.kernels import ReferenceKernels
@@ -43,13 +44,14 @@ def routed(tokens, hidden, width):
 def errors(found, x, experts, choices, weights):
     """For each token, as a share of its output's length."""
     expected = REFERENCE.mix_experts(x.float(), experts, choices, weights)
-    return (found.float().unflatten(0, choices.shape).sum(dim=1) - expected).norm(dim=1) / expected.norm(dim=1)
+    total = (found.float().unflatten(0, choices.shape) * weights[..., None]).sum(dim=1)
+    return (total - expected).norm(dim=1) / expected.norm(dim=1)
 
 
 @pytest.mark.parametrize(("tokens", "hidden", "width"), [(5, 384, 144), (110, 128, 32)])
 def test_the_error_is_below_that_of_rounding_to_bfloat16(tokens, hidden, width):
     x, *rest = routed(tokens, hidden, width)
-    assert errors(fp4.products(x, *rest), x, *rest).mean() < 2**-9
+    assert errors(fp4.outputs_of(x, *rest[:2]), x, *rest).mean() < 2**-9
 
 
 @pytest.mark.filterwarnings("ignore:overflow")
@@ -57,17 +59,29 @@ def test_a_token_of_any_size_and_with_outliers_is_as_accurate_in_bfloat16():
     x, *rest = routed(6, 256, 128)
     x[:2, 7], x[2], x[3] = 1000, x[2] * 1e-6, x[3] * 1e4
     x = x.bfloat16()
-    found = fp4.products(x, *rest)
+    found = fp4.outputs_of(x, *rest[:2])
     assert found.dtype is torch.bfloat16 and errors(found, x, *rest).max() < 2**-7
 
 
 @pytest.mark.filterwarnings("ignore:invalid value", "ignore:overflow")
 def test_no_token_depends_on_its_neighbours():
     x, *rest = routed(4, 128, 32)
-    before = fp4.products(x, *rest)
+    before = fp4.outputs_of(x, *rest[:2])
     x[1], x[2], x[3, 5] = 0, x[2] * 1e5, torch.nan
-    after = fp4.products(x, *rest)
+    after = fp4.outputs_of(x, *rest[:2])
     assert torch.equal(after[:2], before[:2]) and not after[2:4].any() and after[6:].isnan().all()
+
+
+def test_long_passes_take_it(monkeypatch):
+    x, *rest = routed(40, 128, 32)
+    monkeypatch.setattr(fp4, "is_sm120", lambda _: True)
+    kernels = TritonKernels(DEVICE, torch.float32)
+    kernels.end_tuning()
+    assert check.error_of(kernels.mix_experts(x, *rest, x), REFERENCE.mix_experts(x, *rest, x)) < 2**-8
+    for tokens, is_taken in (40, True), (20, False):
+        with launches.Trace() as trace:
+            kernels.mix_experts(x[:tokens], rest[0], rest[1][:tokens], rest[2][:tokens])
+        assert any(kernel is fp4._gate_terms for kernel, *_ in trace.triton()) == is_taken
 
 
 @pytest.mark.parametrize(("coding", "hidden"), [(Coding.INT4, 128), (Coding.PLAIN, 128), (Coding.NVFP4, 96)])
@@ -92,7 +106,7 @@ if __name__ == "__main__":
         with launches.Trace() as trace:
             for tokens in 33, 8192:
                 weights = torch.empty(tokens, per_token, device=META)
-                fp4.products(weights.new_empty(tokens, hidden).bfloat16(), experts, weights.int(), weights)
+                fp4.outputs_of(weights.new_empty(tokens, hidden).bfloat16(), experts, weights.int())
         split, gate = (each for each in launches.specializations(trace) if each[0].fn.__module__ == fp4.__name__)
         for variant in split, gate:
             shared, registers, spilled = launches.compile_for(120, *variant)

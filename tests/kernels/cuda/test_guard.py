@@ -9,7 +9,7 @@ import torch
 from draftwood import ConfigError
 from draftwood.kernels import driver
 from draftwood.kernels.choose import choose_kernels
-from draftwood.kernels.cuda import launching, products, toolchain
+from draftwood.kernels.cuda import dense, launching, toolchain
 from draftwood.kernels.cuda.kernels import TritonKernels
 from draftwood.kernels.guard import Guard
 from draftwood.kernels.layout import RowInput, build_batch
@@ -41,15 +41,15 @@ def test_without_a_toolchain_it_fails_before_it_loads(tiny, tmp_path, monkeypatc
 @pytest.mark.parametrize("fault", ["raises", "is wrong"])
 def test_a_dense_quantized_layer_that_fails_is_replaced_alone_and_reported(tmp_path, monkeypatch, fault):
     sizes = {"num_hidden_layers": 1, "num_attention_heads": 2, "num_key_value_heads": 2}
-    (model, meant), multiply = write_quantized(tmp_path, "fp8", by_definition, **sizes), products.multiply
+    (model, meant), project = write_quantized(tmp_path, "fp8", by_definition, **sizes), dense.project
 
-    def faulty(x, stack, *rest, **keywords):
-        result = multiply(x, stack, *rest, **keywords)
+    def faulty(out, x, stack, *rest, **keywords):
+        result = project(out, x, stack, *rest, **keywords)
         if stack.coding is Coding.FP8 and stack.columns == 96:
             refuse() if fault == "raises" else result.mul_(1.1)
         return result
 
-    monkeypatch.setattr(products, "multiply", faulty)
+    monkeypatch.setattr(dense, "project", faulty)
     with start(model, **SETTINGS, chunked_prefill_size=4) as engine:
         result = engine.generate([5, 9, 200], max_tokens=4, temperature=0)
         (fallback,) = processes_of(engine.stats())[0]["fallbacks"]

@@ -11,7 +11,7 @@ from torch import Tensor
 from draftwood.kernels.cuda import products
 from draftwood.kernels.cuda.autotune import Autotuner, Trial, random_tensor
 from draftwood.kernels.cuda.dense import DenseKernels
-from draftwood.kernels.cuda.experts import few_tokens
+from draftwood.kernels.cuda.experts import few_tokens, fp4
 from draftwood.kernels.cuda.experts.combine import combine
 from draftwood.kernels.cuda.launching import block_for
 from draftwood.kernels.cuda.tiles import can_pair
@@ -19,6 +19,7 @@ from draftwood.kernels.cuda.vllm import marlin
 from draftwood.kernels.interface import Experts, SharedExpert
 
 _MARLIN_TIMED, _MARLIN_CHECKED = 16, (1, 128, 1024)  # Tokens. It has other kernels for each.
+_BOUND_BY_ARITHMETIC = 16  # Tokens for each expert.
 
 Version = Callable[[Tensor, Experts, Tensor, Tensor, Tensor | None], Tensor]  # With the arguments of `mix`.
 
@@ -36,6 +37,7 @@ class ExpertKernels:
         self.versions: dict[str, Version] = {
             "grouped Triton": functools.partial(self._grouped, _unpacking),
             "fused Triton": functools.partial(few_tokens.mix, counters=counters),
+            "FP4 tensor cores": functools.partial(self._grouped, fp4.outputs_of),
         }
 
     def settle(self, experts: Experts, per_token: int) -> Experts | _Repacked:
@@ -64,12 +66,18 @@ class ExpertKernels:
         return self.versions[self._choose(experts, *choices.shape)](x, experts, choices, weights, residual)
 
     def _choose(self, experts: Experts, tokens: int, per_token: int) -> str:
-        if not (tokens <= few_tokens.MOST_TOKENS and few_tokens.may_take(experts)):
+        if tokens <= few_tokens.MOST_TOKENS and few_tokens.may_take(experts):
+            rival, timed = "fused Triton", block_for(tokens, 1)
+            case = f"at {timed} tokens"
+        elif tokens * per_token > _BOUND_BY_ARITHMETIC * len(experts.gate.codes) and fp4.may_take(
+            experts, self._device
+        ):
+            rival, timed, case = "FP4 tensor cores", tokens, "for prompts"
+        else:
             return "grouped Triton"
-        rival, timed = "fused Triton", block_for(tokens, 1)
         versions = {label: self.versions[label] for label in ("grouped Triton", rival)}
         trial = functools.partial(self._trial, versions, experts, per_token, timed)
-        return self._autotuner.choose(f"{_name(experts, per_token)}, at {timed} tokens", rival, trial)
+        return self._autotuner.choose(f"{_name(experts, per_token)}, {case}", rival, trial)
 
     def _grouped(
         self,

@@ -142,6 +142,6 @@ def mix(
         _contract, (blocks, numbers), out, inner, choices, *operands(experts.down), *operands(shared_down), outputs,
         weights, shared_weights_of(weights, per_token), residual, counters[:blocks], count, WEIGHTS=weights.shape[1],
         PER_TOKEN=per_token, ROWS=hidden, COLUMNS=rows, **format_of(experts.down), **format_of(shared_down, "SHARED_"),
-        WIDTH=width, DEPTH=depth, num_stages=2,
+        WIDTH=width, DEPTH=depth, num_warps=8, num_stages=2,
     )  # fmt: skip
     return out

@@ -102,8 +102,8 @@ def may_take(experts: Experts, device: torch.device) -> bool:
     return fits and (device.type == "meta" or is_sm120(device))
 
 
-def products(x: Tensor, experts: Experts, choices: Tensor, weights: Tensor) -> Tensor:
-    """The weighted outputs [tokens * per_token, hidden] of the chosen experts, in the order of `choices.flatten()`."""
+def outputs_of(x: Tensor, experts: Experts, choices: Tensor) -> Tensor:
+    """The outputs [tokens * per_token, hidden] of the chosen experts, in the order of `choices.flatten()`."""
     (tokens, columns), rows = x.shape, experts.gate.rows
     codes, scales = (x.new_empty(tokens, _TERMS, columns // per_byte, dtype=torch.uint8) for per_byte in (2, 16))
     units = x.new_empty(tokens, dtype=torch.float32)
@@ -118,4 +118,4 @@ def products(x: Tensor, experts: Experts, choices: Tensor, weights: Tensor) -> T
         PER_TOKEN=choices.shape[1], ROWS=rows, COLUMNS=columns, TERMS=_TERMS, HEIGHT=_HEIGHT, WIDTH=_WIDTH,
         DEPTH=_DEPTH, num_warps=8, num_stages=3,
     )  # fmt: skip
-    return multiply(inner, experts.down, groups, factors=weights)
+    return multiply(inner, experts.down, groups)

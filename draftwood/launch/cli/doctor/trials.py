@@ -40,10 +40,10 @@ _CONTEXT = 128
 _STEPS = 9
 _ANSWER = 64  # Tokens.
 _GROUPS = {
-    "linear": ("embed", "linear", "normalize"),
+    "linear": ("embed", "linear", "normalize", "normalize_gated"),
     "experts": ("multiply", "settle_experts", "mix_experts"),
     "routing": ("route",),
-    "attention": ("attend", "store", "move"),
+    "attention": ("attend", "attend_gated", "store", "move"),
     "latent attention": ("attend_latents", "store_latents", "move_latents"),
     "DeltaNet": ("delta_net", "advance_states"),
     "sampling": ("choose", "top_scores", "mask", "truncate", "penalize"),
