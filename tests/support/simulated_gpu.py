@@ -268,7 +268,9 @@ def simulated_gpu():
     cuda = {
         "device_count": lambda: 1,
         "get_device_capability": lambda _=None: (12, 0),
-        "get_device_properties": lambda _=None: types.SimpleNamespace(uuid="simulated", name="", L2_cache_size=0),
+        "get_device_properties": lambda _=None: types.SimpleNamespace(
+            uuid="simulated", name="", L2_cache_size=0, multi_processor_count=8
+        ),
         "mem_get_info": lambda _=None: (TOTAL_BYTES - _memory.held, TOTAL_BYTES),
         "memory_reserved": lambda _=None: _memory.held,
         "max_memory_reserved": lambda _=None: _memory.peak,

@@ -30,6 +30,9 @@ def mend() -> None:
         return _narrow(cast(self, _widen(value), tl.float32)) if to.scalar.is_bf16() else cast(self, _widen(value), to)
 
     def create_fp_to_fp(self: Any, value: Any, to: Any, rounding: Any) -> Any:
+        if to.scalar.is_fp8e4nv():  # Its own rounding loses a carry into an odd exponent, and makes 2 of 3.9.
+            exact = torch.tensor(_widen(value).data)
+            return TensorHandle(exact.to(torch.float8_e4m3fn).view(torch.uint8).numpy(), to.scalar)
         value, wide = _widen(value), tl.float32 if to.scalar.is_bf16() else to
         result = value if value.dtype.scalar == wide.scalar else convert(self, value, wide, rounding)
         return _narrow(result) if to.scalar.is_bf16() else result

@@ -1,17 +1,21 @@
-"""The first pass of attention through vllm-flash-attn."""
+"""The first pass of attention, and latent attention's expanded prompts, through vllm-flash-attn."""
 
 import functools
 import itertools
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor
 
 from draftwood.core.config import PAGE_SIZE
 from draftwood.kernels.cuda.vllm import internals
+from draftwood.kernels.interface import LatentRule
 from draftwood.kernels.layout import Batch
+
+if TYPE_CHECKING:
+    from draftwood.kernels.cuda.latent.plan import Piece
 
 
 @dataclass(frozen=True, slots=True)
@@ -60,6 +64,30 @@ class FlashPrefix:
             )
             log_totals.append(log_total)
         return out[None], (torch.cat(log_totals, dim=1) if log_totals[1:] else log_totals[0].contiguous())[None]
+
+    def takes_pieces(self, q: Tensor, value_dim: int) -> bool:
+        dim = q.shape[2]
+        return q.itemsize == 2 and dim % 8 == 0 and value_dim % 8 == 0 and value_dim <= dim <= 256
+
+    def attend_piece(
+        self, q: Tensor, expanded: Tensor, rule: LatentRule, batch: Batch, piece: "Piece"
+    ) -> tuple[Tensor, Tensor]:
+        """An `AttendPiece`. FA2 needs values as wide as the keys, so the end of each key pads them, without a copy."""
+        dim = q.shape[2]
+        out, log_totals = self._function(
+            q=q,
+            k=expanded[..., :dim],
+            v=expanded[..., -dim:],
+            out=torch.empty_like(q),
+            cu_seqlens_q=batch.row_starts,
+            max_seqlen_q=batch.row_bound,
+            cu_seqlens_k=piece.key_starts,
+            max_seqlen_k=piece.longest,
+            softmax_scale=rule.scale,
+            causal=piece.causal,
+            return_softmax_lse=True,
+        )
+        return out[..., -rule.value_up.shape[1] :], log_totals.contiguous()
 
     def _runs(self, batch: Batch) -> list[_Run]:
         """Worked out once for all the layers of a pass."""
