@@ -94,6 +94,7 @@ class EngineConfig:
         None, "The layers whose outputs the drafter reads, from 0, as in 1,15,28. Default: from its config."
     )
     disable_ngram_merge: Switch = _setting(False, "Keep n-gram matches out of a draft model's trees.")
+    disable_light_drafter: Switch = _setting(False, "Keep a draft model's whole head, and its weights as stored.")
     disable_shared_noise: Switch = _setting(False, "Rank drafts without the target's sampling noise, for measurements.")
 
     grammar_backend: str = _setting(

@@ -16,6 +16,7 @@ from draftwood.core.request_table import RequestTable, Spans
 from draftwood.drafters.base import Drafter, DrafterSpec, DraftRows
 from draftwood.drafters.batches import TextFacts, blank_text, lay_out_entries, lay_out_text
 from draftwood.drafters.coverage import Coverage
+from draftwood.drafters.light.text_rows import TextRows
 from draftwood.drafters.trees.depth import DepthPolicy
 from draftwood.drafters.trees.growth import unpack_trees
 from draftwood.drafters.trees.ranking import Ranker, Search
@@ -26,7 +27,7 @@ from draftwood.kernels.layout import Arrays, Tensors, stage
 from draftwood.kernels.page_tables import PageTables
 from draftwood.models.layers.caches import LayerCache, total_costs
 
-GRAPH_TOKENS = 512  # In a drafter's pass. Each has logits for the whole vocabulary.
+GRAPH_TOKENS = 512  # In a drafter's pass. Each has a row of logits.
 SURPLUS = 4  # Under a grammar, this many times the candidates, so that legal ones can replace the illegal.
 
 
@@ -40,11 +41,15 @@ class ModelDrafter(Drafter):
         caches: Sequence[LayerCache],
         vocab_size: int,
         token_ids: NDArray,
+        text_rows: TextRows | None,
         row_scratch: int,
     ) -> None:
-        """`token_ids` has the target's id for each of its logits. A row takes so many scratch slots."""
+        """`token_ids` has the target's id for each of its logits, some of which `text_rows` may change.
+
+        A row takes so many scratch slots.
+        """
         self._spec, self._kernels, self._caches, self._row_scratch = spec, kernels, caches, row_scratch
-        self._vocabulary, self._pass_tokens = (vocab_size, token_ids), spec.width
+        self._vocabulary, self._head_rows, self._pass_tokens = (vocab_size, token_ids), text_rows, spec.width
         self.cache_costs = total_costs(caches)
 
     def allocate(self, requests: RequestTable, num_pages: int) -> None:
@@ -53,7 +58,10 @@ class ModelDrafter(Drafter):
         self._row_sizes: Sequence[int] = ()
         self._spare_page, self._first_scratch_slot = num_pages, (num_pages + 1) * PAGE_SIZE
         self._pages = PageTables(self._kernels, requests, self._spare_page)
-        self._ranker = Ranker(self._kernels, requests, *self._vocabulary, self._spec.shares_noise, self._spec.depth)
+        spec = self._spec
+        self._ranker = Ranker(
+            self._kernels, requests, *self._vocabulary, self._head_rows, spec.shares_noise, spec.depth
+        )
         self._depth = DepthPolicy(self._spec.depth, self._grows and self._kernels.is_asynchronous)
         for cache in self._caches:
             cache.allocate(num_pages + 1, self._pages.spare * self._row_scratch)
@@ -75,8 +83,7 @@ class ModelDrafter(Drafter):
         self._ranker.follow(plan)
 
     def extend(self, slots: NDArray, positions: NDArray, tokens: NDArray) -> None:
-        if self._ranker.penalties.is_in_use:
-            self._ranker.penalties.count(**stage({"slots": slots, "tokens": tokens}, self._kernels.device))
+        self._ranker.extend(slots, tokens)
 
     def propose(self, rows: DraftRows, budget: Budget) -> Drafts:
         return self.launch(rows, budget)()

@@ -4,6 +4,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 import numpy as np
+from msgspec.structs import replace
 from numpy.typing import NDArray
 from torch import Tensor
 
@@ -13,12 +14,14 @@ from draftwood.core.messages.step import Budget, StepPlan
 from draftwood.core.request_table import RequestTable, Spans
 from draftwood.drafters.base import Drafter, DrafterSpec, DraftRows
 from draftwood.drafters.batches import TextFacts, blank_text, lay_out_text, node_batch, text_batch
+from draftwood.drafters.light.head import Head
 from draftwood.drafters.model_drafter import GRAPH_TOKENS, ModelDrafter
 from draftwood.drafters.trees.growth import grow
 from draftwood.drafters.trees.ranking import Search
 from draftwood.kernels.group import Group
 from draftwood.kernels.interface import Kernels
 from draftwood.kernels.layout import Arrays, Batch, Tensors, stage
+from draftwood.models.layers.linear import Loader
 from draftwood.models.registry import ModelSpec
 
 _STEADY_TOKENS = 16  # A row with more to catch up on has missed steps.
@@ -40,12 +43,20 @@ class StandaloneDrafter(ModelDrafter):
     _text: TextFacts  # Of that pass.
 
     def __init__(self, spec: StandaloneSpec, kernels: Kernels) -> None:
+        arch = spec.model.architecture
         self._model, self.weight_bytes = spec.model.load(kernels, Group())
         # Two models may pad one vocabulary to different sizes.
-        self._vocab_size = min(spec.target_vocab_size, spec.model.architecture.vocab_size)
-        columns = np.arange(self._vocab_size)
-        super().__init__(spec, kernels, self._model.caches, spec.target_vocab_size, columns, spec.width * spec.depth)
-        self._window, self._max_catch_up = spec.model.architecture.max_positions, spec.max_catch_up
+        self._vocab_size = min(spec.target_vocab_size, arch.vocab_size)
+        self._head, columns, text_rows = None, np.arange(self._vocab_size), None
+        if spec.cuts and spec.cuts.head_tokens(self._vocab_size):
+            loader = Loader(spec.model.open_weights(kernels.device), kernels, Group())
+            weight = arch.read_head(loader.weights)[: self._vocab_size]
+            self._head = Head(loader, spec.cuts, weight, arch.norm(loader, "model.norm"))
+            columns, text_rows = self._head.token_ids, self._head.text_rows
+            self.weight_bytes += loader.loaded_bytes
+        scratch = spec.width * spec.depth
+        super().__init__(spec, kernels, self._model.caches, spec.target_vocab_size, columns, text_rows, scratch)
+        self._window, self._last_tap, self._max_catch_up = arch.max_positions, arch.num_layers, spec.max_catch_up
 
     def allocate(self, requests: RequestTable, num_pages: int) -> None:
         super().allocate(requests, num_pages)
@@ -97,7 +108,11 @@ class StandaloneDrafter(ModelDrafter):
         return grow(search, inputs, self._ranker, self._logits(first), no_path, expand, self._first_scratch_slot)
 
     def _logits(self, batch: Batch) -> Tensor:
-        return self._model.forward(batch)[0][:, : self._vocab_size].contiguous()
+        if self._head is None or not len(batch.outputs):
+            return self._model.forward(batch)[0][:, : self._vocab_size].contiguous()
+        _, hidden = self._model.forward(replace(batch, outputs=batch.outputs[:0]), [self._last_tap])
+        assert hidden is not None
+        return self._head.logits(hidden[:, 0].index_select(0, batch.outputs))
 
     def _catch_up(self, slots: NDArray, ends: NDArray) -> tuple[NDArray, Spans]:
         """Which of these requests to bring how far towards their ends, within one step's allowance, nearest first."""

@@ -5,12 +5,14 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
 from draftwood.core.errors import ConfigError
 from draftwood.drafters.base import DrafterSpec
 from draftwood.drafters.formats import DraftFormat
-from draftwood.kernels.group import Group
+from draftwood.drafters.light.head import Head
+from draftwood.drafters.light.weights import open_loader
 from draftwood.kernels.interface import Kernels, Norm
 from draftwood.kernels.layout import HOST
 from draftwood.models.architectures.llama import LlamaArchitecture
@@ -42,9 +44,9 @@ class TappedSpec(DrafterSpec):
     def loading(self, kernels: Kernels) -> Iterator[Loader]:
         """Whole or refused: by the end, every tensor must have found its place."""
         try:
-            yield (loader := Loader(self.open_weights(kernels.device), kernels, Group()))
-            if isinstance(loader.weights, StoredWeights):
-                loader.weights.require_all_read(but=_UNUSED_TENSORS)
+            yield open_loader(weights := self.open_weights(kernels.device), kernels, self.cuts)
+            if isinstance(weights, StoredWeights):
+                weights.require_all_read(but=_UNUSED_TENSORS)
         except ConfigError as error:
             raise ConfigError(f"The drafter {self.checkpoint.name} cannot be used. {error}") from None
 
@@ -55,7 +57,7 @@ class Vocabulary:
     def __init__(self, spec: TappedSpec, loader: Loader) -> None:
         layers, size, target = spec.format.layers, spec.format.draft_vocab_size, spec.target.architecture
         self._kernels, self._norm = loader.kernels, loader.norm("norm", layers.hidden_size, layers.eps)
-        self.token_ids = _read_token_ids(loader, size, layers.vocab_size)
+        token_ids = _read_token_ids(loader, size, layers.vocab_size, is_stored=spec.target.load_format == "auto")
 
         def own(name: str, rows: int, may_borrow: bool) -> Tensor | None:
             borrows = may_borrow and layers.hidden_size == target.hidden_size and not loader.weights.has(name)
@@ -65,21 +67,16 @@ class Vocabulary:
         head = own("lm_head.weight", size, spec.format.may_borrow_head)
         borrowed = spec.target.open_weights(loader.kernels.device)
         self._embedding = loader.pack(target.read_embedding(borrowed) if embedding is None else embedding)
-        if head is None and self.token_ids is not None:
-            head = target.read_head(borrowed)[self.token_ids]
-        elif head is None and not (target.tied and embedding is None):
-            head = target.read_head(borrowed)
-        self._head = self._embedding if head is None else loader.pack(head)
+        tied = self._embedding if target.tied and embedding is None and head is None and token_ids is None else None
+        if head is None:
+            head = target.read_head(borrowed)[slice(None) if token_ids is None else torch.from_numpy(token_ids)]
+        self.head = Head(loader, spec.cuts, head, self._norm, token_ids=token_ids, tied=tied)
 
     def embed(self, tokens: Tensor) -> Tensor:
         return self._kernels.embed(tokens, self._embedding, 0)
 
     def normalize(self, x: Tensor) -> Tensor:
         return self._kernels.normalize(x, self._norm)
-
-    def logits(self, x: Tensor) -> Tensor:
-        """Float32 [rows, draft vocabulary]."""
-        return self._kernels.linear(x, self._head, self._norm).float()
 
 
 def key_value_linear(
@@ -90,13 +87,13 @@ def key_value_linear(
     return ColumnLinear(loader, parts, inputs, norm, bias=arch.qkv_bias)
 
 
-def _read_token_ids(loader: Loader, size: int, vocab_size: int) -> Tensor | None:
+def _read_token_ids(loader: Loader, size: int, vocab_size: int, *, is_stored: bool) -> NDArray | None:
     """The target's id for each token of a reduced vocabulary. `d2t` holds the differences."""
     if size == vocab_size:
         return None
     token_ids = torch.arange(size)
-    if isinstance(loader.weights, StoredWeights):
+    if is_stored:
         token_ids += loader.weights.read("d2t", [size]).long()
     if token_ids.min() < 0 or token_ids.max() >= vocab_size or len(token_ids.unique()) < size:
         raise ConfigError("Its d2t does not lead to distinct tokens of the target; it must hold offsets, not ids.")
-    return token_ids
+    return token_ids.numpy()

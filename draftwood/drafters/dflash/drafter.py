@@ -67,7 +67,7 @@ class DFlash:
             x *= form.embedding_scale
         for (attention, mlp), mask in zip(self._layers, form.masks, strict=True):
             x = mlp(attention(x, batches[mask], angles))
-        logits = self.vocabulary.logits(x.index_select(0, batch.outputs))
+        logits = self.vocabulary.head.logits(x.index_select(0, batch.outputs))
         if form.logit_scale != 1:
             logits *= form.logit_scale
         return (logits / form.logit_cap).tanh() * form.logit_cap if form.logit_cap else logits
@@ -77,9 +77,8 @@ class DFlashDrafter(TappedDrafter):
     _grows = False
 
     def __init__(self, spec: DFlashSpec, model: DFlash, loader: Loader) -> None:
-        form, token_ids = spec.format, model.vocabulary.token_ids
-        columns = np.arange(form.layers.vocab_size) if token_ids is None else token_ids.numpy()
-        super().__init__(spec, loader.kernels, model.caches, form.layers.vocab_size, columns, form.block_size)
+        form, head, size = spec.format, model.vocabulary.head, spec.format.layers.vocab_size
+        super().__init__(spec, loader.kernels, model.caches, size, head.token_ids, head.text_rows, form.block_size)
         self._model, self._form, self._beams = model, form, Beams()
         self._hidden_size, self.weight_bytes = form.target_hidden_size, loader.loaded_bytes
         self._pass_tokens, device = form.block_size, loader.kernels.device

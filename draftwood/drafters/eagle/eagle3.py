@@ -21,7 +21,8 @@ class Eagle3Spec(TappedSpec):
 
     def load(self, kernels: Kernels) -> Drafter:
         with self.loading(kernels) as loader:
-            return FeatureDrafter(self, Eagle3(self, loader), loader)
+            model = Eagle3(self, loader)
+            return FeatureDrafter(self, model, loader, model.head.text_rows)
 
 
 class Eagle3:
@@ -41,8 +42,8 @@ class Eagle3:
             self._layers.append((Attention(arch, loader, layer), arch.mlp(loader, layer)))
         self._rotary = arch.rope.on(loader.kernels.device)
         self._vocabulary = Vocabulary(spec, loader)
-        self.width, self.vocab_size, self.token_ids = hidden, arch.vocab_size, self._vocabulary.token_ids
-        self.hidden_size = tap_width
+        self.width, self.hidden_size, self.vocab_size = hidden, tap_width, arch.vocab_size
+        self.head, self.token_ids = self._vocabulary.head, self._vocabulary.head.token_ids
         self.caches = [attention.cache for attention, _ in self._layers]
 
     def fuse(self, hidden: Tensor) -> Tensor:
@@ -62,7 +63,7 @@ class Eagle3:
         return x
 
     def logits(self, x: Tensor) -> Tensor:
-        return self._vocabulary.logits(x)
+        return self.head.logits(x)
 
     def next_features(self, x: Tensor) -> Tensor:
         return self._vocabulary.normalize(x) if self._format.norm_output else x

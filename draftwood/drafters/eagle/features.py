@@ -10,6 +10,7 @@ from typing import Protocol
 import numpy as np
 import torch
 from msgspec.structs import replace
+from numpy.typing import NDArray
 from torch import Tensor
 
 from draftwood.core.config import PAGE_SIZE
@@ -18,6 +19,7 @@ from draftwood.core.messages.step import StepPlan
 from draftwood.core.request_table import RequestTable
 from draftwood.drafters.base import DrafterSpec
 from draftwood.drafters.batches import TextFacts, entry_batch, node_batch, text_batch
+from draftwood.drafters.light.text_rows import TextRows
 from draftwood.drafters.model_drafter import TappedDrafter
 from draftwood.drafters.trees.growth import grow
 from draftwood.drafters.trees.ranking import Search
@@ -32,7 +34,7 @@ class FeatureModel(Protocol):
     hidden_size: int  # Of one of its taps.
 
     @property
-    def token_ids(self) -> Tensor | None:
+    def token_ids(self) -> NDArray | None:
         """The target's id for each of its logits, if its vocabulary is reduced."""
 
     @property
@@ -57,9 +59,12 @@ class FeatureDrafter(TappedDrafter):
     _features: Tensor
     _precedes: Tensor  # For each of those, the position that follows it, or -1.
 
-    def __init__(self, spec: DrafterSpec, model: FeatureModel, loader: Loader) -> None:
-        columns = np.arange(model.vocab_size) if model.token_ids is None else model.token_ids.numpy()
-        super().__init__(spec, loader.kernels, model.caches, model.vocab_size, columns, spec.width * spec.depth)
+    def __init__(
+        self, spec: DrafterSpec, model: FeatureModel, loader: Loader, text_rows: TextRows | None = None
+    ) -> None:
+        columns = np.arange(model.vocab_size) if model.token_ids is None else model.token_ids
+        scratch = spec.width * spec.depth
+        super().__init__(spec, loader.kernels, model.caches, model.vocab_size, columns, text_rows, scratch)
         self._model, self._hidden_size, self.weight_bytes = model, model.hidden_size, loader.loaded_bytes
         self._stores_by_attending = len(model.caches) > 1
         feature_bytes = model.width * loader.kernels.activation_dtype.itemsize

@@ -8,7 +8,9 @@ from torch import Tensor
 
 from draftwood.drafters.base import Drafter, DrafterSpec
 from draftwood.drafters.eagle.features import FeatureDrafter
-from draftwood.kernels.group import Group
+from draftwood.drafters.light.cuts import Cuts
+from draftwood.drafters.light.head import Head
+from draftwood.drafters.light.weights import open_loader, pack_lightly
 from draftwood.kernels.interface import Kernels
 from draftwood.kernels.layout import Batch
 from draftwood.models.layers.linear import Loader
@@ -21,9 +23,12 @@ class MtpSpec(DrafterSpec):
     target: ModelSpec
 
     def load(self, kernels: Kernels) -> Drafter:
-        loader = Loader(self.target.open_weights(kernels.device), kernels, Group())
-        model = Mtp(self.target, loader)
-        return FeatureDrafter(self, model, loader)
+        weights, names = self.target.open_weights(kernels.device), self.target.architecture.mtp
+        model = Mtp(self.target, loader := open_loader(weights, kernels, self.cuts), self.cuts)
+        if names and isinstance(weights, StoredWeights):
+            elsewhere, copies = rf"^(?!.*{re.escape(names.layer)}\.)", r"(embed_tokens|shared_head\.head)\.weight$"
+            weights.require_all_read(but=f"{elsewhere}|{copies}|{SPARE_TENSORS}")
+        return FeatureDrafter(self, model, loader, model.head.text_rows)
 
 
 def has_mtp_head(target: ModelSpec) -> bool:
@@ -35,25 +40,21 @@ def has_mtp_head(target: ModelSpec) -> bool:
 class Mtp:
     """A checkpoint may have a head for each depth. The first serves all depths here, so that one cache will do."""
 
-    token_ids = None
-
-    def __init__(self, target: ModelSpec, loader: Loader) -> None:
+    def __init__(self, target: ModelSpec, loader: Loader, cuts: Cuts | None) -> None:
         arch, weights, self._kernels = target.architecture, loader.weights, loader.kernels
         names = arch.mtp
         assert names
         self.width, self.hidden_size, self.vocab_size = arch.hidden_size, arch.hidden_size, arch.vocab_size
         self._target_norm, self._final_norm = arch.norm(loader, "model.norm"), arch.norm(loader, names.final_norm)
         self._token_norm, self._hidden_norm = arch.norm(loader, names.token_norm), arch.norm(loader, names.hidden_norm)
-        self._projection = loader.pack(weights.unpacked(names.projection, (self.width, 2 * self.width)))
+        self._projection = pack_lightly(loader, cuts, weights.unpacked(names.projection, (self.width, 2 * self.width)))
         self._attention = arch.attention(loader, names.layer)
         self._mlp = arch.mlp(loader, names.layer, arch.num_layers)
         self._rotary = arch.rope.on(loader.kernels.device)
         self._embedding = loader.pack(arch.read_embedding(weights))
-        self._head = self._embedding if arch.tied else loader.pack(arch.read_head(weights))
-        self.caches = [self._attention.cache]
-        if isinstance(weights, StoredWeights):
-            elsewhere, copies = rf"^(?!.*{re.escape(names.layer)}\.)", r"(embed_tokens|shared_head\.head)\.weight$"
-            weights.require_all_read(but=f"{elsewhere}|{copies}|{SPARE_TENSORS}")
+        tied = self._embedding if arch.tied else None
+        self.head = Head(loader, cuts, arch.read_head(weights), self._final_norm, tied=tied)
+        self.token_ids, self.caches = self.head.token_ids, [self._attention.cache]
 
     def fuse(self, hidden: Tensor) -> Tensor:
         return self._kernels.normalize(hidden[:, 0], self._target_norm)
@@ -65,7 +66,7 @@ class Mtp:
         return self._mlp(self._attention(self._pair(batch, features), batch, self._rotary(batch.positions)))
 
     def logits(self, x: Tensor) -> Tensor:
-        return self._kernels.linear(x, self._head, self._final_norm).float()
+        return self.head.logits(x)
 
     def next_features(self, x: Tensor) -> Tensor:
         return self._kernels.normalize(x, self._final_norm)

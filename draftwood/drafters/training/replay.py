@@ -71,6 +71,7 @@ def replay(spec: DrafterSpec, kernels: Kernels, recordings: Recordings, paths: S
             found.reached.update(range(1, min(run, depth) + 1))
             found.accepted.update(range(1, run))
             found.steps, found.tokens = found.steps + 1, found.tokens + run
+            drafter.follow(StepPlan(0, 0, ()))  # The next plan comes before this step's outcome.
             settle(known - 1, known - 1 + run)
         found.answers, found.seconds = found.answers + 1, found.seconds + time.perf_counter() - began
     return found

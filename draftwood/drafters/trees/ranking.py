@@ -10,10 +10,11 @@ from torch import Tensor
 
 from draftwood.core.messages.step import StepPlan
 from draftwood.core.request_table import RequestTable
+from draftwood.drafters.light.text_rows import TextRows
 from draftwood.kernels.interface import Draw, Kernels
-from draftwood.kernels.layout import Arrays, Tensors, upload
+from draftwood.kernels.layout import Arrays, Tensors, stage, upload
 from draftwood.kernels.sampling.draws import blank_draws, blank_filters, draw_arrays, filter_arrays, filters_of
-from draftwood.kernels.sampling.penalties import PenaltyState
+from draftwood.kernels.sampling.penalties import MovablePenaltyState, PenaltyState
 
 # The target takes the argmax of its scores. The drafter's favourite is that argmax more often than its own softmax
 # says, so scores are sharpened before they are read as acceptance probabilities.
@@ -49,22 +50,36 @@ class Ranker:
         requests: RequestTable,
         vocab_size: int,
         token_ids: NDArray,
+        text_rows: TextRows | None,
         shares_noise: bool,
         depth: int,
     ) -> None:
-        """`token_ids` has the target's id for each of the drafter's logits."""
+        """`token_ids` has the target's id for each of the drafter's logits, some of which `text_rows` may change."""
         self._kernels, self._requests, self._shares_noise = kernels, requests, shares_noise
         self._ahead = np.arange(depth + _RUN)[:, None]
         self._ready: _Prepared | None = None
-        is_reduced = not np.array_equal(token_ids, np.arange(len(token_ids)))
-        self._token_ids = upload(token_ids, np.int32, kernels.device) if is_reduced else None
-        self.penalties = PenaltyState(kernels, len(requests.lengths), vocab_size, token_ids)
+        if text_rows:
+            text_rows.allocate(len(requests.lengths))
+        is_reduced = bool(text_rows) or not np.array_equal(token_ids, np.arange(len(token_ids)))
+        self._token_ids = upload(token_ids.copy(), np.int32, kernels.device) if is_reduced else None
+        self._text_rows, kind = text_rows, MovablePenaltyState if text_rows else PenaltyState
+        self.penalties = kind(kernels, len(requests.lengths), vocab_size, token_ids)
 
     def follow(self, plan: StepPlan) -> None:
         """Prepares the inputs that the plan's rows will most likely need, before their lengths are known."""
         self.penalties.follow(plan)
+        if self._text_rows and (refill := self._text_rows.follow(plan)):
+            assert isinstance(self.penalties, MovablePenaltyState) and self._token_ids is not None
+            self.penalties.move(*refill)
+            changes = stage(refill._asdict(), self._kernels.device)
+            self._token_ids[changes["columns"]] = changes["tokens"]
         slots = np.array([row.slot for row in plan.rows if row.depth and row.drafter_reads], int)
         self._ready = self._prepare(slots, self._requests.lengths[slots]) if len(slots) else None
+
+    def extend(self, slots: NDArray, tokens: NDArray) -> None:
+        self.penalties.extend(slots, tokens)
+        if self._text_rows:
+            self._text_rows.extend(slots, tokens)
 
     def arrays(self, slots: NDArray, lengths: NDArray, depth: int) -> Arrays:
         """Its inputs for requests of these lengths. They are by row, or by depth and row."""

@@ -1,0 +1,41 @@
+"""How far a draft model is cut down."""
+
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+
+from draftwood.models.loading.checkpoint import Checkpoint
+
+_ROW_MULTIPLE = 32  # Keeps each row of logits aligned.
+
+
+@dataclass(frozen=True, kw_only=True)
+class Cuts:
+    quantizes: bool  # Experts get 4 bits, and the head and the other matrices 8.
+    common_tokens: int = 32_000  # The lowest ids, since BPE numbers its merges from the most frequent down.
+    added_tokens: tuple[int, ...] = ()  # Such as the end of a turn, whose ids say nothing of their frequency.
+    text_tokens: int = 4096  # Rows of the head for the other tokens that the requests use.
+
+    def uses_fp8(self, device: torch.device) -> bool:
+        """Triton reads FP8 from sm_89 on. On an older card, plain torch would unpack each matrix for each product."""
+        return self.quantizes and (device.type != "cuda" or torch.cuda.get_device_capability(device) >= (8, 9))
+
+    def head_tokens(self, vocab_size: int) -> tuple[NDArray, NDArray] | None:
+        """The tokens that a head always has, and those that its other rows start with. `None` leaves it whole."""
+        is_fixed = np.arange(vocab_size) < self.common_tokens
+        is_fixed[[token for token in self.added_tokens if token < vocab_size]] = True
+        fixed, others = is_fixed.nonzero()[0], (~is_fixed).nonzero()[0]
+        spare = self.text_tokens + -(len(fixed) + self.text_tokens) % _ROW_MULTIPLE
+        return (fixed, others[:spare]) if spare < len(others) else None
+
+
+def read_added_tokens(tokenizer: Checkpoint) -> tuple[int, ...]:
+    """A tokenizer lists them in either file, or in both."""
+    config, whole = (
+        tokenizer.read_json(file) if file in tokenizer.files else {}
+        for file in ("tokenizer_config.json", "tokenizer.json")
+    )
+    listed = [*(config.get("added_tokens_decoder") or ()), *(each["id"] for each in whole.get("added_tokens") or ())]
+    return tuple(sorted({*map(int, listed)}))
