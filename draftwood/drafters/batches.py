@@ -4,6 +4,7 @@ from typing import NamedTuple
 
 import numpy as np
 import torch
+from msgspec.structs import replace
 from numpy.typing import NDArray
 from torch import Tensor
 
@@ -91,10 +92,18 @@ def flat_batch(
     )
 
 
-def node_batch(
-    search: Search, table: Tensor, lengths: Tensor, tokens: Tensor, positions: Tensor, paths: Tensor
-) -> Batch:
-    """One depth of each row's tree. The positions are by row, and a node's path ends in its own scratch slot."""
-    positions = positions.repeat_interleave(len(tokens) // len(table))
-    slots = paths[:, -1].clone(memory_format=torch.contiguous_format)
-    return flat_batch(search, table, lengths, tokens, positions, slots, paths)
+class NodeBatches:
+    """The passes over each depth of some rows' trees. Those with as many nodes share most of their tensors."""
+
+    def __init__(self, search: Search, table: Tensor, lengths: Tensor, roots: Tensor) -> None:
+        """`roots` has each row's position at level 0."""
+        self._rows, self._roots = (search, table, lengths), roots
+        self._by_size: dict[int, Batch] = {}
+
+    def at(self, level: int, tokens: Tensor, slots: Tensor, paths: Tensor) -> Batch:
+        if (size := len(tokens)) not in self._by_size:
+            roots = self._roots.repeat_interleave(size // len(self._roots))
+            self._by_size[size] = flat_batch(*self._rows, tokens, roots, slots, paths)
+        first = self._by_size[size]
+        positions = first.positions + level if level else first.positions
+        return replace(first, tokens=tokens, positions=positions, slots=slots, paths=paths)

@@ -13,7 +13,7 @@ from draftwood.core.drafts import NO_DRAFTS, Drafts
 from draftwood.core.messages.step import Budget, StepPlan
 from draftwood.core.request_table import RequestTable, Spans
 from draftwood.drafters.base import Drafter, DrafterSpec, DraftRows
-from draftwood.drafters.batches import TextFacts, blank_text, lay_out_text, node_batch, text_batch
+from draftwood.drafters.batches import NodeBatches, TextFacts, blank_text, lay_out_text, text_batch
 from draftwood.drafters.light.head import Head
 from draftwood.drafters.model_drafter import GRAPH_TOKENS, ModelDrafter
 from draftwood.drafters.trees.growth import grow
@@ -99,10 +99,10 @@ class StandaloneDrafter(ModelDrafter):
         facts = TextFacts(0, _STEADY_TOKENS) if search.bounds is None else self._text
         # The later passes read up to each row's root, even in a row that has not caught up and will get no drafts.
         first = text_batch(self._pages, inputs, facts._replace(width=search.pages))
+        batches = NodeBatches(search, first.page_table, inputs["lengths"], inputs["lengths"] - 1)
 
-        def expand(level: int, tokens: Tensor, parents: Tensor, paths: Tensor) -> Tensor:
-            lengths = inputs["lengths"]
-            return self._logits(node_batch(search, first.page_table, lengths, tokens, lengths - 1 + level, paths))
+        def expand(level: int, tokens: Tensor, parents: Tensor, slots: Tensor, paths: Tensor) -> Tensor:
+            return self._logits(batches.at(level, tokens, slots, paths))
 
         no_path = first.paths.new_empty(len(first.outputs), 0)
         return grow(search, inputs, self._ranker, self._logits(first), no_path, expand, self._first_scratch_slot)

@@ -114,7 +114,8 @@ class DFlashDrafter(TappedDrafter):
         has_surplus = width > 1 and search.nodes > search.row_nodes
         k = min(width * SURPLUS, search.nodes) if has_surplus else width
         # A depth's scores serve every path to it, so penalties can count no drafts.
-        tokens, logs = self._ranker.rank(search, inputs, logits, range(search.depth), None, k)
+        by_node = self._ranker.by_node(search, inputs, search.depth)
+        tokens, logs = self._ranker.rank(search, by_node, logits, range(search.depth), None, k)
         if has_surplus:
             logs[..., width:].masked_fill_(inputs["steered"][:, None, None] == 0, -torch.inf)
         # Without the position just before the anchor, a block is guesswork.

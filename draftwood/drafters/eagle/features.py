@@ -18,7 +18,7 @@ from draftwood.core.messages.lifecycle import CacheCosts
 from draftwood.core.messages.step import StepPlan
 from draftwood.core.request_table import RequestTable
 from draftwood.drafters.base import DrafterSpec
-from draftwood.drafters.batches import TextFacts, entry_batch, node_batch, text_batch
+from draftwood.drafters.batches import NodeBatches, TextFacts, entry_batch, text_batch
 from draftwood.drafters.light.text_rows import TextRows
 from draftwood.drafters.model_drafter import TappedDrafter
 from draftwood.drafters.trees.growth import grow
@@ -105,10 +105,11 @@ class FeatureDrafter(TappedDrafter):
         slots, roots, model = inputs["slots"], inputs["lengths"] - 1, self._model
         features, is_known = self._feature_before(slots, roots)
         context = self._coverage.context(slots, None, roots, search.pages)
+        batches = NodeBatches(search, context.pages, context.lengths, roots)
 
-        def expand(level: int, tokens: Tensor, parents: Tensor | None, paths: Tensor) -> Tensor:
+        def expand(level: int, tokens: Tensor, parents: Tensor | None, own: Tensor, paths: Tensor) -> Tensor:
             nonlocal features
-            batch = node_batch(search, context.pages, context.lengths, tokens, roots + level, paths)
+            batch = batches.at(level, tokens, own, paths)
             x = model.forward(batch, features if parents is None else model.next_features(features[parents]))
             features = x
             return model.logits(x)
@@ -117,7 +118,7 @@ class FeatureDrafter(TappedDrafter):
         own = torch.arange(first, first + len(slots), dtype=torch.int32, device=slots.device)
         paths = torch.cat([context.loose, own[:, None]], dim=1)
         inputs = {**inputs, "depths": inputs["depths"] * is_known}
-        logits = expand(0, inputs["roots"], None, paths)
+        logits = expand(0, inputs["roots"], None, own, paths)
         return grow(search, inputs, self._ranker, logits, paths, expand, first + len(slots))
 
     def _feature_before(self, slots: Tensor, positions: Tensor) -> tuple[Tensor, Tensor]:

@@ -1,5 +1,6 @@
 """Best-first trees that grow a depth with each pass of a drafter, in tensors of fixed shapes."""
 
+import functools
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
@@ -16,8 +17,8 @@ from draftwood.kernels.layout import Tensors
 _PLACE_BITS = 20
 
 # Runs nodes at a level through the model, and gives their logits. It takes their tokens, their parents' places in the
-# pass before, and their paths.
-Expand = Callable[[int, Tensor, Tensor, Tensor], Tensor]
+# pass before, their scratch slots, and their paths, which end in those.
+Expand = Callable[[int, Tensor, Tensor, Tensor, Tensor], Tensor]
 
 
 class Level(NamedTuple):
@@ -34,11 +35,14 @@ def grow(
     """From the roots' logits and paths. Nodes take scratch slots from `scratch` on."""
     levels: list[Level] = []
     rows, branches = torch.arange(len(logits), device=logits.device)[:, None], None
+    by_node = functools.cache(functools.partial(ranker.by_node, search, inputs))
+    is_too_deep = inputs["depths"][:, None] <= torch.arange(search.depth, device=logits.device)
     for level in range(search.depth):
-        tokens, logs = ranker.rank(search, inputs, logits, range(level, level + 1), branches, search.width)
-        _, fan, k = logs.shape
+        fan = len(logits) // len(rows)
+        tokens, logs = ranker.rank(search, by_node(fan), logits, range(level, level + 1), branches, search.width)
+        k = logs.shape[2]
         logs = (logs + levels[-1].logs[:, :fan, None] if levels else logs).flatten(1)
-        logs, picks = logs.masked_fill_(inputs["depths"][:, None] <= level, -torch.inf).topk(min(search.nodes, fan * k))
+        logs, picks = logs.masked_fill_(is_too_deep[:, level, None], -torch.inf).topk(min(search.nodes, fan * k))
         levels.append(Level(tokens.flatten(1).gather(1, picks), logs, picks // k))
         count = min(search.width, logs.shape[1]) if level + 1 < search.depth else 0
         if not (count := search.fan([each.logs for each in levels], count) if search.fan and count else count):
@@ -49,7 +53,7 @@ def grow(
         paths = torch.cat([paths[parents], own[:, None]], dim=1)
         if search.penalizes:
             branches = tokens[:, None] if branches is None else torch.cat([branches[parents], tokens[:, None]], dim=1)
-        logits = expand(level + 1, tokens, parents, paths)
+        logits = expand(level + 1, tokens, parents, own, paths)
     return best_nodes(levels, search.nodes)
 
 

@@ -19,6 +19,7 @@ from draftwood.kernels.sampling.penalties import MovablePenaltyState, PenaltySta
 # The target takes the argmax of its scores. The drafter's favourite is that argmax more often than its own softmax
 # says, so scores are sharpened before they are read as acceptance probabilities.
 _SHARPNESS = 1.2
+_FILTERS = [*blank_filters(0)]
 _RUN = 16  # Tokens by which a request may grow before its inputs have to be prepared again.
 
 
@@ -101,6 +102,11 @@ class Ranker:
     def blanks(self, rows: int, depth: int) -> Arrays:
         return blank_draws(depth, rows) | blank_filters(rows) | {"short": np.full((depth, rows), 0)}
 
+    def by_node(self, search: Search, inputs: Tensors, fan: int) -> Tensors:
+        """What `rank` takes for so many nodes in each row. It serves every depth that has as many."""
+        names = ["scales", "noise_scales", *["slots"] * search.penalizes, *_FILTERS * search.filters]
+        return {**inputs, **{name: inputs[name].repeat_interleave(fan) for name in names if fan > 1}}
+
     def rank(
         self, search: Search, inputs: Tensors, logits: Tensor, levels: range, branches: Tensor | None, k: int
     ) -> tuple[Tensor, Tensor]:
@@ -108,19 +114,18 @@ class Ranker:
 
         A row has a node at each of the levels, or all its nodes at one. `branches` has the drafts that lead to each.
         """
-        kernels, count = self._kernels, len(inputs["slots"])
-        numbers, fan = torch.arange(len(logits), device=logits.device), len(logits) // count
-        rows = numbers // fan
-        at = rows  # In the inputs that are by depth and row, which may go unused.
-        if search.is_noisy or search.penalizes:
-            at = rows + count * (levels[0] if len(levels) == 1 else numbers % fan)
+        kernels, count = self._kernels, len(inputs["lengths"])
+        fan = len(logits) // count
+
+        def at_levels(name: str) -> Tensor:
+            return inputs[name][levels.start : levels.stop].T.repeat_interleave(fan // len(levels), dim=1).flatten()
+
         if search.penalizes:
             branches = inputs["slots"].new_full((len(logits), 1), -1) if branches is None else branches
-            self.penalties.apply(logits, inputs["slots"][rows], branches, inputs["short"].view(-1)[at])
+            self.penalties.apply(logits, inputs["slots"], branches, at_levels("short"))
         if search.filters:
-            logits = kernels.truncate(logits, filters_of(inputs)[rows])
-        scales = inputs["scales"][rows], inputs["noise_scales"][rows]
-        draw = Draw(*scales, inputs["keys"].view(-1)[at], search.is_noisy, self._token_ids)
+            logits = kernels.truncate(logits, filters_of(inputs))
+        draw = Draw(inputs["scales"], inputs["noise_scales"], at_levels("keys"), search.is_noisy, self._token_ids)
         scores, tokens, log_totals = kernels.top_scores(logits, draw, 0, k)
         logs = (scores - log_totals[:, None]).nan_to_num_(-torch.inf, 0, -torch.inf).clamp_(max=0)
         tokens = tokens if self._token_ids is None else self._token_ids[tokens]
