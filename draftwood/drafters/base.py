@@ -11,7 +11,7 @@ from draftwood.core.drafts import Drafts
 from draftwood.core.messages.lifecycle import CacheCosts
 from draftwood.core.messages.step import Budget, StepPlan
 from draftwood.core.request_table import RequestTable, Spans
-from draftwood.drafters.light.cuts import Cuts
+from draftwood.drafters.light.compression import Compression
 from draftwood.kernels.interface import Kernels
 
 
@@ -73,7 +73,7 @@ class DrafterSpec:
     taps: tuple[int, ...] = ()  # The target's hidden states that it reads.
     dtype: torch.dtype | None = None  # None: it has no weights.
     shares_noise: bool = True
-    cuts: Cuts | None = None  # None: its model stays as it is stored.
+    compression: Compression | None = None  # None: its model stays as it is stored.
     has_model: ClassVar[bool] = True
     has_lookups: ClassVar[bool] = False  # It drafts even for a budget that does not use a model.
 

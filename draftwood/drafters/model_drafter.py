@@ -49,7 +49,7 @@ class ModelDrafter(Drafter):
         A row takes so many scratch slots.
         """
         self._spec, self._kernels, self._caches, self._row_scratch = spec, kernels, caches, row_scratch
-        self._vocabulary, self._head_rows, self._pass_tokens = (vocab_size, token_ids), text_rows, spec.width
+        self._vocabulary, self._text_rows, self._pass_tokens = (vocab_size, token_ids), text_rows, spec.width
         self.cache_costs = total_costs(caches)
 
     def allocate(self, requests: RequestTable, num_pages: int) -> None:
@@ -60,7 +60,7 @@ class ModelDrafter(Drafter):
         self._pages = PageTables(self._kernels, requests, self._spare_page)
         spec = self._spec
         self._ranker = Ranker(
-            self._kernels, requests, *self._vocabulary, self._head_rows, spec.shares_noise, spec.depth
+            self._kernels, requests, *self._vocabulary, self._text_rows, spec.shares_noise, spec.depth
         )
         self._depth = DepthPolicy(self._spec.depth, self._grows and self._kernels.is_asynchronous)
         for cache in self._caches:
@@ -71,12 +71,14 @@ class ModelDrafter(Drafter):
             return
         self._row_sizes = [*(size for size in sizes_up_to(most) if size < most and size.bit_count() == 1), most]
         nodes, spare = self._spec.tree_size - 1, self._pages.spare
-        for size, depth, filters in itertools.product(self._row_sizes[::-1], self._depth.choices, (True, False)):
-            search = Search(depth, self._spec.width, nodes, SURPLUS * nodes, self._pages.width, filters=filters)
+        width, pages = self._spec.width, self._pages.width
+        # One graph applies both filters and penalties, and the other saves their launches.
+        for size, depth, adjusts in itertools.product(self._row_sizes[::-1], self._depth.choices, (True, False)):
+            search = Search(depth, width, nodes, SURPLUS * nodes, pages, filters=adjusts, penalizes=adjusts)
             blanks = {name: np.full(size, 0) for name in ("roots", "depths", "steered")}
             blanks |= {"slots": np.full(size, spare), "lengths": np.full(size, 1)}
             blanks |= {**self._ranker.blanks(size, depth), **self._blanks(size)}
-            self.graphs.capture((size, depth, filters), blanks, functools.partial(self._propose, search))
+            self.graphs.capture((size, depth, adjusts), blanks, functools.partial(self._propose, search))
 
     def follow(self, plan: StepPlan) -> None:
         self._pages.follow(plan)
@@ -99,9 +101,9 @@ class ModelDrafter(Drafter):
         depth = depth if size else min(depth, max(int(rows.depths.max()), 1))
         arrays = {"slots": slots, "lengths": lengths, "roots": self.requests.tokens[slots, lengths - 1]}
         arrays |= {"depths": rows.depths, "steered": rows.steered, **own, **self._ranker.arrays(slots, lengths, depth)}
-        filters, began = "top_k" in arrays, kernels.now()
+        filters, penalizes, began = "top_k" in arrays, self._ranker.penalties.is_in_use, kernels.now()
         if size:
-            packed = self.graphs.replay((size, depth, filters), arrays)
+            packed = self.graphs.replay((size, depth, filters or penalizes), arrays)
         else:
             search = Search(
                 depth,
@@ -111,7 +113,7 @@ class ModelDrafter(Drafter):
                 pages_for(int(lengths.max())),
                 filters=filters,
                 is_noisy=bool(arrays["noise_scales"].any()),
-                penalizes=self._ranker.penalties.is_in_use,
+                penalizes=penalizes,
                 bounds=lengths.tolist(),
                 fan=None if kernels.is_asynchronous else functools.partial(self._depth.fan, budget, rows.depths),
             )
@@ -152,7 +154,7 @@ class TappedDrafter(ModelDrafter):
         super().capture(rows)
         if not self._kernels.captures:
             return
-        self._text_sizes, self._text_rows = sizes_up_to(rows * self._spec.tree_size), rows
+        self._text_sizes, self._most_spans = sizes_up_to(rows * self._spec.tree_size), rows
         shape = self._text_sizes[-1], len(self._spec.taps), self._hidden_size
         self._hidden = torch.zeros(shape, dtype=self._kernels.activation_dtype, device=self._kernels.device)
         for size in reversed(self._text_sizes):
@@ -167,7 +169,7 @@ class TappedDrafter(ModelDrafter):
         arrays, facts = lay_out_entries(self.requests, slots, positions), TextFacts(0, 0)
         if self._stores_by_attending:
             arrays, facts = lay_out_text(self.requests, Spans.joining(slots, positions))
-        if (size := bucket_for(len(slots), self._text_sizes)) and len(facts.extents) <= self._text_rows:
+        if (size := bucket_for(len(slots), self._text_sizes)) and len(facts.extents) <= self._most_spans:
             self._hidden[: len(slots)].copy_(hidden)
             self.graphs.replay(size, arrays)
         else:

@@ -12,7 +12,7 @@ from draftwood.drafters.dflash.drafter import DFlashSpec
 from draftwood.drafters.eagle.eagle3 import Eagle3Spec
 from draftwood.drafters.eagle.mtp import MtpSpec, has_mtp_head
 from draftwood.drafters.formats import DFlashFormat, Eagle3Format, read_format
-from draftwood.drafters.light.cuts import Cuts, read_added_tokens
+from draftwood.drafters.light.compression import Compression, read_added_tokens
 from draftwood.drafters.lookup.merged import MergedSpec
 from draftwood.drafters.lookup.ngram import NgramSpec
 from draftwood.drafters.standalone import StandaloneSpec
@@ -57,7 +57,7 @@ def choose_drafter(config: EngineConfig, target: ModelSpec, device: str, prefill
     if spec is None:
         return NgramSpec(**_shape("NGRAM", config, device))
     if not config.disable_light_drafter:
-        spec = replace(spec, cuts=_cuts(config, target, device))
+        spec = replace(spec, compression=_compression(config, target, device))
     if config.disable_ngram_merge:
         return spec
     ngrams = _shape("NGRAM", replace(config, speculative_num_draft_tokens=spec.tree_size), device)
@@ -65,13 +65,13 @@ def choose_drafter(config: EngineConfig, target: ModelSpec, device: str, prefill
     return MergedSpec(**ngrams, taps=spec.taps, dtype=spec.dtype, model=spec)
 
 
-def _cuts(config: EngineConfig, target: ModelSpec, device: str) -> Cuts:
-    """Only in Triton's kernels are quantized matrices faster than those of 16 bits."""
-    cuts = Cuts(quantizes=device == "cuda" and config.kernel_backend != "reference")
-    if target.load_format == "hollow" or target.architecture.vocab_size <= cuts.common_tokens:
-        return cuts
+def _compression(config: EngineConfig, target: ModelSpec, device: str) -> Compression:
+    """Only Triton's kernels unpack weights in registers. The others are slower on quantized ones than on 16 bits."""
+    compression = Compression(quantizes=device == "cuda" and config.kernel_backend != "reference")
+    if target.load_format == "hollow" or target.architecture.vocab_size <= compression.common_tokens:
+        return compression
     tokenizer = Checkpoint.locate(config.tokenizer_path) if config.tokenizer_path else target.checkpoint
-    return replace(cuts, added_tokens=read_added_tokens(tokenizer))
+    return replace(compression, added_tokens=read_added_tokens(tokenizer))
 
 
 def _is_target(path: str, target: ModelSpec) -> bool:

@@ -1,5 +1,6 @@
 """A small model of the same vocabulary that grows a best-first tree, one pass for each depth."""
 
+import dataclasses
 from collections.abc import Callable
 from dataclasses import dataclass
 
@@ -14,15 +15,18 @@ from draftwood.core.messages.step import Budget, StepPlan
 from draftwood.core.request_table import RequestTable, Spans
 from draftwood.drafters.base import Drafter, DrafterSpec, DraftRows
 from draftwood.drafters.batches import NodeBatches, TextFacts, blank_text, lay_out_text, text_batch
+from draftwood.drafters.light.compression import Compression
 from draftwood.drafters.light.head import Head
+from draftwood.drafters.light.weights import open_loader
 from draftwood.drafters.model_drafter import GRAPH_TOKENS, ModelDrafter
 from draftwood.drafters.trees.growth import grow
 from draftwood.drafters.trees.ranking import Search
 from draftwood.kernels.group import Group
 from draftwood.kernels.interface import Kernels
 from draftwood.kernels.layout import Arrays, Batch, Tensors, stage
-from draftwood.models.layers.linear import Loader
-from draftwood.models.registry import ModelSpec
+from draftwood.models.base import Model
+from draftwood.models.loading.stored import StoredWeights
+from draftwood.models.registry import SPARE_TENSORS, ModelSpec
 
 _STEADY_TOKENS = 16  # A row with more to catch up on has missed steps.
 
@@ -44,16 +48,15 @@ class StandaloneDrafter(ModelDrafter):
 
     def __init__(self, spec: StandaloneSpec, kernels: Kernels) -> None:
         arch = spec.model.architecture
-        self._model, self.weight_bytes = spec.model.load(kernels, Group())
         # Two models may pad one vocabulary to different sizes.
         self._vocab_size = min(spec.target_vocab_size, arch.vocab_size)
-        self._head, columns, text_rows = None, np.arange(self._vocab_size), None
-        if spec.cuts and spec.cuts.head_tokens(self._vocab_size):
-            loader = Loader(spec.model.open_weights(kernels.device), kernels, Group())
-            weight = arch.read_head(loader.weights)[: self._vocab_size]
-            self._head = Head(loader, spec.cuts, weight, arch.norm(loader, "model.norm"))
+        self._head: Head | None = None
+        if (light := spec.compression) and (light.quantizes or light.head_tokens(self._vocab_size)):
+            self._model, self._head, self.weight_bytes = _load_lightly(spec.model, kernels, light, self._vocab_size)
             columns, text_rows = self._head.token_ids, self._head.text_rows
-            self.weight_bytes += loader.loaded_bytes
+        else:
+            self._model, self.weight_bytes = spec.model.load(kernels, Group())
+            columns, text_rows = np.arange(self._vocab_size), None
         scratch = spec.width * spec.depth
         super().__init__(spec, kernels, self._model.caches, spec.target_vocab_size, columns, text_rows, scratch)
         self._window, self._last_tap, self._max_catch_up = arch.max_positions, arch.num_layers, spec.max_catch_up
@@ -130,3 +133,15 @@ class StandaloneDrafter(ModelDrafter):
         owners, positions = spans.positions()
         np.maximum.at(self._filled, requests.pages[owners, positions // PAGE_SIZE], positions % PAGE_SIZE + 1)
         return chosen, spans
+
+
+def _load_lightly(spec: ModelSpec, kernels: Kernels, light: Compression, vocab_size: int) -> tuple[Model, Head, int]:
+    """The model is built as if tied, so that it loads no head beside the light one."""
+    arch, weights = spec.architecture, spec.open_weights(kernels.device)
+    loader = open_loader(weights, kernels, light)
+    model = dataclasses.replace(arch, tied=True).build(loader)
+    head = Head(loader, light, arch.read_head(weights)[:vocab_size], arch.norm(loader, "model.norm"))
+    if isinstance(weights, StoredWeights):
+        spare = [r"^(?!.*model\.layers\.)", SPARE_TENSORS, *([arch.mtp.tensors] if arch.mtp else [])]
+        weights.require_all_read(but="|".join(spare))
+    return model, head, loader.loaded_bytes

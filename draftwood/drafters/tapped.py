@@ -44,7 +44,7 @@ class TappedSpec(DrafterSpec):
     def loading(self, kernels: Kernels) -> Iterator[Loader]:
         """Whole or refused: by the end, every tensor must have found its place."""
         try:
-            yield open_loader(weights := self.open_weights(kernels.device), kernels, self.cuts)
+            yield open_loader(weights := self.open_weights(kernels.device), kernels, self.compression)
             if isinstance(weights, StoredWeights):
                 weights.require_all_read(but=_UNUSED_TENSORS)
         except ConfigError as error:
@@ -70,7 +70,7 @@ class Vocabulary:
         tied = self._embedding if target.tied and embedding is None and head is None and token_ids is None else None
         if head is None:
             head = target.read_head(borrowed)[slice(None) if token_ids is None else torch.from_numpy(token_ids)]
-        self.head = Head(loader, spec.cuts, head, self._norm, token_ids=token_ids, tied=tied)
+        self.head = Head(loader, spec.compression, head, self._norm, token_ids=token_ids, tied=tied)
 
     def embed(self, tokens: Tensor) -> Tensor:
         return self._kernels.embed(tokens, self._embedding, 0)

@@ -3,14 +3,14 @@
 import re
 from dataclasses import dataclass
 
-import torch
 from torch import Tensor
 
 from draftwood.drafters.base import Drafter, DrafterSpec
 from draftwood.drafters.eagle.features import FeatureDrafter
-from draftwood.drafters.light.cuts import Cuts
+from draftwood.drafters.eagle.pairing import FoldedPairing, Pairing, PairWeights
+from draftwood.drafters.light.compression import Compression
 from draftwood.drafters.light.head import Head
-from draftwood.drafters.light.weights import open_loader, pack_lightly
+from draftwood.drafters.light.weights import open_loader
 from draftwood.kernels.interface import Kernels
 from draftwood.kernels.layout import Batch
 from draftwood.models.layers.linear import Loader
@@ -24,7 +24,7 @@ class MtpSpec(DrafterSpec):
 
     def load(self, kernels: Kernels) -> Drafter:
         weights, names = self.target.open_weights(kernels.device), self.target.architecture.mtp
-        model = Mtp(self.target, loader := open_loader(weights, kernels, self.cuts), self.cuts)
+        model = Mtp(self.target, loader := open_loader(weights, kernels, self.compression), self.compression)
         if names and isinstance(weights, StoredWeights):
             elsewhere, copies = rf"^(?!.*{re.escape(names.layer)}\.)", r"(embed_tokens|shared_head\.head)\.weight$"
             weights.require_all_read(but=f"{elsewhere}|{copies}|{SPARE_TENSORS}")
@@ -40,39 +40,39 @@ def has_mtp_head(target: ModelSpec) -> bool:
 class Mtp:
     """A checkpoint may have a head for each depth. The first serves all depths here, so that one cache will do."""
 
-    def __init__(self, target: ModelSpec, loader: Loader, cuts: Cuts | None) -> None:
+    def __init__(self, target: ModelSpec, loader: Loader, compression: Compression | None) -> None:
         arch, weights, self._kernels = target.architecture, loader.weights, loader.kernels
         names = arch.mtp
         assert names
         self.width, self.hidden_size, self.vocab_size = arch.hidden_size, arch.hidden_size, arch.vocab_size
         self._target_norm, self._final_norm = arch.norm(loader, "model.norm"), arch.norm(loader, names.final_norm)
-        self._token_norm, self._hidden_norm = arch.norm(loader, names.token_norm), arch.norm(loader, names.hidden_norm)
-        self._projection = pack_lightly(loader, cuts, weights.unpacked(names.projection, (self.width, 2 * self.width)))
         self._attention = arch.attention(loader, names.layer)
         self._mlp = arch.mlp(loader, names.layer, arch.num_layers)
         self._rotary = arch.rope.on(loader.kernels.device)
-        self._embedding = loader.pack(arch.read_embedding(weights))
-        tied = self._embedding if arch.tied else None
-        self.head = Head(loader, cuts, arch.read_head(weights), self._final_norm, tied=tied)
+        pair = PairWeights(
+            arch.read_embedding(weights),
+            weights.unpacked(names.projection, (self.width, 2 * self.width)),
+            arch.norm(loader, names.token_norm),
+            arch.norm(loader, names.hidden_norm),
+        )
+        self._pair = (
+            FoldedPairing(loader, pair, compression) if compression and compression.quantizes else Pairing(loader, pair)
+        )
+        tied = self._pair.embedding if arch.tied and isinstance(self._pair, Pairing) else None
+        self.head = Head(loader, compression, arch.read_head(weights), self._final_norm, tied=tied)
         self.token_ids, self.caches = self.head.token_ids, [self._attention.cache]
 
     def fuse(self, hidden: Tensor) -> Tensor:
         return self._kernels.normalize(hidden[:, 0], self._target_norm)
 
     def store(self, batch: Batch, features: Tensor) -> None:
-        self._attention.remember(self._pair(batch, features), batch, self._rotary(batch.positions))
+        self._attention.remember(self._pair(batch.tokens, features), batch, self._rotary(batch.positions))
 
     def forward(self, batch: Batch, features: Tensor) -> Tensor:
-        return self._mlp(self._attention(self._pair(batch, features), batch, self._rotary(batch.positions)))
+        return self._mlp(self._attention(self._pair(batch.tokens, features), batch, self._rotary(batch.positions)))
 
     def logits(self, x: Tensor) -> Tensor:
         return self.head.logits(x)
 
     def next_features(self, x: Tensor) -> Tensor:
         return self._kernels.normalize(x, self._final_norm)
-
-    def _pair(self, batch: Batch, features: Tensor) -> Tensor:
-        kernels = self._kernels
-        tokens = kernels.normalize(kernels.embed(batch.tokens, self._embedding, 0), self._token_norm)
-        inputs = torch.cat([tokens, kernels.normalize(features, self._hidden_norm)], dim=1)
-        return kernels.linear(inputs, self._projection)

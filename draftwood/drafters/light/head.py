@@ -5,7 +5,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from draftwood.drafters.light.cuts import Cuts
+from draftwood.drafters.light.compression import Compression
 from draftwood.drafters.light.text_rows import TextRows
 from draftwood.drafters.light.weights import pack_lightly
 from draftwood.kernels.interface import Matrix, Norm, QuantizedMatrix
@@ -23,7 +23,7 @@ class Head:
     def __init__(
         self,
         loader: Loader,
-        cuts: Cuts | None,
+        compression: Compression | None,
         weight: Tensor,
         norm: Norm,
         *,
@@ -32,12 +32,12 @@ class Head:
     ) -> None:
         """With `token_ids` it was trained on a reduced vocabulary, which stays. `tied` holds the weight already."""
         self._kernels, self._norm = loader.kernels, norm
-        uses_fp8 = bool(cuts and cuts.uses_fp8(loader.kernels.device))
-        if cuts and token_ids is None and (tokens := cuts.head_tokens(len(weight))):
+        uses_fp8 = bool(compression and compression.uses_fp8(loader.kernels.device))
+        if compression and token_ids is None and (tokens := compression.head_tokens(len(weight))):
             self._cut(loader, weight, *tokens, uses_fp8=uses_fp8)
         else:
             self.token_ids = np.arange(len(weight)) if token_ids is None else token_ids
-            self._matrices = [tied if tied and not uses_fp8 else pack_lightly(loader, cuts, weight)]
+            self._matrices = [tied if tied and not uses_fp8 else pack_lightly(loader, compression, weight)]
 
     def logits(self, x: Tensor) -> Tensor:
         """Float32 [rows, `token_ids`], from the stream before the final norm."""

@@ -27,7 +27,8 @@ class TextRows:
 
     def __init__(self, whole: Stack, rows: Stack, token_ids: NDArray) -> None:
         """`whole` is on the host. `rows` are the head's last, and it keeps their `token_ids` up to date."""
-        self._whole, self._rows, self._first = whole, rows, len(token_ids) - rows.rows
+        self._whole = [] if whole.codes.is_meta else whole.tensors  # A hollow head has no values to copy.
+        self._rows, self._first = rows, len(token_ids) - rows.rows
         self._tokens, self._first_tokens = token_ids[self._first :], token_ids[self._first :].copy()
         self._is_rare = np.ones(whole.rows + 1, bool)  # The last is for all that the head cannot give.
         self._is_rare[token_ids[: self._first]] = self._is_rare[-1] = False
@@ -83,8 +84,7 @@ class TextRows:
         self._tokens[rows], self._row_of[tokens] = tokens, rows
         device = self._rows.codes.device
         places, picks = upload(rows, np.int64, device), torch.from_numpy(tokens)
-        for own, whole in zip(self._rows.tensors, self._whole.tensors, strict=True):
-            if not whole.is_meta:
-                picked = whole[0].index_select(0, picks)
-                picked = picked.pin_memory() if device.type == "cuda" else picked
-                own[0].index_copy_(0, places, picked.to(device, non_blocking=True))
+        for own, whole in zip(self._rows.tensors, self._whole, strict=False):
+            picked = whole[0].index_select(0, picks)
+            picked = picked.pin_memory() if device.type == "cuda" else picked
+            own[0].index_copy_(0, places, picked.to(device, non_blocking=True))

@@ -6,7 +6,7 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
-from draftwood.drafters.light.cuts import Cuts
+from draftwood.drafters.light.compression import Compression
 from draftwood.kernels.group import Group
 from draftwood.kernels.interface import Kernels, Matrix, QuantizedMatrix
 from draftwood.kernels.quantize import quantize
@@ -14,16 +14,19 @@ from draftwood.kernels.stacks import Coding, Stack
 from draftwood.models.layers.linear import Loader
 from draftwood.models.loading.weights import ALL, Shape, Weights
 
+_BAND = 2**28  # Values of the experts that are held unquantized at once.
 
-def open_loader(weights: Weights, kernels: Kernels, cuts: Cuts | None) -> Loader:
-    if cuts and cuts.quantizes:
-        return _JoiningLoader(LightWeights(weights, kernels.device, cuts.uses_fp8(kernels.device)), kernels, Group())
+
+def open_loader(weights: Weights, kernels: Kernels, compression: Compression | None) -> Loader:
+    if compression and compression.quantizes:
+        light = LightWeights(weights, kernels.device, uses_fp8=compression.uses_fp8(kernels.device))
+        return _JoiningLoader(light, kernels, Group())
     return Loader(weights, kernels, Group())
 
 
-def pack_lightly(loader: Loader, cuts: Cuts | None, weight: Tensor) -> Matrix | QuantizedMatrix:
+def pack_lightly(loader: Loader, compression: Compression | None, weight: Tensor) -> Matrix | QuantizedMatrix:
     """For a linear layer that is not read with `Weights.matrix`."""
-    if cuts and cuts.uses_fp8(device := loader.kernels.device):
+    if compression and compression.uses_fp8(device := loader.kernels.device):
         return loader.linear([quantize(Stack.plain(weight), Coding.FP8, device)], None)
     return loader.pack(weight)
 
@@ -31,7 +34,7 @@ def pack_lightly(loader: Loader, cuts: Cuts | None, weight: Tensor) -> Matrix | 
 class LightWeights(Weights):
     """Experts in 4 bits, and linear layers in 8. What has no more already stays, as do routers and embeddings."""
 
-    def __init__(self, source: Weights, device: torch.device, uses_fp8: bool) -> None:
+    def __init__(self, source: Weights, device: torch.device, *, uses_fp8: bool) -> None:
         self._source, self._device, self._uses_fp8 = source, device, uses_fp8
 
     def has(self, name: str) -> bool:
@@ -48,8 +51,16 @@ class LightWeights(Weights):
         return quantize(stack, Coding.FP8, self._device) if self._uses_fp8 and stack.coding is Coding.PLAIN else stack
 
     def experts(self, name: str, part: str, count: int, shape: Shape, rows: slice, columns: slice) -> Stack:
-        stack = self._source.experts(name, part, count, shape, rows, columns)
-        return stack if stack.coding.per_item == 2 else quantize(stack, Coding.INT4, self._device)
+        """It reads a band of every expert's rows at a time, since a checkpoint may hold them all in one tensor."""
+
+        def read(band: range) -> Stack:
+            return self._source.experts(name, part, count, shape, slice(band.start, band.stop), columns)
+
+        wanted, height = range(shape[0])[rows], max(_BAND // (count * shape[1]), 1)
+        if read(wanted[:1]).coding.per_item == 2:
+            return read(wanted)
+        bands = (wanted[start : start + height] for start in range(0, len(wanted), height))
+        return _joined([quantize(read(band), Coding.INT4, self._device) for band in bands])
 
 
 class _JoiningLoader(Loader):
@@ -57,6 +68,11 @@ class _JoiningLoader(Loader):
 
     def linear(self, parts: Sequence[Stack], bias: Tensor | None, *, gated: bool = False) -> Matrix | QuantizedMatrix:
         if not gated and all(part.coding is Coding.FP8 and part.block == (1, part.columns) for part in parts):
-            codes, scales = (torch.cat(each, dim=1) for each in zip(*(part.tensors for part in parts), strict=True))
-            parts = [replace(parts[0], codes=codes, scales=scales)]
+            parts = [_joined(parts)]
         return super().linear(parts, bias, gated=gated)
+
+
+def _joined(stacks: Sequence[Stack]) -> Stack:
+    """Their rows, one below the other. No two rows may share a scale."""
+    codes, scales = (torch.cat(each, dim=1) for each in zip(*(stack.tensors for stack in stacks), strict=True))
+    return replace(stacks[0], codes=codes, scales=scales)

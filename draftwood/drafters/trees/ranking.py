@@ -38,8 +38,8 @@ class Search(NamedTuple):
     nodes: int  # Candidates to keep for a row.
     pages: int  # No request has more.
     filters: bool
+    penalizes: bool
     is_noisy: bool = True
-    penalizes: bool = True
     bounds: Sequence[int] | None = None  # Each row's length.
     fan: Callable[[Sequence[Tensor], int], int] | None = None  # See `DepthPolicy.fan`.
 

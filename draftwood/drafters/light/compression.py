@@ -12,7 +12,7 @@ _ROW_MULTIPLE = 32  # Keeps each row of logits aligned.
 
 
 @dataclass(frozen=True, kw_only=True)
-class Cuts:
+class Compression:
     quantizes: bool  # Experts get 4 bits, and the head and the other matrices 8.
     common_tokens: int = 32_000  # The lowest ids, since BPE numbers its merges from the most frequent down.
     added_tokens: tuple[int, ...] = ()  # Such as the end of a turn, whose ids say nothing of their frequency.
