@@ -46,7 +46,8 @@ class Head:
 
     def _cut(self, loader: Loader, weight: Tensor, fixed: NDArray, others: NDArray, *, uses_fp8: bool) -> None:
         """The whole head stays on the host, where it takes none of a GPU's memory."""
-        kernels, home = self._kernels, weight.device if weight.is_meta else HOST
+        kernels = self._kernels
+        home = kernels.device if kernels.device.type == "meta" else HOST
         self.token_ids = np.concatenate([fixed, others])
         if uses_fp8:
             whole = quantize(Stack.plain(weight), Coding.FP8, kernels.device, home)

@@ -1,0 +1,39 @@
+import pytest
+import torch
+
+from draftwood.kernels.layout import HOST
+from draftwood.kernels.quantize import quantize
+from draftwood.kernels.stacks import Coding, Stack
+
+
+def weights(columns):
+    """Rows of very different sizes, one of them all zeros."""
+    values = torch.randn(3, 10, columns, generator=torch.Generator().manual_seed(0))
+    return values * torch.tensor([0, *(10.0**power for power in range(-6, 3))])[:, None]
+
+
+def test_fp8_keeps_four_significant_bits_in_every_row():
+    values = weights(70)
+    errors = (quantize(Stack.plain(values), Coding.FP8, HOST).unpack() - values).abs()
+    smallest_step = values.abs().amax(dim=2, keepdim=True) / 448 * 2**-9
+    assert (errors <= torch.maximum(values.abs() / 16, smallest_step)).all()
+
+
+@pytest.mark.parametrize("columns", [64, 45])
+def test_int4_takes_the_nearest_of_each_groups_16_values(columns):
+    values = weights(columns)
+    stack = quantize(Stack.plain(values), Coding.INT4, HOST)
+    grid = stack.scales.float().repeat_interleave(32, dim=2)[..., :columns, None] * torch.arange(-8, 8)
+    errors = (stack.unpack() - values).abs()
+    torch.testing.assert_close(errors, (grid - values[..., None]).abs().amin(dim=3))
+    assert (errors.norm(dim=2) <= 0.13 * values.norm(dim=2)).all()
+    assert stack.codes.shape == (3, 10, -(-columns // 2))
+
+
+@pytest.mark.parametrize("coding", [Coding.FP8, Coding.INT4])
+@pytest.mark.parametrize("piece", [1, 200, 1500])
+def test_the_size_of_the_pieces_changes_nothing(coding, piece, monkeypatch):
+    source = quantize(Stack.plain(weights(70)), Coding.FP8, HOST)
+    whole = quantize(Stack.plain(source.unpack()), coding, HOST)
+    monkeypatch.setattr("draftwood.kernels.quantize._PIECE", piece)
+    assert torch.equal(quantize(source, coding, HOST).unpack(), whole.unpack())
