@@ -19,20 +19,17 @@ from tests.support.models.releases import write_release
 from tests.support.simulated_gpu import WAITS
 
 
-@pytest.fixture
-def model(tmp_path):
-    return write_release(tmp_path / "release", write_model(tmp_path / "target", "qwen3_5_moe", **SMOOTH), "qwen3_5_moe")
-
-
-def test_graphs_draft_with_rows_that_came_after_their_capture(serve, model):
-    settings = {"speculative_algorithm": "MTP", "speculative_num_draft_tokens": TREE["tree_size"]}
+def test_graphs_draft_with_rows_that_came_after_their_capture(serve, tmp_path):
+    model = write_model(tmp_path, num_hidden_layers=1, intermediate_size=32, **SMOOTH)
+    settings = {"speculative_draft_model_path": model, "speculative_num_draft_tokens": TREE["tree_size"]}
     fields = LOADED_DICE | {"logit_bias": {200: 20, 201: 20}, "max_tokens": 5}
     with serve(model, edit=with_small_head(quantizes=True), **settings) as engine:
         assert accepted(engine.generate(PROMPTS, **fields)) > 0
 
 
 @pytest.mark.skipif(torch.cuda.is_available(), reason="it counts the waits of a simulated GPU")
-def test_a_refill_neither_waits_for_the_device_nor_compiles(model, binaries, allowed_waits):  # noqa: F811
+def test_a_refill_neither_waits_for_the_device_nor_compiles(tmp_path, binaries, allowed_waits):  # noqa: F811
+    model = write_release(tmp_path / "release", write_model(tmp_path / "target", "qwen3_5_moe"), "qwen3_5_moe")
     rng, prompts = random.Random(0), random_prompts([3, 40, 9, 70, 1, 20, 5, 33])
     fields = [{"temperature": 1, "seed": 1, "max_tokens": rng.randint(5, 20)} | each for each in [*EXTRAS, {}]]
     settings = {"device": "cuda", "dtype": "bfloat16", "speculative_algorithm": "MTP", "max_running_requests": 4}
