@@ -30,7 +30,7 @@ from draftwood.kernels.choose import choose_kernels
 from draftwood.kernels.cuda.autotune import seconds_of
 from draftwood.kernels.group import LoneRank
 from draftwood.kernels.guard import OPERATIONS, Guard, variant_of
-from draftwood.kernels.interface import Experts, Kernels, Matrix, QuantizedMatrix
+from draftwood.kernels.interface import Kernels, Matrix, QuantizedMatrix, SharedExpert
 from draftwood.kernels.reference.kernels import ReferenceKernels
 from draftwood.models.layers.caches import total_costs
 from draftwood.workers.cost_model.hardware import Hardware
@@ -71,10 +71,10 @@ class Rank:
         self.kernels = kernels = choose_kernels(GPU, resolved.target.dtype, 1, "auto", graphs=True)
         began, settle = time.perf_counter(), kernels.settle_experts
 
-        def measure_and_settle(experts, *rest):
+        def measure_and_settle(experts, per_token):
             """Afterwards they may be in a library's form."""
-            self._expert_bytes = _bytes_of(experts) / len(experts.gate.codes)
-            return settle(experts, *rest)
+            self._expert_bytes = (experts.gate.nbytes + experts.up.nbytes + experts.down.nbytes) / len(experts.up.codes)
+            return settle(experts, per_token)
 
         kernels.settle_experts = measure_and_settle
         model, self.weight_bytes = resolved.target.load(kernels, self.group)
@@ -120,8 +120,9 @@ class Rank:
 
     def _weight_bytes(self, operation, values):
         given = inspect.signature(getattr(Kernels, operation)).bind(self.kernels, *values).arguments
-        chosen = len(given["choices"].unique()) if given.pop("experts", None) else 0
-        return chosen * self._expert_bytes + sum(map(_bytes_of, given.values()))
+        if operation == "mix_experts":
+            return len(given["choices"].unique()) * self._expert_bytes + _bytes_of(given["experts"].shared)
+        return sum(map(_bytes_of, given.values()))
 
 
 def _bytes_of(value):
@@ -130,8 +131,8 @@ def _bytes_of(value):
             return value.weight.nbytes
         case QuantizedMatrix():
             return sum(part.nbytes for part in value.parts)
-        case Experts():
-            return value.gate.nbytes + value.up.nbytes + value.down.nbytes
+        case SharedExpert():
+            return _bytes_of(value.gate_up) + _bytes_of(value.down)
     return 0
 
 

@@ -26,6 +26,11 @@ NARROWER = {
 }
 
 
+def choose_the_first_experts(kernel, _, arguments, __):
+    if kernel.__name__.endswith("route"):
+        arguments[kernel.arg_names.index("choices")][:] = torch.arange(NARROW["num_experts_per_tok"])
+
+
 @pytest.fixture
 def on_gpu(request, monkeypatch):
     """For a command that uses the GPU on its own thread. The simulated one skips Triton's launches, to be quick."""
@@ -33,7 +38,7 @@ def on_gpu(request, monkeypatch):
         yield
         return
     monkeypatch.setattr(simulated_gpu, "RUNS_KERNELS", False)
-    monkeypatch.setattr(launching, "_run", lambda *_: None)
+    monkeypatch.setattr(launching, "_run", choose_the_first_experts)
     monkeypatch.setattr(Guard, "_check", lambda *_: None)
     monkeypatch.setattr("draftwood.kernels.cuda.autotune.error_of", lambda *_: 0)
     monkeypatch.setattr(torch.cuda, "synchronize", lambda _=None: None)
@@ -56,7 +61,7 @@ def test_doctor_prints_measured_beside_estimated(on_gpu, tmp_path, monkeypatch, 
 
 
 @simulated_only
-@pytest.mark.parametrize(("name", "rated", "verdict"), [("Qwen3.5", 1e9, "meets"), ("Kimi", 1e12, "misses")])
+@pytest.mark.parametrize(("name", "rated", "verdict"), [("Qwen3.5", 1e9, "meets"), ("Kimi", 1e10, "misses")])
 def test_the_benchmark_gives_each_products_share_of_the_bandwidth(name, rated, verdict, on_gpu, monkeypatch, capsys):
     def seconds_of(calls, device, own=gpu_rank.seconds_of):
         own(calls, device)  # They have to be fit for a graph.
@@ -75,8 +80,10 @@ def test_the_benchmark_gives_each_products_share_of_the_bandwidth(name, rated, v
     out = capsys.readouterr().out
     assert f"with 4 of {name}'s 4 layers" in out and f"which {verdict} the target of 70%" in out
     assert len(re.findall(r"^\| [12] \| [14] (\| [\d.]+ ){4}\| \d+% \|$", out, re.M)) == 2
-    head_bytes = 512 // 8 * 128 * 2
-    assert re.search(rf"\| linear \| 64 x 128 \|.* \| 10.0 \| 0.0 \| {head_bytes / 10e-6 / rated:.0%} \|", out), out
+    head, width = 512 // 8 * 128, 3 * 256 // 8 * 128  # The weights in a rank's part of the head, and of an expert.
+    for operation, size in ("linear . 64 x 128", 2 * head), ("mix_experts", 2 * width * (1 / 2 + 1 / 16) + 2 * width):
+        share = re.search(rf"^\| {operation} .* 10.0 \| [\d.]+ \| (\d+)% \|$", out, re.M)[1]
+        assert int(share) == pytest.approx(100 * size / 10e-6 / rated, rel=0.01, abs=0.5)
 
 
 @simulated_only

@@ -13,6 +13,7 @@ from benchmarks.gpu_step import cost_model_of
 from draftwood.cluster.resolve import resolve
 from draftwood.core.config import EngineConfig
 from draftwood.kernels.cuda.launching import launch
+from draftwood.kernels.interface import Norm
 from draftwood.models.loading.checkpoint import Checkpoint
 from draftwood.models.registry import ModelSpec
 from draftwood.workers.cost_model.estimate import CostModel
@@ -108,6 +109,46 @@ def test_a_narrow_launch_is_slower_and_launches_hide_an_all_reduce_that_was_star
     assert microseconds(lambda: tally.group.all_reduce(message)) == pytest.approx(24 + 1.75 * 4)
     assert microseconds(lambda: tally.group.all_reduce(message[:10_000])) == pytest.approx(9 + 7 * 0.4)
     assert [microseconds(lambda n=n: overlapped(n)) for n in (47, 1)] == pytest.approx([31, 190.5])
+
+
+def test_a_split_product_pays_for_its_partial_sums_and_for_repeating_the_norm():
+    tally, (rows, columns) = Tally(Hardware(), torch.bfloat16), (512, 4096)
+    x, scales, weight = (torch.empty(n, columns, dtype=torch.bfloat16, device=META) for n in (1, 1, rows))
+    matrix, norm = tally.kernels.pack(weight), Norm(scales[0].clone(), 1e-6)
+    ((_, cost),) = tally.count(lambda: tally.kernels.linear(x, matrix, norm), Holdings([matrix, norm]), 1)
+    splits = cost.programs / (rows / 32)
+    held, activations = 2 * (rows + 1) * columns, 2 * (columns + rows) + 2 * 4 * splits * rows
+    assert splits > 1 and cost.programs >= 188 and cost.bytes == pytest.approx(held + activations, abs=100)
+    moving = held / 1.5e12 + (activations + cost.programs * 2 * columns) / 6e12
+    assert cost.seconds == pytest.approx(2.5e-6 + 4 * 0.5e-6 + moving, rel=1e-3)
+
+
+def test_a_prompts_recurrence_is_charged_once_and_in_full():
+    work = large("Qwen3.5").prefill(4096).target
+    cost = Work({name: cost for name, cost in work.items() if name.startswith("delta_net")}).total
+    flops = 45 * 4096 * 8 * (3 * 2 * 128 * 128) * 6  # Layers, tokens, heads, products, and the price of float32.
+    assert cost.flops == pytest.approx(flops, rel=0.01)
+    assert flops / 300e12 < cost.seconds < 45 * 4096 * 0.5e-6 / 4  # Far less than a trip to memory for each token.
+
+
+def test_a_prompts_latent_attention_costs_its_expansion_and_its_scores():
+    work, heads, ends = large("Kimi").prefill(5 * 4096).target, 8, range(4096, 6 * 4096, 4096)
+    expanding = sum(ends) * heads * 2 * 512 * (128 + 128)
+    scoring = sum(4096 * (end - 2048) for end in ends) * heads * 2 * (192 + 128)
+    flops = sum(cost.flops for name, cost in work.items() if name.startswith("attend_latents"))
+    assert flops == pytest.approx(61 * (expanding + scoring), rel=0.01)
+
+
+@pytest.mark.parametrize("name", ["Qwen3.5", "Kimi"])
+def test_the_large_models_keep_their_targets(name):
+    plain, tree = large(name).plain(1).target.total, large(name).tree(16).target.total
+    assert plain.launches <= 800
+    assert min(plain.wide_share, tree.wide_share) >= 0.9
+
+
+def test_the_mtp_drafter_stays_light():
+    drafter = large("Qwen3.5").drafter
+    assert max(each.bytes for each in drafter.passes) <= 0.6e9 and drafter.weight_bytes <= 6 << 30
 
 
 @pytest.mark.parametrize("algorithm", ["NGRAM", "STANDALONE", "EAGLE3", "DDTREE", "MTP"])
