@@ -41,7 +41,7 @@ def figures_of(model, found):
     plain, tree, drafter = found["plain"].target.total, found["tree of 16"], model.drafter
     yield "Launches of a plain step's two graphs", f"{plain.launches:,.0f}"
     yield "Launches of the three graphs for a tree of 16", f"{tree.target.total.launches:,.0f}"
-    yield "Collectives", f"{plain.collectives:.0f}"
+    yield "Collectives, which are not among the launches", f"{plain.collectives:.0f}"
     yield "GB that the drafter moves in each pass", " ".join(f"{each.bytes / 1e9:.2f}" for each in drafter.passes)
     yield "Launches of the drafter", f"{tree.drafting.total.launches:,.0f}"
     yield "GiB of the drafter's weights", f"{drafter.weight_bytes / 2**30:.1f}"

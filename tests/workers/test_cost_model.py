@@ -28,6 +28,8 @@ from tests.support.models.checkpoints import oracle
 pytestmark = pytest.mark.triton
 
 META = torch.device("meta")
+# This model's estimates for commit affaf6f, which had no fused layers, no light drafter and only NCCL.
+UNFUSED_SECONDS = {"Qwen3.5": 16.06e-3, "Kimi": 25.23e-3, "Qwen3.5 with a tree of 16": 35.86e-3}
 
 
 @functools.cache
@@ -142,13 +144,15 @@ def test_a_prompts_latent_attention_costs_its_expansion_and_its_scores():
 @pytest.mark.parametrize("name", ["Qwen3.5", "Kimi"])
 def test_the_large_models_keep_their_targets(name):
     plain, tree = large(name).plain(1).target.total, large(name).tree(16).target.total
-    assert plain.launches <= 800
+    assert plain.launches < tree.launches <= 800
     assert min(plain.wide_share, tree.wide_share) >= 0.9
+    assert plain.seconds <= 0.6 * UNFUSED_SECONDS[name]
 
 
 def test_the_mtp_drafter_stays_light():
     drafter = large("Qwen3.5").drafter
     assert max(each.bytes for each in drafter.passes) <= 0.6e9 and drafter.weight_bytes <= 6 << 30
+    assert large("Qwen3.5").tree(16).seconds <= 0.5 * UNFUSED_SECONDS["Qwen3.5 with a tree of 16"]
 
 
 @pytest.mark.parametrize("algorithm", ["NGRAM", "STANDALONE", "EAGLE3", "DDTREE", "MTP"])
