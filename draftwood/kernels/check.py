@@ -115,7 +115,8 @@ def _linear(given: Inputs) -> list[Tensor]:
 def _experts(given: Inputs) -> list[Tensor]:
     results = []
     for coding in Coding:
-        experts = Experts(*(given.stack(coding, 3, *shape) for shape in [(18, 88), (18, 88), (40, 18)]))
+        gate, up, down = (given.stack(coding, 3, *shape) for shape in [(18, 88), (18, 88), (40, 18)])
+        experts = Experts(gate, up, down)
         choices = given.ints(2, 0, 1, 2).view(2, 2)
         results.append(given.kernels.mix_experts(given.random(2, 88), experts, choices, given.exact(2, 2)))
     return results

@@ -170,7 +170,7 @@ class TritonKernels(ReferenceKernels):
         def trial() -> Trial:
             tree = RowInput(pages, _TRIAL_CONTEXT - 1, [0], [0] * _TRIAL_TOKENS, [[slot] for slot in slots])
             timed = RowInput(pages, _TRIAL_CONTEXT - _TRIAL_PROMPT, [0] * _TRIAL_PROMPT) if is_prompt else tree
-            passes = {"Triton": attention.attend_prefix, "flash-attention": flash}
+            passes: dict[str, _FirstPass] = {"Triton": attention.attend_prefix, "flash-attention": flash}
             versions = {label: functools.partial(_attend, first_pass) for label, first_pass in passes.items()}
             mixed = inputs(0, RowInput(pages, 0, [0] * 3), tree, RowInput(pages, 0, [0]))
             return Trial(versions, lambda seed: inputs(seed, timed), 2 * mixed[1].keys.nbytes, [mixed])

@@ -8,7 +8,7 @@ from draftwood.core.messages.step import Sampling
 from draftwood.kernels import check
 from draftwood.kernels.cuda import attention
 from draftwood.kernels.cuda.kernels import TritonKernels
-from draftwood.kernels.interface import DeltaRule, DeltaStates, Experts, Kernels, LatentRule, TokenMasks
+from draftwood.kernels.interface import DeltaRule, DeltaStates, Experts, LatentRule, TokenMasks
 from draftwood.kernels.layout import RowInput
 from draftwood.kernels.reference.attention import attend
 from draftwood.kernels.reference.kernels import ReferenceKernels
@@ -53,12 +53,13 @@ def test_attention(seed, dtype):
 
 def test_a_long_context_is_split_and_an_empty_one_is_no_nan():
     def trial(given):
-        keys, values, q = given.exact(SCRATCH + 2, 1, 16), given.exact(SCRATCH + 2, 1, 16), given.exact(2, 20, 16)
-        batch = given.batch(RowInput(range(PAGES), 600, [], [0], [[SCRATCH]]), RowInput([0], 0, [], [0], [[641]]))
-        if type(given.kernels) is Kernels:
+        keys, values, q = given.exact(SCRATCH + 2, 1, 16), given.exact(SCRATCH + 2, 1, 16), given.exact(2, 3, 16)
+        long = RowInput([*range(PAGES)] * 4, 2200, [], [0], [[SCRATCH]])
+        batch = given.batch(long, RowInput([0], 0, [], [0], [[641]]))
+        if not isinstance(given.kernels, TritonKernels):
             return [attend(q[:, None] / 4, keys, values, batch)[:, 0]]
         prefix = attention.attend_prefix(q, keys, values, batch, 0.25)
-        assert prefix[1][:, 0, 0].isfinite().sum() == 5
+        assert prefix[1][:, 0, 0].isfinite().sum() == 35  # More than one round merges.
         return [attention.attend_paths(q, keys, values, batch, prefix, (0.25, 1))]
 
     compare(trial)
