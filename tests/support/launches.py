@@ -110,6 +110,10 @@ def decoding(lengths, pages=4, recurrent=False):
     return StepPlan(0, 0, rows, admissions)
 
 
+def name_of(kernel):
+    return f"{kernel.fn.__module__.removeprefix('draftwood.kernels.cuda.')}.{kernel.fn.__name__}"
+
+
 def specializations(trace):
     """The distinct Triton launches, each as what `compile_for` takes."""
     from triton.runtime.jit import mangle_type
@@ -131,7 +135,7 @@ def specializations(trace):
             ):
                 hints[index,] = [["tt.divisibility", 16]]
         signature = {name: types.get(name, "constexpr") for name in kernel.arg_names}
-        found[kernel.__name__, str(signature), str(sorted(fixed.items()))] = kernel, signature, fixed, hints, options
+        found[name_of(kernel), str(signature), str(sorted(fixed.items()))] = kernel, signature, fixed, hints, options
     return list(found.values())
 
 

@@ -142,7 +142,8 @@ def attend_paths(
     out, gate_strides = q.new_empty(q.shape), (0, 0) if gates is None else gates.stride()[:2]
     launch(
         _paths, tuple(q.shape[:2]), out, q, keys, values, *prefix, batch.slots, batch.prefix_lengths, batch.paths,
-        batch.paths.shape[1], len(prefix[0]), *map(float, scales), gates, *gate_strides, **_shape(q, keys), num_stages=1,
+        batch.paths.shape[1], len(prefix[0]), *map(float, scales), gates, *gate_strides, **_shape(q, keys),
+        num_stages=1,
     )  # fmt: skip
     return out
 

@@ -185,6 +185,5 @@ class TritonKernels(ReferenceKernels):
 def _attend(first_pass: _FirstPass, q: Tensor, cache: KeyValues, batch: Batch, gates: Tensor | None = None) -> Tensor:
     scale = cache.head_dim**-0.5 * cache.scales[0]
     prefix = first_pass(q, cache.keys, cache.values, batch, scale)
-    return attention.attend_paths(q, cache.keys, cache.values, batch, prefix, (scale, cache.scales[1]), gates).flatten(
-        1
-    )
+    mixed = attention.attend_paths(q, cache.keys, cache.values, batch, prefix, (scale, cache.scales[1]), gates)
+    return mixed.flatten(1)

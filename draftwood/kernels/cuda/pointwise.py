@@ -88,33 +88,6 @@ def store(
     return queries
 
 
-@triton.jit(do_not_specialize=["plain_token_stride", "plain_head_stride"])
-def _join(
-    out, plain, turning, slots, rotary, plain_token_stride, plain_head_stride, token_stride, head_stride,
-    PLAIN: tl.constexpr, TURNED: tl.constexpr, PLAIN_BLOCK: tl.constexpr, TURNED_BLOCK: tl.constexpr,
-):  # fmt: skip
-    token, head = tl.program_id(0).to(tl.int64), tl.program_id(1)
-    row = token if slots is None else tl.load(slots + token).to(tl.int64)
-    out += (row * tl.num_programs(1) + head) * (PLAIN + TURNED)
-    at, later = tl.arange(0, PLAIN_BLOCK), tl.arange(0, TURNED_BLOCK)
-    first = tl.load(plain + token * plain_token_stride + head * plain_head_stride + at, mask=at < PLAIN)
-    _put(out + at, first.to(tl.float32), (at < PLAIN) & (row >= 0))
-    x = turning + token * token_stride + head * head_stride
-    second = _turned(x, None, rotary + token * TURNED, 0.0, TURNED, TURNED, TURNED_BLOCK)
-    _put(out + PLAIN + later, second, (later < TURNED) & (row >= 0))
-
-
-def join(out: Tensor, plain: Tensor, turning: Tensor, rotary: Tensor, slots: Tensor | None) -> Tensor:
-    """Write each head of `plain` [tokens, heads, width], then of `turning` rotated, to its token's slot or row."""
-    plain, turning = (each if each.stride(2) == 1 else each.contiguous() for each in (plain, turning))
-    widths = plain.shape[2], turning.shape[2]
-    launch(
-        _join, tuple(plain.shape[:2]), out, plain, turning, slots, rotary, *plain.stride()[:2], *turning.stride()[:2],
-        PLAIN=widths[0], TURNED=widths[1], PLAIN_BLOCK=block_for(widths[0]), TURNED_BLOCK=block_for(widths[1]),
-    )  # fmt: skip
-    return out
-
-
 @triton.jit
 def _move(first, second, sources, destinations, WIDTH: tl.constexpr, BLOCK: tl.constexpr):
     source = tl.load(sources + tl.program_id(0)).to(tl.int64)

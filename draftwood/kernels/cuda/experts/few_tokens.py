@@ -117,21 +117,21 @@ def may_take(experts: Experts) -> bool:
 def mix(
     x: Tensor, experts: Experts, choices: Tensor, weights: Tensor, residual: Tensor | None, counters: Tensor
 ) -> Tensor:
-    (count, hidden), per_token, rows, shared = x.shape, choices.shape[1], experts.gate.rows, experts.shared
+    (count, per_token), rows, hidden, shared = choices.shape, experts.gate.rows, experts.down.rows, experts.shared
     shared_gate, shared_up, shared_down = (
         (*stacks_of(shared.gate_up), *stacks_of(shared.down)) if shared else [None] * 3
     )
     numbers, lines = count * per_token + bool(shared), count * (per_token + bool(shared))
     inner, outputs, out = x.new_empty(lines, rows), x.new_empty(lines, hidden), x.new_empty(count, hidden)
 
-    width, depth = 32, min(128 if x.itemsize == 2 else 32, block_for(hidden, 32))
+    width, depth = 32, min(128 if x.itemsize == 2 else 32, block_for(columns := x.shape[1], 32))
     blocks = blocks_in(rows, width)
     # By a power of two of tokens, so that the warm-up meets every variant.
-    split = Split.of(blocks_in(hidden, depth), blocks * block_for(count, 1) * per_token, _PROGRAMS)
+    split = Split.of(blocks_in(columns, depth), blocks * block_for(count, 1) * per_token, _PROGRAMS)
     launch(
         _expand, (blocks, split.count, numbers), inner, x, choices, *operands(experts.gate), *operands(experts.up),
         *operands(shared_gate), *operands(shared_up), split.partials(x, lines * blocks, 2 * width),
-        counters[: numbers * blocks], count, PER_TOKEN=per_token, ROWS=rows, COLUMNS=hidden, **format_of(experts.gate),
+        counters[: numbers * blocks], count, PER_TOKEN=per_token, ROWS=rows, COLUMNS=columns, **format_of(experts.gate),
         **format_of(shared_gate, "SHARED_"), WIDTH=width, DEPTH=depth, SPLITS=split.count, SPAN=split.span,
         num_stages=3,
     )  # fmt: skip

@@ -13,11 +13,11 @@ from draftwood.core.config import PAGE_SIZE
 from draftwood.kernels.cuda.latent.plan import Run
 from draftwood.kernels.cuda.latent.tiles import FEW_TOKENS, LOG2_E, LOWEST, PAGE, load_rows, softmax_step, store_rows
 from draftwood.kernels.cuda.launching import block_for, blocks_in, launch
+from draftwood.kernels.cuda.split_k import MULTIPROCESSORS, arrives_last
 from draftwood.kernels.interface import LatentRule
 
 _SHORTEST_SPLIT = tl.constexpr(64)  # A shorter one would write more than it reads.
 _TOKENS = tl.constexpr(16)  # In a tile of the merge.
-_ASSUMED_SMS = 188  # Without a GPU, those of an RTX PRO 6000.
 
 
 @triton.jit
@@ -123,9 +123,7 @@ def _merge_splits(
     share = tl.dot(mixed.to(up.dtype), up, input_precision="ieee")
     store_rows(shares + (own * PARTS + part) * VALUE, share, is_real, VALUE)
 
-    # Whichever program is last adds the shares, always in one order. It reads them past its own L1 cache.
-    tl.debug_barrier()
-    if tl.atomic_add(counts + 1 + tile * HEADS + head, 1, sem="acq_rel") == PARTS - 1:
+    if arrives_last(counts + 1 + tile * HEADS + head, PARTS):
         sums, is_wanted = tl.zeros([_TOKENS, VALUE_BLOCK], tl.float32), is_real[:, None] & (value < VALUE)
         for each in tl.static_range(PARTS):
             sums += tl.load(shares + (own[:, None] * PARTS + each) * VALUE + value, is_wanted, 0, cache_modifier=".cg")
@@ -167,5 +165,5 @@ def attend(out: Tensor, q: Tensor, rule: LatentRule, cache: Tensor, run: Run) ->
 
 def _programs_on_pages(blocks: int, device: torch.device) -> int:
     """A multiprocessor holds one program. Few blocks fill the card once, with their paths. Many take two turns."""
-    count = torch.cuda.get_device_properties(device).multi_processor_count if device.type == "cuda" else _ASSUMED_SMS
+    count = torch.cuda.get_device_properties(device).multi_processor_count if device.type == "cuda" else MULTIPROCESSORS
     return count - blocks if blocks <= count // 8 else 2 * count
