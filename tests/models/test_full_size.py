@@ -96,6 +96,7 @@ def test_the_kimi_example_passes_the_plan_and_what_does_not_fit_gets_remedies(pl
     status, text, _ = plan("--config", ROOT / "examples/kimi_ddtree.yaml", *models)
     assert status == 0 and "with DDTREE drafts" in text and "What would fit" not in text
 
+    models.append("--disable-light-drafter")
     status, text, _ = plan(*models, "--tp", 8, "--context-length", 100000)
     assert status == 2 and "no room for a cache" in text
     remedies = re.findall(r"^  (--.*): [\d,]+ tokens", text, re.MULTILINE)
