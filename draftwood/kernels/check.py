@@ -90,7 +90,7 @@ class Inputs:
         if coding is Coding.PLAIN:
             return self.kernels.keep(Stack.plain(self.exact(count, rows, columns) / 8))
         codes = self.bytes(count, rows, columns // coding.per_item) & (0xBF if coding is Coding.FP8 else 0xFF)
-        block = {Coding.FP8: (8, 128), Coding.NVFP4: (1, 16), Coding.INT4: (1, 32)}[coding]
+        block = {Coding.FP8: (8, 128), Coding.NVFP4: (1, 16), Coding.INT4: (1, 32), Coding.INT8: (1, 128)}[coding]
         scales = self.exact(count, -(-rows // block[0]), -(-columns // block[1])) / 8
         if coding is Coding.NVFP4:
             return self.kernels.keep(

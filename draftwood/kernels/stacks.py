@@ -15,8 +15,9 @@ _MAX_UNPACKED = 2**25  # Values held unpacked at once.
 class Coding(IntEnum):
     PLAIN = 0
     FP8 = 1  # E4M3, a byte each.
-    NVFP4 = 2  # E2M1, two to a byte, the lower nibble first.
-    INT4 = 3  # A nibble less 8, packed likewise.
+    INT8 = 2  # A byte less 128.
+    NVFP4 = 3  # E2M1, two to a byte, the lower nibble first.
+    INT4 = 4  # A nibble less 8, packed likewise.
 
     @property
     def per_item(self) -> int:
@@ -69,7 +70,9 @@ class Stack:
 
     def unpack(self) -> Tensor:
         """Float32 [matrices, rows, columns]."""
-        if self.coding.per_item == 1:
+        if self.coding is Coding.INT8:
+            values = self.codes.float() - 128
+        elif self.coding.per_item == 1:
             values = (self.codes.view(torch.float8_e4m3fn) if self.coding is Coding.FP8 else self.codes).float()
         else:
             nibbles = torch.stack([self.codes & 15, self.codes >> 4], dim=-1).flatten(-2)[..., : self.columns]

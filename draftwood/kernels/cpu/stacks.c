@@ -8,7 +8,7 @@
 
 #define ROWS 4
 
-enum coding { PLAIN, FP8, NVFP4, INT4 };
+enum coding { PLAIN, FP8, INT8, NVFP4, INT4 };
 
 struct stack {
     const char *codes, *scales;
@@ -44,6 +44,10 @@ INLINE void unpack_floats(float *out, const char *items, int begin, int end, flo
     for (; i < end; i++) out[i] = item_at(items, i, format) * scale;
 }
 
+INLINE void unpack_bytes(float *restrict out, const uint8_t *restrict codes, int begin, int end, float scale) {
+    for (int i = begin; i < end; i++) out[i] = (codes[i] - 128) * scale;
+}
+
 INLINE void unpack_nibbles(float *out, const char *codes, const float *scales, int columns, int block, int coding) {
     int i = 0;
     for (const float *scale = scales; block % 8 == 0 && i + block <= columns; scale++)
@@ -63,6 +67,8 @@ static void unpack_row(float *out, float *scales, const struct stack *s, size_t 
     unpack_floats(scales, stored, 0, blocks, s->multipliers ? s->multipliers[matrix] : 1, s->scale_format);
     if (s->coding == NVFP4 && block == 16) unpack_nibbles(out, codes, scales, columns, 16, NVFP4);
     else if (s->coding == INT4 && block == 32) unpack_nibbles(out, codes, scales, columns, 32, INT4);
+    else if (s->coding == INT8) for (int i = 0; i < blocks; i++)
+        unpack_bytes(out, (const uint8_t *)codes, i * block, MIN((i + 1) * block, columns), scales[i]);
     else if (s->coding != FP8) unpack_nibbles(out, codes, scales, columns, block, s->coding);
     else for (int i = 0; i < blocks; i++)
         unpack_floats(out, codes, i * block, MIN((i + 1) * block, columns), scales[i], FLOAT8);

@@ -9,7 +9,9 @@ import triton.language as tl
 from draftwood.kernels.interface import Matrix, QuantizedMatrix
 from draftwood.kernels.stacks import Coding, Stack
 
-_PLAIN, _FP8, _INT4 = (tl.constexpr(int(coding)) for coding in (Coding.PLAIN, Coding.FP8, Coding.INT4))
+_PLAIN, _FP8, _INT8, _INT4 = (
+    tl.constexpr(int(coding)) for coding in (Coding.PLAIN, Coding.FP8, Coding.INT8, Coding.INT4)
+)
 
 
 @triton.jit
@@ -25,13 +27,15 @@ def _unpack(
     BLOCK_ROWS: tl.constexpr, BLOCK_COLUMNS: tl.constexpr, WIDTH: tl.constexpr, DEPTH: tl.constexpr,
 ):  # fmt: skip
     """[WIDTH, DEPTH] weights from the column `start` on, without their matrix's multiplier."""
-    PER_ITEM: tl.constexpr = 1 if CODING <= _FP8 else 2
+    PER_ITEM: tl.constexpr = 1 if CODING <= _INT8 else 2
     ITEMS: tl.constexpr = (COLUMNS + PER_ITEM - 1) // PER_ITEM
     at = start // PER_ITEM + tl.arange(0, DEPTH // PER_ITEM)[None, :]
     weights = tl.load(codes + (matrix * ROWS + rows[:, None]) * ITEMS + at, mask=at < ITEMS, other=0)
     if CODING != _PLAIN:
         if CODING == _FP8:
             weights = _as_floats(weights)
+        elif CODING == _INT8:
+            weights = weights.to(tl.float32) - 128
         elif CODING == _INT4:
             weights = tl.interleave(weights & 15, weights >> 4).to(tl.float32) - 8
         else:  # An E2M1 code in a float16's place is 2^-14 of its value.
