@@ -1,4 +1,7 @@
-"""Rounds matrices to fewer bits, in the codings that checkpoints use."""
+"""Rounds matrices to fewer bits.
+
+Eight bits are integers, not FP8: three bits of mantissa move a head's logits about four times as far.
+"""
 
 import itertools
 
@@ -10,14 +13,13 @@ from draftwood.kernels.stacks import Coding, Stack
 
 _GROUP = 32  # Columns that share a scale in INT4.
 _PIECE = 2**24  # Values held in float32 at once.
-_FP8_MOST = 448.0
 
 
 def quantize(stack: Stack, coding: Coding, device: torch.device, home: torch.device | None = None) -> Stack:
-    """To FP8 with a scale for each row, or to INT4. `device` does the work a piece at a time, and `home` holds it."""
+    """To INT8 with a scale for each row, or to INT4. `device` does the work a piece at a time, and `home` holds it."""
     (count, rows), columns, home = stack.codes.shape[:2], stack.columns, home or device
     encode, group, dtype = {
-        Coding.FP8: (_to_fp8, columns, torch.float32),
+        Coding.INT8: (_to_int8, columns, torch.float32),
         Coding.INT4: (_to_int4, _GROUP, torch.bfloat16),
     }[coding]
     codes = torch.empty(count, rows, -(-columns // coding.per_item), dtype=torch.uint8, device=home)
@@ -34,10 +36,9 @@ def _unpack(stack: Stack, matrices: slice, rows: slice, device: torch.device) ->
     return stack.map(lambda each: each[matrices]).cut(rows, slice(None)).map(lambda each: each.to(device)).unpack()
 
 
-def _to_fp8(values: Tensor) -> tuple[Tensor, Tensor]:
-    scales = values.abs().amax(dim=-1, keepdim=True) / _FP8_MOST
-    codes = (values / scales).nan_to_num_(0).clamp_(-_FP8_MOST, _FP8_MOST)
-    return codes.to(torch.float8_e4m3fn).view(torch.uint8), scales
+def _to_int8(values: Tensor) -> tuple[Tensor, Tensor]:
+    scales = values.abs().amax(dim=-1, keepdim=True) / 127
+    return ((values / scales).nan_to_num_(0).round_().clamp_(-127, 127) + 128).to(torch.uint8), scales
 
 
 def _to_int4(values: Tensor) -> tuple[Tensor, Tensor]:

@@ -12,11 +12,10 @@ def weights(columns):
     return values * torch.tensor([0, *(10.0**power for power in range(-6, 3))])[:, None]
 
 
-def test_fp8_keeps_four_significant_bits_in_every_row():
+def test_int8_is_within_half_a_step_in_every_row():
     values = weights(70)
-    errors = (quantize(Stack.plain(values), Coding.FP8, HOST).unpack() - values).abs()
-    smallest_step = values.abs().amax(dim=2, keepdim=True) / 448 * 2**-9
-    assert (errors <= torch.maximum(values.abs() / 16, smallest_step)).all()
+    errors = (quantize(Stack.plain(values), Coding.INT8, HOST).unpack() - values).abs()
+    assert (errors <= values.abs().amax(dim=2, keepdim=True) / 127 * 0.5001).all()
 
 
 @pytest.mark.parametrize("columns", [64, 45])
@@ -30,10 +29,10 @@ def test_int4_takes_the_nearest_of_each_groups_16_values(columns):
     assert stack.codes.shape == (3, 10, -(-columns // 2))
 
 
-@pytest.mark.parametrize("coding", [Coding.FP8, Coding.INT4])
+@pytest.mark.parametrize("coding", [Coding.INT8, Coding.INT4])
 @pytest.mark.parametrize("piece", [1, 200, 1500])
 def test_the_size_of_the_pieces_changes_nothing(coding, piece, monkeypatch):
-    source = quantize(Stack.plain(weights(70)), Coding.FP8, HOST)
+    source = quantize(Stack.plain(weights(70)), Coding.INT8, HOST)
     whole = quantize(Stack.plain(source.unpack()), coding, HOST)
     monkeypatch.setattr("draftwood.kernels.quantize._PIECE", piece)
     assert torch.equal(quantize(source, coding, HOST).unpack(), whole.unpack())

@@ -3,7 +3,6 @@
 from dataclasses import dataclass
 
 import numpy as np
-import torch
 from numpy.typing import NDArray
 
 from draftwood.models.loading.checkpoint import Checkpoint
@@ -17,10 +16,6 @@ class Compression:
     common_tokens: int = 32_000  # The lowest ids, since BPE numbers its merges from the most frequent down.
     added_tokens: tuple[int, ...] = ()  # Such as the end of a turn, whose ids say nothing of their frequency.
     text_tokens: int = 4096  # Rows of the head for the other tokens that the requests use.
-
-    def uses_fp8(self, device: torch.device) -> bool:
-        """Triton reads FP8 from sm_89 on. On an older card, plain torch would unpack each matrix for each product."""
-        return self.quantizes and (device.type != "cuda" or torch.cuda.get_device_capability(device) >= (8, 9))
 
     def head_tokens(self, vocab_size: int) -> tuple[NDArray, NDArray] | None:
         """The tokens that a head always has, and those that its other rows start with. `None` leaves it whole."""

@@ -32,32 +32,32 @@ class Head:
     ) -> None:
         """With `token_ids` it was trained on a reduced vocabulary, which stays. `tied` holds the weight already."""
         self._kernels, self._norm = loader.kernels, norm
-        uses_fp8 = bool(compression and compression.uses_fp8(loader.kernels.device))
+        quantizes = bool(compression and compression.quantizes)
         if compression and token_ids is None and (tokens := compression.head_tokens(len(weight))):
-            self._cut(loader, weight, *tokens, uses_fp8=uses_fp8)
+            self._cut(loader, weight, *tokens, quantizes=quantizes)
         else:
             self.token_ids = np.arange(len(weight)) if token_ids is None else token_ids
-            self._matrices = [tied if tied and not uses_fp8 else pack_lightly(loader, compression, weight)]
+            self._matrices = [tied if tied and not quantizes else pack_lightly(loader, compression, weight)]
 
     def logits(self, x: Tensor) -> Tensor:
         """Float32 [rows, `token_ids`], from the stream before the final norm."""
         parts = [self._kernels.linear(x, matrix, self._norm) for matrix in self._matrices]
         return (torch.cat(parts, dim=1) if parts[1:] else parts[0]).float()
 
-    def _cut(self, loader: Loader, weight: Tensor, fixed: NDArray, others: NDArray, *, uses_fp8: bool) -> None:
+    def _cut(self, loader: Loader, weight: Tensor, fixed: NDArray, others: NDArray, *, quantizes: bool) -> None:
         """The whole head stays on the host, where it takes none of a GPU's memory."""
         kernels = self._kernels
         home = kernels.device if kernels.device.type == "meta" else HOST
         self.token_ids = np.concatenate([fixed, others])
-        if uses_fp8:
-            whole = quantize(Stack.plain(weight), Coding.FP8, kernels.device, home)
+        if quantizes:
+            whole = quantize(Stack.plain(weight), Coding.INT8, kernels.device, home)
         else:
             whole = Stack.plain(weight.to(home, kernels.dtype, copy=True))
 
         def rows_for(tokens: NDArray) -> Stack:
             return whole.map(lambda tensor: tensor[:, torch.from_numpy(tokens)])
 
-        if uses_fp8:
+        if quantizes:
             kept = loader.keep(rows_for(self.token_ids))
             self._matrices, rows = [QuantizedMatrix((kept,), None, False)], kept.map(lambda each: each[:, len(fixed) :])
         else:  # A packed matrix is the fastest in 16 bits, but only its back end knows where its rows are.

@@ -19,23 +19,22 @@ _BAND = 2**28  # Values of the experts that are held unquantized at once.
 
 def open_loader(weights: Weights, kernels: Kernels, compression: Compression | None) -> Loader:
     if compression and compression.quantizes:
-        light = LightWeights(weights, kernels.device, uses_fp8=compression.uses_fp8(kernels.device))
-        return _JoiningLoader(light, kernels, Group())
+        return _JoiningLoader(LightWeights(weights, kernels.device), kernels, Group())
     return Loader(weights, kernels, Group())
 
 
 def pack_lightly(loader: Loader, compression: Compression | None, weight: Tensor) -> Matrix | QuantizedMatrix:
     """For a linear layer that is not read with `Weights.matrix`."""
-    if compression and compression.uses_fp8(device := loader.kernels.device):
-        return loader.linear([quantize(Stack.plain(weight), Coding.FP8, device)], None)
+    if compression and compression.quantizes:
+        return loader.linear([quantize(Stack.plain(weight), Coding.INT8, loader.kernels.device)], None)
     return loader.pack(weight)
 
 
 class LightWeights(Weights):
     """Experts in 4 bits, and linear layers in 8. What has no more already stays, as do routers and embeddings."""
 
-    def __init__(self, source: Weights, device: torch.device, *, uses_fp8: bool) -> None:
-        self._source, self._device, self._uses_fp8 = source, device, uses_fp8
+    def __init__(self, source: Weights, device: torch.device) -> None:
+        self._source, self._device = source, device
 
     def has(self, name: str) -> bool:
         return self._source.has(name)
@@ -48,7 +47,7 @@ class LightWeights(Weights):
 
     def matrix(self, module: str, shape: Shape) -> Stack:
         stack = self._source.matrix(module, shape)
-        return quantize(stack, Coding.FP8, self._device) if self._uses_fp8 and stack.coding is Coding.PLAIN else stack
+        return quantize(stack, Coding.INT8, self._device) if stack.coding is Coding.PLAIN else stack
 
     def experts(self, name: str, part: str, count: int, shape: Shape, rows: slice, columns: slice) -> Stack:
         """It reads a band of every expert's rows at a time, since a checkpoint may hold them all in one tensor."""
@@ -67,7 +66,7 @@ class _JoiningLoader(Loader):
     """With a scale for each row, queries, keys and values can be one stack, and so take one launch."""
 
     def linear(self, parts: Sequence[Stack], bias: Tensor | None, *, gated: bool = False) -> Matrix | QuantizedMatrix:
-        if not gated and all(part.coding is Coding.FP8 and part.block == (1, part.columns) for part in parts):
+        if not gated and all(part.coding is Coding.INT8 for part in parts):
             parts = [_joined(parts)]
         return super().linear(parts, bias, gated=gated)
 

@@ -56,7 +56,7 @@ def test_each_logit_is_the_whole_heads_for_its_token(backend, quantizes):
         head.text_rows.follow(plan({step % 3: (prompt := rng.choices(range(258), k=6))}))
         tokens = head.token_ids.tolist()
         assert {*FIXED, *prompt, *answer} <= {*tokens} and len({*tokens}) == len(tokens) == 64
-        torch.testing.assert_close(head.logits(x), whole[:, tokens], rtol=0, atol=1 if quantizes else 1e-4)
+        torch.testing.assert_close(head.logits(x), whole[:, tokens], rtol=0, atol=0.25 if quantizes else 1e-4)
 
 
 def test_rows_of_ended_requests_go_first_and_the_oldest_of_those():

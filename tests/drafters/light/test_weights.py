@@ -40,14 +40,14 @@ def test_experts_are_read_a_band_at_a_time(config, monkeypatch):
 
     monkeypatch.setattr(source, "experts", noted)
     monkeypatch.setattr("draftwood.drafters.light.weights._BAND", 2000)
-    found = LightWeights(source, HOST, uses_fp8=True).experts(*EXPERTS, slice(3, 40), ALL)
+    found = LightWeights(source, HOST).experts(*EXPERTS, slice(3, 40), ALL)
     assert found.coding is Coding.INT4 and torch.equal(found.unpack(), expected.unpack()) and max(sizes) <= 2000
 
 
 @pytest.mark.parametrize("form", ["modelopt", "int4"])
 def test_experts_in_4_bits_stay_as_they_are(form):
     source = DummyWeights(read_quantization(CONFIGS[form]))
-    stored, found = (each.experts(*EXPERTS, ALL, ALL) for each in (source, LightWeights(source, HOST, uses_fp8=True)))
+    stored, found = (each.experts(*EXPERTS, ALL, ALL) for each in (source, LightWeights(source, HOST)))
     assert found.coding is stored.coding and torch.equal(found.codes, stored.codes)
 
 
@@ -67,9 +67,9 @@ def test_quantized_drafters_keep_their_logits(kind, releases, tiny, random_draft
         light.allocate(RequestTable(3, 128), 24)
         return (root_logits(spec, light) - expected).norm(dim=1) / expected.norm(dim=1)
 
-    assert 0.01 < errors().median() < 0.15
-    monkeypatch.setattr(Compression, "uses_fp8", lambda *_: False)
-    monkeypatch.setattr(LightWeights, "experts", lambda weights, *arguments: weights._source.experts(*arguments))
+    assert 0.001 < errors().median() < (0.15 if kind in ("qwen3_5_moe", "deepseek_v3") else 0.03)
+    monkeypatch.setattr("draftwood.drafters.light.weights.quantize", lambda stack, *_: stack)
+    monkeypatch.setattr("draftwood.drafters.light.weights._joined", lambda stacks: stacks[0])
     assert errors().max() < 1e-4
 
 
