@@ -38,8 +38,8 @@ def binaries(monkeypatch):
 
     def note(kernel, _, arguments, constants):
         found.add(binary_of(kernel, arguments, constants))
-        if kernel.__name__ == "_score":  # The target always draws token 0, and so should the drafter.
-            arguments[0][:, 0] = 50
+        if kernel.__name__ == "_merge_blocks":  # The target always draws token 0, and so should the drafter.
+            arguments[0][:, 1:], arguments[1][:] = -50, torch.arange(arguments[1].shape[1])
 
     monkeypatch.setattr("tests.support.simulated_gpu.RUNS_KERNELS", False)
     monkeypatch.setattr(launching, "_run", note)

@@ -140,10 +140,7 @@ class TritonKernels(ReferenceKernels):
         return sampling.choose(logits, draw, masks, first_token)
 
     def top_scores(self, logits: Tensor, draw: Draw, first_token: int, k: int) -> tuple[Tensor, Tensor, Tensor]:
-        """Only drafts are ranked here, so a tie may go either way."""
-        scores = sampling.score(logits.contiguous(), draw, first_token)
-        best, columns = scores.topk(min(k, scores.shape[1]))
-        return best, (columns + first_token).int(), scores.logsumexp(dim=1)
+        return sampling.top_scores(logits, draw, first_token, k)
 
     def truncate(self, logits: Tensor, filters: Filters) -> Tensor:
         return sampling.truncate(logits, filters)

@@ -59,6 +59,7 @@ def test_each_version_of_a_linear_layer(coding, tokens, dtype):
     [
         (Coding.NVFP4, Coding.PLAIN, 48, 4),
         (Coding.INT4, Coding.PLAIN, 48, 3),
+        (Coding.INT4, Coding.INT8, 48, 4),
         (Coding.FP8, Coding.FP8, 48, 4),
         (Coding.PLAIN, None, 0, 3),
         (Coding.PLAIN, Coding.PLAIN, 96, 3),

@@ -1,7 +1,7 @@
 """From logits to tokens."""
 
-from draftwood.kernels.cuda.sampling.draws import choose, score
+from draftwood.kernels.cuda.sampling.draws import choose, top_scores
 from draftwood.kernels.cuda.sampling.filters import truncate
 from draftwood.kernels.cuda.sampling.penalties import penalize
 
-__all__ = ["choose", "penalize", "score", "truncate"]
+__all__ = ["choose", "penalize", "top_scores", "truncate"]

@@ -8,7 +8,7 @@ from torch import Tensor
 from draftwood.kernels.cuda.launching import block_for, blocks_in, launch
 from draftwood.kernels.interface import Draw, TokenMasks
 
-_BLOCK = 4096
+_BLOCK, _RANKED_BLOCK = 4096, 1024
 
 
 @triton.jit
@@ -64,17 +64,71 @@ def choose(logits: Tensor, draw: Draw, masks: TokenMasks | None, first_token: in
     return scores, tokens
 
 
-@triton.jit(do_not_specialize=["first_token"])
-def _score(out, logits, scales, noise_scales, keys, token_ids, first_token, WIDTH: tl.constexpr, BLOCK: tl.constexpr):
+@triton.jit(do_not_specialize=["first_token", "k"])
+def _rank_blocks(
+    listed_scores, listed_columns, block_totals, logits, scales, noise_scales, keys, token_ids, first_token, k,
+    WIDTH: tl.constexpr, BLOCK: tl.constexpr,
+):  # fmt: skip
+    """Lists the k best of a block, best first. A NaN ranks last, and makes the block's log-sum-exp NaN."""
     node, at = tl.program_id(0).to(tl.int64), tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
+    block = node * tl.num_programs(1) + tl.program_id(1)
     tokens = first_token + at if token_ids is None else tl.load(token_ids + at, mask=at < WIDTH, other=0)
-    tl.store(out + node * WIDTH + at, _scores(logits, scales, noise_scales, keys, node, at, tokens, WIDTH), at < WIDTH)
+    scores = _scores(logits, scales, noise_scales, keys, node, at, tokens, WIDTH)
+    tl.store(block_totals + block, _log_sum_exp(scores))
+    scores = tl.where(scores == scores, scores, float("-inf"))
+    for rank in range(k):
+        best, column = _best(scores, at, WIDTH)
+        tl.store(listed_scores + block * k + rank, best)
+        tl.store(listed_columns + block * k + rank, column)
+        scores, at = tl.where(at == column, float("-inf"), scores), tl.where(at == column, WIDTH, at)
 
 
-def score(logits: Tensor, draw: Draw, first_token: int) -> Tensor:
-    (nodes, width), out = logits.shape, torch.empty_like(logits)
+@triton.jit(do_not_specialize=["first_token", "k"])
+def _merge_blocks(
+    best_scores, best_tokens, log_totals, listed_scores, listed_columns, block_totals, first_token, k,
+    WIDTH: tl.constexpr, BLOCKS: tl.constexpr, LANES: tl.constexpr,
+):  # fmt: skip
+    node, is_real = tl.program_id(0).to(tl.int64), tl.arange(0, LANES) < BLOCKS
+    blocks = node * BLOCKS + tl.arange(0, LANES)
+    tl.store(log_totals + node, _log_sum_exp(tl.load(block_totals + blocks, mask=is_real, other=float("-inf"))))
+    heads = blocks * k
+    for rank in range(k):
+        columns = tl.load(listed_columns + heads, mask=is_real, other=WIDTH)
+        best, column = _best(tl.load(listed_scores + heads, mask=is_real, other=float("-inf")), columns, WIDTH)
+        tl.store(best_scores + node * k + rank, best)
+        tl.store(best_tokens + node * k + rank, first_token + column)
+        heads += (columns == column).to(tl.int64)
+
+
+@triton.jit
+def _best(scores, columns, WIDTH: tl.constexpr):
+    """The highest score and its lowest column. `WIDTH` stands for no column."""
+    best = tl.max(scores)
+    return best, tl.min(tl.where(scores == best, columns, WIDTH))
+
+
+@triton.jit
+def _log_sum_exp(values):
+    shift = tl.max(tl.where(tl.abs(values) < float("inf"), values, -3e38))
+    return shift + tl.log(tl.sum(tl.exp(values - shift)))
+
+
+def top_scores(logits: Tensor, draw: Draw, first_token: int, k: int) -> tuple[Tensor, Tensor, Tensor]:
+    """As `Kernels.top_scores`, in two launches. Torch's top-k and log-sum-exp take about twenty."""
+    (nodes, width), k = logits.shape, min(k, logits.shape[1])
+    block = min(block_for(width), _RANKED_BLOCK)
+    blocks = blocks_in(width, block)
+
+    def room(*shape: int) -> tuple[Tensor, Tensor, Tensor]:
+        return logits.new_empty(*shape, k), logits.new_empty(*shape, k, dtype=torch.int32), logits.new_empty(shape)
+
+    lists, results = room(nodes, blocks), room(nodes)
     launch(
-        _score, (nodes, blocks_in(width, 1024)), out, logits, draw.scales, draw.noise_scales, draw.keys, draw.token_ids,
-        first_token, WIDTH=width, BLOCK=1024,
+        _rank_blocks, (nodes, blocks), *lists, logits.contiguous(), draw.scales, draw.noise_scales, draw.keys,
+        draw.token_ids, first_token, k, WIDTH=width, BLOCK=block,
     )  # fmt: skip
-    return out
+    launch(
+        _merge_blocks, (nodes,), *results, *lists, first_token, k, WIDTH=width, BLOCKS=blocks,
+        LANES=block_for(blocks, 32), num_warps=1,
+    )  # fmt: skip
+    return results
