@@ -15,6 +15,8 @@ from draftwood.models.layers.linear import Loader
 from draftwood.models.loading.weights import ALL, Shape, Weights
 
 _BAND = 2**28  # Values of the experts that are held unquantized at once.
+# It reads the target's raw hidden states, whose few huge channels meet weights that integers would round to zero.
+_TAP_PROJECTION = "fc"
 
 
 def open_loader(weights: Weights, kernels: Kernels, compression: Compression | None) -> Loader:
@@ -47,7 +49,8 @@ class LightWeights(Weights):
 
     def matrix(self, module: str, shape: Shape) -> Stack:
         stack = self._source.matrix(module, shape)
-        return quantize(stack, Coding.INT8, self._device) if stack.coding is Coding.PLAIN else stack
+        stays = stack.coding is not Coding.PLAIN or module == _TAP_PROJECTION
+        return stack if stays else quantize(stack, Coding.INT8, self._device)
 
     def experts(self, name: str, part: str, count: int, shape: Shape, rows: slice, columns: slice) -> Stack:
         """It reads a band of every expert's rows at a time, since a checkpoint may hold them all in one tensor."""

@@ -51,6 +51,14 @@ def test_experts_in_4_bits_stay_as_they_are(form):
     assert found.coding is stored.coding and torch.equal(found.codes, stored.codes)
 
 
+def test_the_projection_of_the_targets_hidden_states_keeps_its_bits():
+    weights = LightWeights(DummyWeights(), HOST)
+    assert [weights.matrix(name, (8, 8)).coding for name in ("fc", "midlayer.mlp.up_proj")] == [
+        Coding.PLAIN,
+        Coding.INT8,
+    ]
+
+
 def root_logits(spec, drafter):
     found = [propose(drafter, requests, 1)[1] for requests, _, _ in rounds(spec, drafter, 3)]
     return torch.stack([logits for each in found for *_, logits in each])
