@@ -17,8 +17,9 @@ from draftwood.kernels.cuda.collectives.one_shot import OneShot
 from draftwood.kernels.cuda.experts import fp4
 from draftwood.kernels.cuda.kernels import TritonKernels
 from draftwood.kernels.group import LoneRank
-from draftwood.kernels.interface import Filters
+from draftwood.kernels.interface import Filters, QuantizedMatrix
 from draftwood.kernels.layout import RowInput, build_batch
+from draftwood.kernels.quantize import quantize
 from draftwood.kernels.sampling.penalties import PenaltyState
 from draftwood.kernels.stacks import Coding, Stack
 from tests.support import launches
@@ -29,7 +30,7 @@ META = torch.device("meta")
 
 def trace(every_size: bool) -> launches.Trace:
     """One token, trees of 16 and 32 nodes, and a prompt. With `every_size`, more sizes and an FP8 cache."""
-    cases = [(False, (1, 4, 16, 32, 64, 512)), (True, (32,))] if every_size else [(False, (1, 16, 32))]
+    cases = [(False, (1, 2, 4, 8, 16, 32, 64, 512)), (True, (32,))] if every_size else [(False, (1, 16, 32))]
     with launches.Trace() as traced:
         for name in launches.BIG:
             spec, group = launches.full_size(name, 4), LoneRank(0, 8)
@@ -46,6 +47,9 @@ def trace(every_size: bool) -> launches.Trace:
         codes, scales = torch.empty(1, 1024, 4096, dtype=torch.uint8, device=META), torch.empty(1, 8, 32, device=META)
         x = torch.empty(32, 4096, dtype=torch.bfloat16, device=META)
         kernels.multiply(x, Stack(Coding.FP8, 4096, codes, scales, None, (128, 128)))
+        kernels.linear(
+            x[:4], QuantizedMatrix((quantize(Stack.plain(x.new_empty(36096, 4096)), Coding.INT8, META),), None, False)
+        )
         logits = torch.empty(8, 248320, device=META)
         kernels.truncate(logits, Filters(logits[:, 0], nodes, logits[:, 0], logits[:, 0]))
         OneShot(0, [0] * 8, META, polls=1).all_reduce(x)

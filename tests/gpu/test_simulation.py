@@ -7,7 +7,7 @@ import sys
 import pytest
 import torch
 
-from draftwood.kernels.cuda import pointwise
+from draftwood.kernels.cuda import norms
 from draftwood.kernels.graphs import Graph
 from draftwood.kernels.interface import Norm
 from tests.support.models.checkpoints import write_model
@@ -29,7 +29,7 @@ def x(gpu):
         lambda x: torch.ones(4)[x[0].long()],
         lambda x: torch.cat([x, x.cpu()]),
         lambda x: (x * 2).numpy(),
-        lambda x: pointwise.normalize(x, Norm(torch.ones(4), 1e-6)),
+        lambda x: norms.normalize(x, Norm(torch.ones(4), 1e-6)),
     ],
 )
 def test_it_refuses_to_mix_the_host_and_the_device(x, mistake):

@@ -120,7 +120,7 @@ def specializations(trace):
 
     found = {}
     for kernel, arguments, constants in trace.triton():
-        options = {name: value for name, value in constants.items() if name.startswith("num_")}
+        options = {name: value for name, value in constants.items() if name.startswith(("num_", "maxnreg"))}
         fixed, types, hints = {name: constants[name] for name in constants.keys() - options}, {}, {}
         for index, (parameter, value) in enumerate(zip(kernel.params, arguments, strict=False)):
             is_number = isinstance(value, int) and not parameter.do_not_specialize

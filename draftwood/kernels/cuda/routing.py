@@ -141,5 +141,6 @@ def route(
         _score_and_route, (blocks * split.count + count * bool(fused),), *common, inputs, fused and fused.weight,
         norm.eps, x, router.codes, split.partials(x, blocks * count, constants["WIDTH"]), counters[: blocks + 1],
         **settings, **constants, TOKENS=block_for(count, 1), num_warps=8 if count > 4 else 4, num_stages=3,
+        maxnreg=255,  # Left to itself, ptxas spills to fit more programs, of which there are too few to matter.
     )  # fmt: skip
     return x, choices, weights
