@@ -47,7 +47,7 @@ class NgramIndex:
         """Takes slots and their lengths. Indexes them if that is worth the call, or if one may fall too far behind."""
         indexed = self._indexed.tolist()
         behind = [length - indexed[slot] for slot, length in lengths]
-        if sum(behind) > _BATCH or max(behind) + growth > len(_UNINDEXED):
+        if sum(behind) > _BATCH or max(behind, default=0) + growth > len(_UNINDEXED):
             self._update(*np.array(lengths).T)
 
     def _update(self, slots: NDArray, lengths: NDArray) -> None:
