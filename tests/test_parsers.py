@@ -14,8 +14,8 @@ from draftwood.core.messages.codec import decode, encode
 from draftwood.core.messages.step import Admission, Budget, Masks, Row, Sampling, StepPlan, Trees
 from draftwood.launch.batch.job import read_call
 from draftwood.launch.batch.records import read_records
-from draftwood.launch.protocol import sglang_format
-from draftwood.launch.protocol.openai_format import read_body
+from draftwood.launch.protocol.openai.bodies import read_body
+from draftwood.launch.protocol.sglang import bodies as sglang
 from draftwood.text.tools.formats import FORMATS
 from tests.support.engines import assert_drains, start, user
 from tests.text.tools.test_tools import parse
@@ -80,9 +80,7 @@ def damaged(text, rng, pieces):
 def test_a_request_is_answered_or_refused_and_the_engine_goes_on(tiny_chat):
     rng, outcomes = random.Random(0), []
     readers = [(body, lambda body: read_body(None, body, {"max_tokens": 2})) for body in BODIES]
-    readers.append(
-        ({"text": ["a", "b"], "sampling_params": {"max_new_tokens": 2, **SAMPLING}}, sglang_format.read_body)
-    )
+    readers.append(({"text": ["a", "b"], "sampling_params": {"max_new_tokens": 2, **SAMPLING}}, sglang.read_body))
     with start(tiny_chat, grammar_backend="llguidance") as engine:
         for body, read in readers * 150:
             try:

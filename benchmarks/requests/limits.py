@@ -23,7 +23,7 @@ from typing import Any
 import psutil
 
 from draftwood.core.requests import constraints, sampling, tools
-from draftwood.launch.protocol.openai_format import CHAT, COMPLETIONS, MAX_FIELDS, MAX_PROMPTS
+from draftwood.launch.protocol.openai.bodies import CHAT, COMPLETIONS, MAX_FIELDS, MAX_PROMPTS
 from draftwood.launch.serve.bodies import MAX_BODY_BYTES, MAX_BODY_VALUES
 from draftwood.text import conversation
 

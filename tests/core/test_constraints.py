@@ -6,7 +6,7 @@ import pytest
 from draftwood.core.errors import RequestError
 from draftwood.core.requests.constraints import MAX_NESTING, Constraint
 from draftwood.core.requests.sampling import SamplingParams
-from draftwood.launch.protocol.openai_format import read_body
+from draftwood.launch.protocol.openai.bodies import read_body
 
 
 class Reply(pydantic.BaseModel):

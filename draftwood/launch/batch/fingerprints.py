@@ -6,7 +6,7 @@ from typing import Any
 
 from draftwood.core.config import EngineConfig
 from draftwood.core.requests.constraints import CONSTRAINT_FIELDS
-from draftwood.launch.protocol.openai_format import Call
+from draftwood.launch.protocol.openai.bodies import Call
 
 
 class OtherSettingsError(Exception):

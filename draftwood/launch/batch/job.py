@@ -25,7 +25,7 @@ from draftwood.launch.batch.index import BatchIndex
 from draftwood.launch.batch.output import BatchOutput
 from draftwood.launch.batch.progress import Progress
 from draftwood.launch.batch.records import Record, read_records
-from draftwood.launch.protocol.openai_format import Call, error_body, read_body, refusal_body, response_body
+from draftwood.launch.protocol.openai.bodies import Call, error_body, read_body, refusal_body, response_body
 
 logger = logging.getLogger("draftwood")
 

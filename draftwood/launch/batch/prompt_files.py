@@ -6,7 +6,7 @@ from typing import Any
 
 from draftwood.launch.batch.job import read_call
 from draftwood.launch.batch.records import Record
-from draftwood.launch.protocol.openai_format import Call
+from draftwood.launch.protocol.openai.bodies import Call
 
 _LABELS = {"id", "question_id", "task_id", "category", "reference"}  # Benchmarks' keys beside a prompt.
 

@@ -22,9 +22,9 @@ from draftwood.core.version import __version__
 from draftwood.launch.api.client import speculation_changes
 from draftwood.launch.api.dispatcher import Dispatcher
 from draftwood.launch.api.prometheus import expose
-from draftwood.launch.protocol import sglang_format
-from draftwood.launch.protocol.openai_format import CHAT, COMPLETIONS, Call, read_body, response_body
-from draftwood.launch.protocol.openai_stream import Chunks
+from draftwood.launch.protocol.openai.bodies import CHAT, COMPLETIONS, Call, read_body, response_body
+from draftwood.launch.protocol.openai.stream import Chunks
+from draftwood.launch.protocol.sglang import bodies as sglang
 from draftwood.launch.serve.bodies import read_json
 from draftwood.launch.serve.transport import Endpoint, EventStream, LongJson, http_error, json_response
 
@@ -71,15 +71,13 @@ class Api:
         return EventStream(self._events(requests, Chunks(identifier, self._model, call, requests[0].params.n)))
 
     async def _generate(self, request: Request) -> LongJson | EventStream:
-        with sglang_format.in_its_words():
-            call, requests = await _read(request, sglang_format.read_body)
+        with sglang.in_its_words():
+            call, requests = await _read(request, sglang.read_body)
             if not call.stream:
-                return LongJson(sglang_format.response_body(call, await self._dispatcher.acomplete(requests)))
-        return EventStream(self._events(requests, sglang_format.Chunks(requests[0].params.n)))
+                return LongJson(sglang.response_body(call, await self._dispatcher.acomplete(requests)))
+        return EventStream(self._events(requests, sglang.Chunks(requests[0].params.n)))
 
-    async def _events(
-        self, requests: Any, chunks: Chunks | sglang_format.Chunks
-    ) -> AsyncGenerator[Iterable[Any], None]:
+    async def _events(self, requests: Any, chunks: Chunks | sglang.Chunks) -> AsyncGenerator[Iterable[Any], None]:
         async with contextlib.aclosing(self._dispatcher.arun(requests)) as deltas:
             async for prompt, delta in deltas:
                 yield chunks.of(prompt, delta)

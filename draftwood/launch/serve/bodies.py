@@ -14,7 +14,7 @@ from starlette.types import Receive, Scope, Send
 
 from draftwood.core.errors import RequestError
 from draftwood.launch.protocol.json_objects import parse_object
-from draftwood.launch.protocol.openai_format import error_body
+from draftwood.launch.protocol.openai.bodies import error_body
 
 MAX_BODY_BYTES = 32 << 20
 MAX_BODY_VALUES = 1_200_000  # A context of 2**20 tokens, given as ids, fits.

@@ -13,7 +13,7 @@ from starlette.responses import Response
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from draftwood.core.errors import EngineError, GenerationError, QueueFullError, RequestError
-from draftwood.launch.protocol.openai_format import error_body, refusal_body
+from draftwood.launch.protocol.openai.bodies import error_body, refusal_body
 from draftwood.launch.serve.bodies import Writer, encode, receive_body
 from draftwood.launch.serve.keys import tenant_of
 

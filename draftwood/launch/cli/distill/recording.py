@@ -25,7 +25,7 @@ from draftwood.launch.api.engine import Engine
 from draftwood.launch.api.prompts import is_batch
 from draftwood.launch.batch.prompt_files import read_prompt
 from draftwood.launch.batch.records import read_records
-from draftwood.launch.protocol.openai_format import Call
+from draftwood.launch.protocol.openai.bodies import Call
 
 logger = logging.getLogger("draftwood")
 

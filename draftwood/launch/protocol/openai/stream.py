@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from draftwood.core.requests.outputs import Delta, Result, ToolCall
-from draftwood.launch.protocol.openai_format import Call, Offsets, chat_logprobs, completion_logprobs, envelope, totals
+from draftwood.launch.protocol.openai.bodies import Call, Offsets, chat_logprobs, completion_logprobs, envelope, totals
 
 
 class Chunks:

@@ -13,7 +13,7 @@ from draftwood.core.errors import RequestError
 from draftwood.core.requests.outputs import Choice, Delta, Logprob, Result
 from draftwood.core.requests.validation import Model, Switch, expecting
 from draftwood.launch.api.prompts import is_batch
-from draftwood.launch.protocol.openai_format import LEAST_LOGPROB, Call, mapped, without_neutral
+from draftwood.launch.protocol.openai.bodies import LEAST_LOGPROB, Call, mapped, without_neutral
 
 _OURS = {"max_new_tokens": "max_tokens", "min_new_tokens": "min_tokens", "sampling_seed": "seed"}
 _THEIRS = {ours: theirs for theirs, ours in _OURS.items()} | {"top_logprobs": "top_logprobs_num", "prompt": "text"}
