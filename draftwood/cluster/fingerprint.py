@@ -15,6 +15,8 @@ def fingerprint(config: EngineConfig, model: Checkpoint, tokenizer: Checkpoint, 
     """It downloads no weights."""
     contents = [*map(_contents, dict.fromkeys([model, tokenizer]))]
     facts = [*(getattr(config, name) for name in _SETTINGS), contents, template]
+    if config.template_defaults:  # Only if set, so that outputs from before the setting existed still resume.
+        facts.append(config.default_chat_template_kwargs)
     return hashlib.sha256(ascii(facts).encode()).hexdigest()
 
 

@@ -1,6 +1,7 @@
 """Engine settings. Each field of `EngineConfig` is a command-line flag and a keyword of `Engine`."""
 
 import difflib
+import json
 import re
 import typing
 from dataclasses import Field, dataclass, field, fields, replace
@@ -12,8 +13,10 @@ from draftwood.core.errors import ConfigError
 from draftwood.core.setting_types import (
     Count,
     CountOrZero,
+    JsonObject,
     Keys,
     LayerIds,
+    Origins,
     Seconds,
     Share,
     Switch,
@@ -54,6 +57,9 @@ class EngineConfig:
     revision: Text | None = _setting(None, "Branch, tag or commit of the model on the Hub.")
     tokenizer_path: Text | None = _setting(None, "Hub name or folder of the tokenizer, if not the model's.")
     chat_template: Text | None = _setting(None, "A Jinja file that replaces the tokenizer's chat template.")
+    default_chat_template_kwargs: JsonObject | None = _setting(
+        None, "Variables of the chat template, as JSON. A request's own go first."
+    )
     served_model_name: Text | None = _setting(None, "The model's name in responses.")
     trust_remote_code: Switch = _setting(False, "Let the tokenizer run code that came with the checkpoint.")
     load_format: str = _setting("auto", "`dummy` gives seeded random weights.", choices="auto dummy")
@@ -132,6 +138,9 @@ class EngineConfig:
         "A key that HTTP clients must send. Repeat it for several. Default: DRAFTWOOD_API_KEY, VLLM_API_KEY.",
         repr=False,
     )
+    allowed_origins: Origins | None = _setting(
+        None, "An origin whose web pages may call the server, or * for all. Repeat it for several. Default: none."
+    )
     log_level: str = _setting("info", "Least severe message shown.", choices="debug info warning error")
 
     def __post_init__(self) -> None:
@@ -154,6 +163,14 @@ class EngineConfig:
     @property
     def api_keys(self) -> tuple[str, ...]:
         return (self.api_key,) if isinstance(self.api_key, str) else self.api_key or ()
+
+    @property
+    def origins(self) -> tuple[str, ...]:
+        return self.allowed_origins or ()
+
+    @property
+    def template_defaults(self) -> dict[str, Any]:
+        return json.loads(self.default_chat_template_kwargs or "{}")
 
     def without_secrets(self) -> "EngineConfig":
         return replace(self, api_key=None)

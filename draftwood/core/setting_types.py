@@ -3,8 +3,11 @@
 import contextlib
 import dataclasses
 import functools
+import json
 import os
+import re
 import typing
+from collections.abc import Mapping
 from typing import Annotated, Any, Literal
 
 from pydantic import BeforeValidator, Field, InstanceOf, StringConstraints, TypeAdapter, ValidationError
@@ -15,6 +18,44 @@ _SYNONYMS = {"half": "float16", "fp16": "float16", "bf16": "bfloat16", "float": 
 _SYNONYMS |= {"fp8": "fp8_e4m3", "deepseek_r1": "deepseek-r1", "qwen3-thinking": "deepseek-r1"}
 _SYNONYMS |= {"qwen3_xml": "qwen3_coder", "qwen25": "qwen"}
 _LAYER_IDS = r"^\[?\s*(-1|\d{1,4})([,\s]+(-1|\d{1,4}))*\s*\]?$"
+_ORIGIN = re.compile(r"([a-z][a-z0-9+.-]*)://([a-z0-9_.-]+|\[[0-9a-f:.]+\])(?::([0-9]{1,5}))?/?")
+_DEFAULT_PORTS = {"http": 80, "https": 443}
+
+
+def _from_json(value: Any) -> Any:
+    try:
+        return json.loads(value) if isinstance(value, str) else value
+    except RecursionError:
+        raise ValueError("nested too deeply") from None
+
+
+def _json_text(value: Any) -> str:
+    """Text keeps a config hashable."""
+    if not isinstance(value := _from_json(value), Mapping) or not all(isinstance(key, str) for key in value):
+        raise ValueError("not an object")
+    try:
+        return json.dumps(dict(sorted(value.items())), allow_nan=False)
+    except (TypeError, RecursionError):
+        raise ValueError("not JSON") from None
+
+
+def _origins(value: Any) -> tuple[str, ...]:
+    """From one, a list, or JSON lists as vLLM takes them."""
+    listed = []
+    for each in value if isinstance(value, list | tuple) else [value]:
+        listed += _from_json(each) if isinstance(each, str) and each.lstrip().startswith("[") else [each]
+    return tuple(dict.fromkeys(map(_origin, listed)))
+
+
+def _origin(value: Any) -> str:
+    """As a browser writes it in its Origin header, with which it is compared."""
+    if (text := str(value).strip().lower()) == "*":
+        return text
+    if not (match := _ORIGIN.fullmatch(text)) or int(match[3] or 0) >= 1 << 16:
+        raise ValueError("not an origin")
+    scheme, host, port = match.groups()
+    return f"{scheme}://{host}" + (f":{int(port)}" if port and int(port) != _DEFAULT_PORTS.get(scheme) else "")
+
 
 _from_path = BeforeValidator(lambda value: os.fspath(value) if isinstance(value, os.PathLike) else value)
 _from_ids = BeforeValidator(lambda ids: f"[{', '.join(map(str, ids))}]" if isinstance(ids, list | tuple) else str(ids))
@@ -28,6 +69,10 @@ Seconds = Annotated[float, Field(gt=0), "a number above 0"]
 Share = Annotated[float, Field(gt=0, le=1), "a share above 0 and of at most 1"]
 Text = Annotated[InstanceOf[str], Field(min_length=1), _from_path, "text that is not empty"]
 LayerIds = Annotated[str, Field(pattern=_LAYER_IDS), _from_ids, "layer numbers, as in 1,15,28"]
+JsonObject = Annotated[str, BeforeValidator(_json_text), 'a JSON object, as in {"enable_thinking": false}']
+Origins = Annotated[
+    tuple[str, ...], BeforeValidator(_origins), "* or origins such as http://localhost:3000, without a path"
+]
 Keys = Annotated[
     _Key | Annotated[tuple[_Key, ...], Field(min_length=1)], _from_list, "text that is not empty, or be left out"
 ]
@@ -40,6 +85,14 @@ def flag(name: str) -> str:
 def value_type(setting: dataclasses.Field[Any]) -> Any:
     """The type in which a flag gives it."""
     return next((kind for kind in typing.get_args(_annotation(setting))[:1] if kind in (bool, int, float)), str)
+
+
+def is_json(setting: dataclasses.Field[Any]) -> bool:
+    return _annotation(setting) is JsonObject
+
+
+def is_repeatable(setting: dataclasses.Field[Any]) -> bool:
+    return _annotation(setting) in (Keys, Origins)
 
 
 def checked(setting: dataclasses.Field[Any], value: Any) -> Any:

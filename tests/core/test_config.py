@@ -1,5 +1,7 @@
+import json
 import subprocess
 import sys
+from dataclasses import asdict
 from pathlib import Path
 
 import pytest
@@ -94,3 +96,42 @@ def test_text_is_parsed_and_a_boolean_is_no_number():
     for name, value in ("watchdog_timeout", True), ("tp_size", "2.5"), ("model", ""):
         with pytest.raises(ConfigError, match="must be"):
             parsed(name, value)
+
+
+@pytest.mark.parametrize(
+    ("given", "origins"),
+    [
+        (None, ()),
+        ("[]", ()),
+        ('["*"]', ("*",)),
+        (" HTTP://LocalHost:3000/", ("http://localhost:3000",)),
+        (
+            ["https://a.example:443", '["https://a.example", "http://[::1]:81"]'],
+            ("https://a.example", "http://[::1]:81"),
+        ),
+        (("app://obsidian.md",), ("app://obsidian.md",)),
+    ],
+)
+def test_origins_are_kept_as_a_browser_sends_them(given, origins):
+    assert EngineConfig(allowed_origins=given).origins == origins
+
+
+@pytest.mark.parametrize(
+    "given", ["", "localhost:3000", "http://a/chat", "https://*.a.example", "http://a:99999", "[*]", "null", [3], {}]
+)
+def test_what_is_no_origin_is_refused(given):
+    with pytest.raises(ConfigError, match=r"--allowed-origins must be \* or origins such as"):
+        EngineConfig(allowed_origins=given)
+
+
+def test_template_defaults_come_as_json_or_a_mapping_and_leave_the_config_hashable():
+    text = EngineConfig(default_chat_template_kwargs='{"b":[1], "a":false}', allowed_origins="*")
+    mapping = EngineConfig(default_chat_template_kwargs={"a": False, "b": [1]}, allowed_origins=["*"])
+    assert len({text, mapping, EngineConfig(**json.loads(json.dumps(asdict(text))))}) == 1
+    assert (text.template_defaults, EngineConfig().template_defaults) == ({"a": False, "b": [1]}, {})
+
+
+@pytest.mark.parametrize("given", ["", "{a: 1}", "[]", '{"a": NaN}', {"a": {1}}, {1: 2}])
+def test_template_defaults_that_are_no_json_object_are_refused(given):
+    with pytest.raises(ConfigError, match="--default-chat-template-kwargs must be a JSON object"):
+        EngineConfig(default_chat_template_kwargs=given)

@@ -11,7 +11,7 @@ import yaml
 from draftwood.core.config import EngineConfig, did_you_mean, find_setting
 from draftwood.core.errors import ConfigError
 from draftwood.core.files import read_text
-from draftwood.core.setting_types import parse_setting
+from draftwood.core.setting_types import is_json, parse_setting
 from draftwood.launch.serve import IMPORT_PATH
 
 _TOP_KEYS = {"applications", "http_options", "proxy_location", "logging_config"}
@@ -82,7 +82,8 @@ class _Reader:
                 if setting.name in seen:
                     raise ConfigError(f"{setting.name} is set twice, the second time as {key!r}; keep one.")
                 seen.add(setting.name)
-                if (value := parse_setting(setting, None if node.tag == _NULL else _as_typed(node))) is not None:
+                given = yaml.safe_load(yaml.serialize(node)) if is_json(setting) else _as_typed(node)
+                if (value := parse_setting(setting, None if node.tag == _NULL else given)) is not None:
                     settings[setting.name] = getattr(EngineConfig(**{setting.name: value}), setting.name)
         return settings
 

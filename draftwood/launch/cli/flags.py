@@ -10,7 +10,7 @@ from typing import Any
 from draftwood.core.config import EngineConfig
 from draftwood.core.errors import ConfigError
 from draftwood.core.files import read_text
-from draftwood.core.setting_types import flag, value_type
+from draftwood.core.setting_types import flag, is_repeatable, value_type
 
 
 def add_engine_flags(parser: argparse.ArgumentParser) -> None:
@@ -25,7 +25,7 @@ def add_engine_flags(parser: argparse.ArgumentParser) -> None:
         else:
             text += "" if setting.default is None else f" Default: {setting.default}."
             metavar = "|".join(setting.metadata["choices"]) or ("TEXT" if kind is str else "N")
-            action = "append" if setting.name == "api_key" else "store"
+            action = "append" if is_repeatable(setting) else "store"
             group.add_argument(*names, action=action, type=kind, metavar=metavar, help=text)
 
 
