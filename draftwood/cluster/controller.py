@@ -25,7 +25,7 @@ from draftwood.core.config import PAGE_SIZE, EngineConfig
 from draftwood.core.errors import DraftwoodError, EngineError
 from draftwood.core.interpreter import freeze_gc, shorten_gil_turns
 from draftwood.core.messages.client import Notice
-from draftwood.core.requests.inputs import Request
+from draftwood.core.requests.inputs import Chat, Request
 from draftwood.core.version import __version__
 from draftwood.workers.distributed.channel import Address, Listener
 from draftwood.workers.resolved_config import ResolvedConfig
@@ -35,6 +35,7 @@ class Controller:
     """Its public methods are what a client calls, directly or as those of a Ray actor."""
 
     _loop: StepLoop
+    _inputs: InputProcessor
 
     def __init__(self, resolved: ResolvedConfig, make_executor: Callable[[ResolvedConfig], Executor]) -> None:
         self._resolved, self._executor = resolved, make_executor(resolved)
@@ -100,6 +101,22 @@ class Controller:
         for request_id in request_ids:
             self._outbox.abort(request_id)
 
+    async def abort_named(self, tenant: str, name: str | None) -> int:
+        return self._outbox.abort_named(tenant, name)
+
+    async def tokenize(self, prompt: str | Chat, with_special: bool = True) -> list[int]:
+        self._require_alive()
+        length = self._loop.requests.context_length
+        return await asyncio.to_thread(self._inputs.tokenize, prompt, length, with_special=with_special)
+
+    async def name_tokens(self, tokens: Sequence[int]) -> list[str]:
+        self._require_alive()
+        return await asyncio.to_thread(self._inputs.tokenizer.names, tokens)
+
+    async def detokenize(self, tokens: Sequence[int]) -> str:
+        self._require_alive()
+        return await asyncio.to_thread(self._inputs.detokenize, tokens)
+
     async def set_speculation(self, changes: dict[str, Any]) -> None:
         self._require_alive()
         speculation = self._loop.scheduler.speculation
@@ -145,7 +162,7 @@ class Controller:
             self._timeline.open(config.trace_file)
         starting = asyncio.create_task(self._supervisor.start())
         try:
-            inputs = await asyncio.to_thread(InputProcessor, resolved)
+            inputs = self._inputs = await asyncio.to_thread(InputProcessor, resolved)
             size = await starting
         finally:
             starting.cancel()

@@ -22,9 +22,21 @@ _ROLES = ("system", "developer", "user", "assistant", "tool")
 _MAY_BE_EMPTY = ("assistant", "tool")
 
 
+_TEXT_FIELDS = {
+    **dict.fromkeys(["text", "input_text", "output_text"], "text"),
+    "refusal": "refusal",
+    "thinking": "thinking",
+}
+
+
 class _Part(Model):
-    type: Annotated[Literal["text"], expecting('"text", since only text parts are supported')] = "text"
-    text: Text
+    type: Annotated[
+        Literal["text", "input_text", "output_text", "refusal", "thinking"],
+        expecting('"text", since only text parts are supported'),
+    ] = "text"
+    text: Text | None = None
+    refusal: Text | None = None
+    thinking: Text | None = None
 
 
 class _Called(Model):
@@ -47,6 +59,8 @@ _Content = Annotated[
 class _Message(Model):
     role: Text
     content: _Content | None = None
+    refusal: Text | None = None
+    function_call: _Called | None = None
     tool_calls: Annotated[list[_Call], STOP_EARLY, expecting("a list of calls", MAX_CALLS)] | None = None
 
 
@@ -62,7 +76,13 @@ def plain_messages(messages: Any, template: str, part_separator: str) -> list[Me
     """Each content becomes one string, and each call's arguments an object."""
     checked = _Conversation.read({"messages": messages}).messages
     pairs = zip(messages, checked, strict=True)
-    return [_plain(f"messages[{index}]", *pair, template, part_separator) for index, pair in enumerate(pairs)]
+    return [_plain(index, *pair, template, part_separator) for index, pair in enumerate(pairs)]
+
+
+def last_text(messages: Sequence[Mapping[str, Any]]) -> str:
+    """Of a conversation that has been checked."""
+    message = _Message.read(messages[-1])
+    return "".join(_texts("", message, thoughts=False))
 
 
 def with_one_system_turn(messages: list[Message]) -> list[Message]:
@@ -127,22 +147,43 @@ def describe_tools(turns: list[Message], tools: Sequence[Message], write: Callab
     return [{"role": "system", "content": system + instructions}, *turns]
 
 
-def _plain(place: str, given: Message, message: _Message, template: str, part_separator: str) -> Message:
+def _plain(index: int, given: Message, message: _Message, template: str, part_separator: str) -> Message:
     """What is `given` beside the fields that we know goes on to the template."""
-    role = message.role
+    place, role = f"messages[{index}]", "tool" if message.role == "function" else message.role
     is_in_template = f"'{role}'" in template or f'"{role}"' in template
     if role not in _ROLES and not is_in_template:
         raise RequestError(f"{place}.role must be one of {', '.join(_ROLES)}.")
     if message.content is None and role not in _MAY_BE_EMPTY:
         raise RequestError(f"{place}.content must be a string or a list of text parts.")
-    plain = {name: value for name, value in given.items() if value is not None and name != "tool_calls"}
+    plain = {
+        name: value
+        for name, value in given.items()
+        if value is not None and name not in ("tool_calls", "function_call")
+    }
     plain["role"] = "system" if role == "developer" and not is_in_template else role
-    plain["content"] = part_separator.join(part.text for part in message.content or ())
+    plain["content"] = part_separator.join(_texts(place, message, thoughts=False)) or message.refusal or ""
+    if thoughts := _texts(place, message, thoughts=True):
+        if role != "assistant":
+            raise RequestError(f"{place} has a thinking part, which only an assistant's message may have.")
+        plain.setdefault("reasoning_content", "\n".join(thoughts))
     if "reasoning" in plain:
         plain.setdefault("reasoning_content", plain["reasoning"])
     if message.tool_calls:
         plain["tool_calls"] = [*map(_call, given["tool_calls"], message.tool_calls)]
+    elif message.function_call:  # The older form has no ids, and its result is the next message.
+        plain["tool_calls"] = [_call({"id": f"call{index:05}"}, _Call(function=message.function_call))]
+    if message.role == "function":
+        plain["tool_call_id"] = f"call{index - 1:05}"
     return plain
+
+
+def _texts(place: str, message: _Message, *, thoughts: bool) -> list[str]:
+    texts = []
+    for number, part in enumerate(message.content or ()):
+        if (text := getattr(part, field := _TEXT_FIELDS[part.type])) is None:
+            raise RequestError(f"{place}.content[{number}].{field} is missing.")
+        texts += [text] * ((part.type == "thinking") == thoughts)
+    return texts
 
 
 def _call(given: Message, call: _Call) -> Message:

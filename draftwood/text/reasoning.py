@@ -52,6 +52,11 @@ class Reasoning:
                 break
         return markers if is_chat else Thinking()
 
+    def resume(self, text: str) -> Thinking:
+        """For an answer that goes on with this text of the assistant's."""
+        is_thinking = self.unprompted.opener >= 0 and text.rfind(_OPEN) > text.rfind(_CLOSE)
+        return replace(self.unprompted, phase=Phase.THINKING if is_thinking else Phase.ANSWERING)
+
 
 def choose_reasoning(parser: str, tokenizer: Tokenizer) -> Reasoning:
     opener, closer = tokenizer.token_id(_OPEN), tokenizer.token_id(_CLOSE)

@@ -3,7 +3,7 @@
 import functools
 import itertools
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from draftwood.core.errors import ConfigError, ContextLengthError, RequestError, first_line
@@ -37,8 +37,8 @@ class Tokenizer:
     special_tokens: frozenset[int] = frozenset()
     tool_format = "hermes"
 
-    def encode(self, prompt: str | Chat, limit: int | None = None) -> list[int]:
-        """It may give up on a prompt that has more tokens than `limit`."""
+    def encode(self, prompt: str | Chat, limit: int | None = None, *, with_special: bool = True) -> list[int]:
+        """It may give up on a prompt that has more tokens than `limit`. `with_special` concerns a raw one."""
         raise RequestError("This model has no tokenizer; give the prompt as token ids, or set --tokenizer-path.")
 
     def decode(self, tokens: Sequence[int]) -> str:
@@ -51,6 +51,10 @@ class Tokenizer:
     def token_id(self, token: str) -> int | None:
         return None
 
+    def names(self, tokens: Sequence[int]) -> list[str]:
+        """As its vocabulary has them."""
+        return [""] * len(tokens)
+
     def spelling(self, token: int) -> bytes:
         """It may be part of a character."""
         return b""
@@ -62,7 +66,12 @@ class Tokenizer:
 
 class PretrainedTokenizer(Tokenizer):
     def __init__(
-        self, checkpoint: Checkpoint, chat_template: str | None, trust_remote_code: bool, tool_parser: str = "auto"
+        self,
+        checkpoint: Checkpoint,
+        chat_template: str | None,
+        trust_remote_code: bool,
+        tool_parser: str = "auto",
+        template_defaults: Mapping[str, Any] | None = None,
     ) -> None:
         from transformers import AutoTokenizer  # Takes seconds, and only the controller needs it.
 
@@ -84,7 +93,8 @@ class PretrainedTokenizer(Tokenizer):
         marked = {token for token, added in self._inner.added_tokens_decoder.items() if added.special}
         marked |= self._tiktoken.reserved if self._tiktoken else set()
         marked |= {*self._inner.all_special_ids}
-        self._template = ChatTemplate(self._inner, {self.decode([token]): token for token in marked}, tool_parser)
+        special = {self.decode([token]): token for token in marked}
+        self._template = ChatTemplate(self._inner, special, tool_parser, template_defaults or {})
         self.tool_format, self._markers = self._template.tool_format, self._template.markers
         self._marker_ids = frozenset(self._markers.ids.values())
         form = FORMATS[self.tool_format]
@@ -92,9 +102,9 @@ class PretrainedTokenizer(Tokenizer):
         # The parser and the grammars have to see the markers of a call as text.
         self.special_tokens = frozenset(marked).difference(map(self.token_id, form.markers))
 
-    def encode(self, prompt: str | Chat, limit: int | None = None) -> list[int]:
+    def encode(self, prompt: str | Chat, limit: int | None = None, *, with_special: bool = True) -> list[int]:
         if isinstance(prompt, str):
-            return self._encode(self._checked(prompt, limit), with_special=True)
+            return self._encode(self._checked(prompt, limit), with_special=with_special)
         disguised = self._template.render(prompt)  # A template writes its own special tokens.
         texts, markers = self._markers.split(disguised)
         text = self._checked(self._markers.reveal(disguised), limit)
@@ -121,6 +131,9 @@ class PretrainedTokenizer(Tokenizer):
     def token_id(self, token: str) -> int | None:
         found = self._inner.convert_tokens_to_ids(token)
         return found if found is not None and self._inner.convert_ids_to_tokens(found) == token else None
+
+    def names(self, tokens: Sequence[int]) -> list[str]:
+        return self._inner.convert_ids_to_tokens(list(tokens))
 
     def spelling(self, token: int) -> bytes:
         return self._spelling(token)

@@ -13,6 +13,7 @@ from draftwood.core.messages.step import Sampling
 from draftwood.core.requests.inputs import Chat, Request
 from draftwood.core.requests.sampling import SamplingParams
 from draftwood.kernels.sampling.noise import choice_seed
+from draftwood.text.conversation import last_text
 from draftwood.text.reasoning import choose_reasoning
 from draftwood.text.tokenizer import PretrainedTokenizer, Tokenizer, has_tokenizer
 from draftwood.text.tools.base import ToolFormat
@@ -22,6 +23,7 @@ from draftwood.text.tools.parser import ToolParser
 from draftwood.workers.resolved_config import ResolvedConfig
 
 _DEFAULTS = {"temperature": 1.0, "top_p": 1.0, "top_k": 0, "min_p": 0.0, "repetition_penalty": 1.0}
+_LEAST_TOKENIZED = 1 << 17
 _GREEDY_BELOW = 1e-5  # Dividing by less could overflow, and the noise would not matter anyway.
 
 
@@ -31,7 +33,11 @@ class InputProcessor:
         if has_tokenizer(resolved.tokenizer):
             config = resolved.config
             self.tokenizer = PretrainedTokenizer(
-                resolved.tokenizer, resolved.chat_template, config.trust_remote_code, config.tool_call_parser
+                resolved.tokenizer,
+                resolved.chat_template,
+                config.trust_remote_code,
+                config.tool_call_parser,
+                config.template_defaults,
             )
         self._vocab_size = resolved.target.architecture.vocab_size
         self._reasoning = choose_reasoning(resolved.config.reasoning_parser, self.tokenizer)
@@ -58,6 +64,8 @@ class InputProcessor:
                 self._require_known(name, getattr(params, name))
         chat = request.prompt if isinstance(request.prompt, Chat) else None
         thinking = self._reasoning.start(prompt, is_chat=chat is not None, is_constrained=bool(params.constraint))
+        if chat and chat.continues:
+            thinking = self._reasoning.resume(last_text(chat.messages))
         form = FORMATS[self.tokenizer.tool_format]
         if chat and chat.tools:
             with blaming("tools"):
@@ -77,6 +85,20 @@ class InputProcessor:
                 Sequence(index, prompt, max_tokens, sampling, params, self.tokenizer, thinking, parser, scope)
             )
         return sequences, seed
+
+    def tokenize(self, prompt: str | Chat, context_length: int, *, with_special: bool) -> list[int]:
+        """A prompt may be too long to run, since that is what a caller wants to know."""
+        limit = max(2 * context_length, _LEAST_TOKENIZED)
+        with blaming("messages" if isinstance(prompt, Chat) else "prompt"):
+            try:
+                return self.tokenizer.encode(prompt, limit, with_special=with_special)
+            except ContextLengthError:
+                raise ContextLengthError.of(context_length, f"more than {limit}") from None
+
+    def detokenize(self, tokens: abc.Sequence[int]) -> str:
+        with blaming("tokens"):
+            self._require_known("tokens", tokens)
+        return self.tokenizer.decode(tokens)
 
     def _encode(self, request: Request, context_length: int) -> tuple[abc.Sequence[int], int]:
         """The prompt's tokens, and how many can follow."""

@@ -47,7 +47,9 @@ class RequestManager:
             entries = [self._scheduler.add(sequence) for sequence in sequences]
             for entry in entries:
                 self._metrics.arrived(entry, arrival)
-            self.outbox.open(OpenRequest(client, request.id, request.stream, seed, entries))
+            self.outbox.open(
+                OpenRequest(client, request.id, request.stream, seed, entries, request.tenant, request.names)
+            )
             for entry in entries:
                 if entry.sequence.constraint and entry.id in self._scheduler.compiling:
                     self.grammars.request(

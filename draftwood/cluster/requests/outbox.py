@@ -24,6 +24,8 @@ class OpenRequest:
     stream: bool
     seed: int
     entries: list[Entry]
+    tenant: str = ""
+    names: tuple[str, ...] = ()
 
 
 class Outbox:
@@ -64,6 +66,16 @@ class Outbox:
                 if self._by_entry.pop(entry, None):
                     self._abort(entry)
 
+    def abort_named(self, tenant: str, name: str | None) -> int:
+        """Those of a tenant's requests that have this name, or any name. Their callers get an error."""
+        named = (each for each in self._by_request.values() if each.tenant == tenant and each.names)
+        found = [each for each in named if name is None or name in each.names]
+        self._flush()
+        for request in found:
+            self.abort(request.request_id)
+            self._write(request.client, Refusal(request.request_id, "The request was aborted.", None, False))
+        return len(found)
+
     def refuse(self, entry: Entry, problem: str, *, is_fault: bool = False) -> None:
         """End its whole request with an error, after the deltas so far."""
         if request := self._by_entry.get(entry):
@@ -75,14 +87,16 @@ class Outbox:
     def deliver(self, entry: Entry, delta: Delta) -> None:
         if (request := self._by_entry.get(entry)) is None:
             return  # Refused for another of its choices in the same step.
+        first, result = request.entries[0], None
+        prompt_tokens, cached_tokens = first.sequence.num_prompt_tokens, first.cached_tokens or 0
         if delta.finish_reason:
             del self._by_entry[entry]
             if not any(sibling in self._by_entry for sibling in request.entries):
                 del self._by_request[request.request_id]
-                choices, first = [sibling.sequence.choice() for sibling in request.entries], request.entries[0]
-                result = Result(choices, first.sequence.num_prompt_tokens, first.cached_tokens or 0, request.seed)
-                delta = replace(delta, result=result)
-        if request.stream or delta.result or delta.logprobs:
+                choices = [sibling.sequence.choice() for sibling in request.entries]
+                result = Result(choices, prompt_tokens, cached_tokens, request.seed)
+        if request.stream or result or delta.logprobs:
+            delta = replace(delta, result=result, prompt_tokens=prompt_tokens, cached_tokens=cached_tokens)
             if not self._unsent:  # Sent at the loop's next turn, once the next plan is on its way.
                 asyncio.get_running_loop().call_soon(self._flush)
             self._unsent[request.client].append((request.request_id, delta))

@@ -25,8 +25,11 @@ class OutputParser:
         self.thoughts: list[str] = []  # One for each token of thinking.
         self._thought = Thought(tools.another()) if tools and thinking.phase is not Phase.ANSWERING else None
         self._calling_tokens = 0  # Those of an unclosed thought that turned out to be calls.
-        self._detokenizer = Detokenizer(tokenizer, [] if params.constraint else prompt)
-        self._stops = StopStrings(params.stop)
+        self._detokenizer = Detokenizer(
+            tokenizer, [] if params.constraint else prompt, skips_special=params.skip_special_tokens
+        )
+        self._includes_stop = params.include_stop_str_in_output
+        self.stops = StopStrings(params.stop, includes=self._includes_stop)
         self._written: list[str] = []  # The content with its tool calls.
 
     @property
@@ -38,17 +41,17 @@ class OutputParser:
         ends = is_end or bool(grammar and grammar.is_final)
         thinking, self.thinking = self.thinking, self.thinking.after(token)
         is_marker = thinking.owns(token) and token in (thinking.opener, thinking.closer)
-        text = "" if is_end or is_marker else self._detokenizer.push(token)
+        text = "" if is_marker or (is_end and not self._includes_stop) else self._detokenizer.push(token)
         if ends or is_marker or is_last:
             text += self._detokenizer.flush()
         if thinking.owns(token):
             text = self._think(text, grammar, is_over=token == thinking.closer or is_last, is_end=is_end)
-        text, stopped = self._stops.push(text, may_stop)
+        text, stopped = self.stops.push(text, may_stop)
         if stopped and grammar:  # "stop" promises a whole match, and a stop string may have cut it short.
             self.finish_reason = "stop" if grammar.would_complete("".join(self._written) + text) else "length"
         elif ends or stopped or is_last:
             self.finish_reason = "stop" if ends or stopped else "length"
-            text += self._stops.flush()
+            text += self.stops.flush()
         self._written.append(text)
         if tools := self.tools:
             text = tools.push(text, is_last=self.finish_reason is not None)

@@ -145,7 +145,8 @@ class Sequence:
         text, tokens = "".join(self._output.content), self.tokens[self.num_prompt_tokens :]
         thinking = "".join(self._output.thoughts), self._output.reasoning_tokens
         calls = self._output.tools.calls() if self._output.tools else []
-        return Choice(self.index, text, tokens, self.finish_reason, None, self._speculation, *thinking, calls)
+        stop = self._output.stops.found
+        return Choice(self.index, text, tokens, self.finish_reason, None, self._speculation, *thinking, calls, stop)
 
     def _follow(self, token: int) -> None:
         """Move the grammar on. A draw is illegal only where the ranks had no mask, or an empty one."""

@@ -15,6 +15,8 @@ class Chat:
     messages: Sequence[Mapping[str, Any]]
     template_kwargs: Mapping[str, Any]
     tools: Tools | None = None
+    adds_generation_prompt: bool = True
+    continues: bool = False  # The answer goes on with the last message.
 
 
 @dataclass(frozen=True, slots=True)
@@ -24,3 +26,4 @@ class Request:
     params: SamplingParams
     stream: bool = False
     tenant: str = ""  # Requests share cached prefixes only if they have the same, and the same `cache_salt`.
+    names: tuple[str, ...] = ()  # By which its tenant can abort it.

@@ -66,6 +66,7 @@ class Choice:
     reasoning: str = ""
     reasoning_tokens: int = 0
     tool_calls: list[ToolCall] = field(default_factory=list)
+    stop_string: str | None = None  # The one that ended it.
 
 
 @dataclass(frozen=True, slots=True)
@@ -125,6 +126,8 @@ class Delta:
     result: Result | None = None
     reasoning: str = ""
     tool_calls: list[ToolCall] = field(default_factory=list)
+    prompt_tokens: int = 0
+    cached_tokens: int = 0
 
     @property
     def text(self) -> str:

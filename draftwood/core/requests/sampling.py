@@ -66,6 +66,8 @@ class SamplingParams(Model):
     ] = ()
     stop_token_ids: Annotated[TokenIds, expecting("a list of token ids", MAX_STOP_TOKENS)] = ()
     ignore_eos: Switch = False
+    include_stop_str_in_output: Switch = False
+    skip_special_tokens: Switch = True
     logprobs: Switch = False
     top_logprobs: Annotated[int, number(int, 0, MAX_TOP_LOGPROBS)] = 0
     max_cached_tokens: Annotated[int | None, number(int, 0)] = None

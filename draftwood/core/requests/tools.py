@@ -34,7 +34,8 @@ class Tools:
 
     @property
     def are_enforced(self) -> bool:
-        return self.required or any(function.strict for function in self.functions)
+        is_narrowed = len(self.functions) < len(self.definitions)
+        return self.required or is_narrowed or any(function.strict for function in self.functions)
 
 
 class _Definition(Model):
@@ -52,10 +53,24 @@ class _Tool(Model):
     function: _Definition
 
 
+_ToolList = Annotated[
+    list[_Tool], STOP_EARLY, expecting('a list of {"type": "function", "function": {"name": "..."}}', MAX_TOOLS)
+]
+
+
+class _Allowed(Model):
+    mode: Annotated[Literal["auto", "required"], expecting('"auto" or "required"')] = "auto"
+    tools: _ToolList
+
+
+class _Narrowed(Model):
+    """The model is still shown all the tools, so that the prefix stays cached."""
+
+    allowed_tools: _Allowed
+
+
 class _Fields(Model):
-    tools: Annotated[
-        list[_Tool], STOP_EARLY, expecting('a list of {"type": "function", "function": {"name": "..."}}', MAX_TOOLS)
-    ] = Field([])
+    tools: _ToolList = Field([])
     parallel_tool_calls: Switch = True
 
 
@@ -74,14 +89,21 @@ def read_tools(fields: Mapping[str, Any]) -> Tools | None:
             required = True
         case {"type": "function", "function": {"name": str(name)}}:
             required, parallel, functions = True, False, [each for each in functions if each.name == name]
+        case {"type": "allowed_tools"}:
+            allowed = _Narrowed.read(choice, "tool_choice").allowed_tools
+            required, names = allowed.mode == "required", {tool.function.name for tool in allowed.tools}
+            for name in sorted(names - {each.name for each in functions}):
+                raise RequestError(f"tool_choice allows the function {name}, which is not in tools.", "tool_choice")
+            functions = [each for each in functions if each.name in names]
         case _:
             raise RequestError(
-                'tool_choice must be "none", "auto", "required" or {"type": "function", "function": {"name": "..."}}.',
+                'tool_choice must be "none", "auto", "required", {"type": "function", "function": {"name": "..."}} '
+                'or of the type "allowed_tools".',
                 "tool_choice",
             )
     if required and not functions:
         raise RequestError("tool_choice asks for a function that is not in tools.", "tool_choice")
-    return Tools(tuple(given), tuple(functions), required, parallel) if given else None
+    return Tools(tuple(given), tuple(functions), required, parallel) if given and functions else None
 
 
 def _functions(given: list[_Tool]) -> list[Function]:

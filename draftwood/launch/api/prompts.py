@@ -5,9 +5,9 @@ from collections.abc import Mapping, Sequence
 from typing import Annotated, Any
 
 from draftwood.core.errors import RequestError
-from draftwood.core.requests.inputs import Chat, Request
+from draftwood.core.requests.chats import CHAT_FIELDS, read_chats
+from draftwood.core.requests.inputs import Request
 from draftwood.core.requests.sampling import SamplingParams, TokenIds
-from draftwood.core.requests.tools import TOOL_FIELDS, read_tools
 from draftwood.core.requests.validation import Model, expecting
 
 Prompt = str | Sequence[int]
@@ -30,11 +30,8 @@ def is_conversation(given: Any) -> bool:
 def build_requests(
     given: Sequence[Any], fields: Mapping[str, Any], *, chat: bool, stream: bool, tenant: str = ""
 ) -> list[Request]:
-    fields = dict(fields)
-    template_kwargs = (fields.pop("chat_template_kwargs", None) or {}) if chat else {}
-    tools = read_tools({name: fields.pop(name, None) for name in TOOL_FIELDS}) if chat else None
-    params = SamplingParams.from_fields(fields)
-    prompts = [Chat(item, template_kwargs, tools) if chat else _raw_prompt(item) for item in given]
+    params = SamplingParams.from_fields({name: fields[name] for name in fields if not (chat and name in CHAT_FIELDS)})
+    prompts = read_chats(given, fields) if chat else map(_raw_prompt, given)
     return [Request(uuid.uuid4().hex, prompt, params, stream, tenant) for prompt in prompts]
 
 

@@ -10,7 +10,7 @@ import sys
 import time
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, closing, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -25,7 +25,9 @@ from draftwood.launch.batch.index import BatchIndex
 from draftwood.launch.batch.output import BatchOutput
 from draftwood.launch.batch.progress import Progress
 from draftwood.launch.batch.records import Record, read_records
-from draftwood.launch.protocol.openai.bodies import Call, error_body, read_body, refusal_body, response_body
+from draftwood.launch.protocol.openai.bodies import Call, read_body, response_body
+from draftwood.launch.protocol.openai.errors import error_body
+from draftwood.launch.protocol.problems import problem_of
 
 logger = logging.getLogger("draftwood")
 
@@ -188,10 +190,9 @@ class _Job:
         except (RequestError, GenerationError) as error:
             self.errors += 1
             message = f"Line {line.number}: {error}"
-            if isinstance(error, RequestError):
-                code, response = _INVALID, {"status_code": 400, "body": refusal_body(error, f"Line {line.number}: ")}
-            else:
-                code, response = _FAILED, {"status_code": 500, "body": error_body(message, kind=_FAILED)}
+            problem = replace(problem_of(error), message=message)
+            response = {"status_code": problem.status, "body": error_body(problem)}
+            code = _INVALID if isinstance(error, RequestError) else _FAILED
             return {"custom_id": line.custom_id, "response": response, "error": {"code": code, "message": message}}
         for result in results:
             self._tokens += result.completion_tokens

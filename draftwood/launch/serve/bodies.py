@@ -13,8 +13,10 @@ from starlette.datastructures import Headers
 from starlette.types import Receive, Scope, Send
 
 from draftwood.core.errors import RequestError
+from draftwood.launch.protocol.anthropic import errors as anthropic
 from draftwood.launch.protocol.json_objects import parse_object
-from draftwood.launch.protocol.openai.bodies import error_body
+from draftwood.launch.protocol.openai import errors as openai
+from draftwood.launch.protocol.problems import Problem
 
 MAX_BODY_BYTES = 32 << 20
 MAX_BODY_VALUES = 1_200_000  # A context of 2**20 tokens, given as ids, fits.
@@ -35,7 +37,8 @@ async def receive_body(scope: Scope, receive: Receive, send: Send) -> bytes | No
         parts.append(message.get("body", b""))
         size += len(parts[-1])
     parts.clear()
-    refusal = encode(error_body(f"The request body is larger than the limit of {MAX_BODY_BYTES:,} bytes."))
+    problem = Problem(413, f"The request body is larger than the limit of {MAX_BODY_BYTES:,} bytes.")
+    refusal = encode(error_for(scope, problem))
     headers = [(b"content-type", b"application/json"), (b"content-length", b"%d" % len(refusal))]
     await send({"type": "http.response.start", "status": 413, "headers": headers})
     await send({"type": "http.response.body", "body": refusal, "more_body": True})
@@ -43,6 +46,12 @@ async def receive_body(scope: Scope, receive: Receive, send: Send) -> bytes | No
         message = await receive()
     await send({"type": "http.response.body", "body": b""})
     return None
+
+
+def error_for(scope: Scope, problem: Problem) -> dict[str, Any]:
+    """In the shape that its caller expects."""
+    is_anthropic = "/v1/messages" in scope["path"] or "anthropic-version" in Headers(scope=scope)
+    return (anthropic if is_anthropic else openai).error_body(problem)
 
 
 def read_json(body: bytes) -> dict[str, Any]:

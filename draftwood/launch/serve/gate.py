@@ -13,7 +13,10 @@ from draftwood.core.errors import EngineError
 from draftwood.launch.serve.bodies import receive_body
 from draftwood.launch.serve.transport import http_error
 
-_ROUTES = "generate", "health", "stats", "metrics", "speculation", "flush_cache", "get_server_info"
+_ROUTES = (
+    "generate", "health", "stats", "metrics", "speculation", "flush_cache", "abort_request", "tokenize", "detokenize",
+    "server_info", "get_server_info", "model_info", "get_model_info", "version", "openapi.json",
+)  # fmt: skip
 _PREFIX, _SHOWS_ROUTES = "DRAFTWOOD_ROUTE_PREFIX", "DRAFTWOOD_SHOW_ROUTES"
 
 
@@ -57,6 +60,6 @@ class Gate:
 
         await self._app(scope, receiving, sending)
         if is_gone:
-            await http_error(None, EngineError("The server is starting or shutting down; try again."))(
+            await http_error(scope, EngineError("The server is starting or shutting down; try again."))(
                 scope, receive, send
             )

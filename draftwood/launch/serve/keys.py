@@ -3,7 +3,7 @@
 import hashlib
 import hmac
 import os
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
 from draftwood.core.config import EngineConfig
@@ -20,11 +20,13 @@ def with_keys(config: EngineConfig) -> EngineConfig:
     return config
 
 
-def tenant_of(authorization: str, keys: Sequence[str]) -> str | None:
-    """A name for the key in this header, or `None` if it is refused."""
+def tenant_of(headers: Mapping[str, str], keys: Sequence[str]) -> str | None:
+    """A name for the key in these headers, or `None` if it is refused. Anthropic's clients may fill in both."""
     if not keys:
         return ""
-    scheme, _, given = authorization.partition(" ")
-    key = given.strip().encode("latin-1")
-    is_known = sum(hmac.compare_digest(key, each.encode()) for each in keys)
-    return hashlib.sha256(key).hexdigest() if scheme.lower() == "bearer" and is_known else None
+    scheme, _, token = headers.get("authorization", "").partition(" ")
+    for given in token if scheme.lower() == "bearer" else "", headers.get("x-api-key", ""):
+        key = given.strip().encode("latin-1")
+        if sum(hmac.compare_digest(key, each.encode()) for each in keys):
+            return hashlib.sha256(key).hexdigest()
+    return None

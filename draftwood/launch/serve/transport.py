@@ -2,7 +2,6 @@
 
 import asyncio
 import contextlib
-import logging
 from collections.abc import AsyncGenerator, Awaitable, Callable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -12,12 +11,10 @@ from starlette.requests import Request
 from starlette.responses import Response
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from draftwood.core.errors import EngineError, GenerationError, QueueFullError, RequestError
-from draftwood.launch.protocol.openai.bodies import error_body, refusal_body
-from draftwood.launch.serve.bodies import Writer, encode, receive_body
+from draftwood.launch.protocol.openai.errors import error_body
+from draftwood.launch.protocol.problems import Problem, problem_of
+from draftwood.launch.serve.bodies import Writer, encode, error_for, receive_body
 from draftwood.launch.serve.keys import tenant_of
-
-logger = logging.getLogger("draftwood")
 
 _STREAM_HEADERS = [
     (b"content-type", b"text/event-stream; charset=utf-8"),
@@ -31,13 +28,16 @@ class EventStream:
     """The events of one step go out in one write. The status waits for the first, so a refusal is still an error."""
 
     events: AsyncGenerator[Iterable[Any], None]
+    named: bool = False  # Each event is named by its `type`, and no [DONE] follows the last.
+    on_failure: Callable[[Problem], Iterable[Any]] = lambda problem: [error_body(problem)]
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         writer = Writer(send, _STREAM_HEADERS)
 
         async def write(events: Iterable[Any]) -> None:
             for event in events:
-                await writer.add(event, b"data: ", b"\n\n")
+                name = b"event: %s\n" % event["type"].encode() if self.named else b""
+                await writer.add(event, name + b"data: ", b"\n\n")
             await writer.flush()
 
         async with contextlib.aclosing(self.events):
@@ -46,8 +46,8 @@ class EventStream:
                 async for events in self.events:
                     await write(events)
             except Exception as error:
-                await write([_explain(error)[1]])
-            await writer.flush(b"data: [DONE]\n\n", is_last=True)
+                await write(self.on_failure(problem_of(error)))
+            await writer.flush(b"" if self.named else b"data: [DONE]\n\n", is_last=True)
 
 
 @dataclass(frozen=True, slots=True)
@@ -68,9 +68,9 @@ class Endpoint:
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         request = Request(scope)
-        if (tenant := tenant_of(request.headers.get("authorization", ""), self._keys)) is None:
-            problem = "The API key is missing or wrong; send it as `Authorization: Bearer KEY`."
-            await http_error(request, HTTPException(401, problem, {"WWW-Authenticate": "Bearer"}))(scope, receive, send)
+        if (tenant := tenant_of(request.headers, self._keys)) is None:
+            problem = "The API key is missing or wrong; send it as `Authorization: Bearer KEY`, or as `x-api-key`."
+            await http_error(scope, HTTPException(401, problem, {"WWW-Authenticate": "Bearer"}))(scope, receive, send)
             return
         if (body := await receive_body(scope, receive, send)) is None:
             return
@@ -96,32 +96,14 @@ class Endpoint:
             await (await self._handler(request))(request.scope, receive, sending)
         except Exception as error:
             if not has_begun:  # Otherwise the connection itself has failed.
-                await http_error(request, error)(request.scope, receive, send)
+                await http_error(request.scope, error)(request.scope, receive, send)
 
 
 def json_response(value: Any, status: int = 200, headers: Any = None) -> Response:
     return Response(encode(value), status, headers, "application/json")
 
 
-def http_error(_: Request | None, error: Exception) -> Response:
-    status, body = _explain(error)
-    headers = {"Retry-After": "1"} if status == 429 else getattr(error, "headers", None)
-    return json_response(body, status, headers)
-
-
-def _explain(error: Exception) -> tuple[int, dict[str, Any]]:
-    match error:
-        case RequestError():
-            return 400, refusal_body(error)
-        case HTTPException(status_code=401):
-            return 401, error_body(error.detail, code="invalid_api_key")
-        case HTTPException():
-            return error.status_code, error_body(error.detail)
-        case QueueFullError():
-            return 429, error_body(str(error), kind="rate_limit_error", code="queue_full")
-        case GenerationError():
-            return 500, error_body(str(error), kind="server_error")
-        case EngineError():
-            return 503, error_body(str(error), kind="server_error")
-    logger.error("A request failed.", exc_info=error)
-    return 500, error_body(f"The server failed with {type(error).__name__}; see its log.", kind="server_error")
+def http_error(scope: Scope, error: Exception) -> Response:
+    problem = problem_of(error)
+    headers = {"Retry-After": "1"} if problem.status == 429 else getattr(error, "headers", None)
+    return json_response(error_for(scope, problem), problem.status, headers)

@@ -7,15 +7,16 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Annotated, Any
 
-from pydantic import Field, InstanceOf
+from pydantic import Field, InstanceOf, StrictStr
 
-from draftwood.core.errors import ContextLengthError, RequestError
+from draftwood.core.errors import RequestError
 from draftwood.core.requests.constraints import CONSTRAINT_FIELDS
 from draftwood.core.requests.inputs import Request
 from draftwood.core.requests.outputs import Choice, Logprob, Result
 from draftwood.core.requests.sampling import MAX_TOP_LOGPROBS, is_left_out
 from draftwood.core.requests.validation import STOP_EARLY, Model, Switch, expecting, number
 from draftwood.launch.api.prompts import build_requests, is_batch
+from draftwood.launch.protocol.openai import functions
 from draftwood.text.conversation import MAX_MESSAGES
 
 CHAT, COMPLETIONS = "/v1/chat/completions", "/v1/completions"
@@ -26,9 +27,9 @@ MAX_FIELDS = 256
 _FEW = 8
 _COMPLETION_TOKENS = 16  # OpenAI's default for that route.
 LEAST_LOGPROB = -9999.0  # JSON has no infinity.
-_LONGEST_ERROR = 2000  # A message may quote the value that it refuses.
 _WITHOUT_EFFECT = {"model", "user", "metadata", "store", "service_tier", "prediction", "safety_identifier"}
-_WITHOUT_EFFECT |= {"prompt_cache_key", "prompt_cache_retention"}
+_WITHOUT_EFFECT |= {"prompt_cache_key", "prompt_cache_retention", "verbosity"}
+_ALIASES = {"no_stop_trim": "include_stop_str_in_output"}  # SGLang's.
 _NEUTRAL = {
     **dict.fromkeys(["separate_reasoning", "stream_reasoning", "skip_special_tokens", "add_generation_prompt"], True),
     **dict.fromkeys(["echo", "no_stop_trim", "include_stop_str_in_output", "continue_final_message"], False),
@@ -36,13 +37,14 @@ _NEUTRAL = {
     **dict.fromkeys(["best_of", "length_penalty", "typical_p"], 1),
     **dict.fromkeys(["tools", "functions", "documents", "bad_words"], []),  # noqa: RUF024
     **dict.fromkeys(["suffix", "stop", "stop_regex"], ""),
-    "function_call": "none",
     "modalities": ["text"],
     "priority": 0,
     "response_format": {"type": "text"},
     "spaces_between_special_tokens": True,
-    "verbosity": "medium",
 }
+
+
+RequestId = Annotated[StrictStr, Field(min_length=1, max_length=256), expecting("a string of 1 to 256 characters")]
 
 
 class _StreamOptions(Model):
@@ -60,6 +62,8 @@ class _Body(Model):
     stream: Switch = False
     stream_options: _StreamOptions = _StreamOptions.model_construct()
     return_token_ids: Switch = False
+    request_id: RequestId | None = None
+    rid: RequestId | None = None
 
 
 class _Alternatives(Model):
@@ -76,6 +80,9 @@ class Call:
     return_token_ids: bool = False
     stream: bool = False
     include_usage: bool = False
+    names: tuple[str, ...] = ()  # The caller's own ids for it.
+    is_name_whole: bool = False  # SGLang's `rid` is the response's id, where vLLM's `request_id` follows a prefix.
+    has_functions: bool = False  # It gave the older `functions`, and expects a `function_call`.
 
     def requests(self, tenant: str = "") -> list[Request]:
         prompts = self.prompt if not self.chat and is_batch(self.prompt) else [self.prompt]
@@ -84,7 +91,8 @@ class Call:
         return build_requests(prompts, self.fields, chat=self.chat, stream=self.stream, tenant=tenant)
 
     def identifier(self, digits: str) -> str:
-        return f"{'chatcmpl' if self.chat else 'cmpl'}-{digits}"
+        prefix = "" if self.is_name_whole else "chatcmpl-" if self.chat else "cmpl-"
+        return prefix + (self.names[0] if self.names else digits)
 
 
 def read_body(url: Any, body: Any, defaults: Mapping[str, Any]) -> Call:
@@ -103,6 +111,10 @@ def read_body(url: Any, body: Any, defaults: Mapping[str, Any]) -> Call:
         raise RequestError(f"A request with {key} cannot also have {other}.", other)
     own, prompt = _Body.read(fields), fields.pop(key)
     fields = {name: value for name, value in fields.items() if name not in _Body.model_fields}
+    if has_functions := chat and "functions" in fields:
+        fields = functions.as_tools(fields)
+    elif fields.get("function_call") in ("none", "auto"):
+        del fields["function_call"]
     if not chat:
         defaults = {"max_tokens": _COMPLETION_TOKENS, **defaults}
         if type(fields.get("logprobs")) is int:  # This route counts the alternatives here.
@@ -112,7 +124,8 @@ def read_body(url: Any, body: Any, defaults: Mapping[str, Any]) -> Call:
     if any(name in body and body[name] is not None for name in CONSTRAINT_FIELDS) or "tools" in fields:
         defaults = {name: value for name, value in defaults.items() if name not in CONSTRAINT_FIELDS}
     switches = own.return_token_ids, own.stream, bool(own.stream_options.include_usage)
-    return Call(chat, prompt, {**defaults, **fields}, *switches)
+    names = tuple(filter(None, [own.rid, own.request_id]))
+    return Call(chat, prompt, {**defaults, **fields}, *switches, names, bool(own.rid), has_functions)
 
 
 def without_neutral(body: Mapping[str, Any]) -> dict[str, Any]:
@@ -120,7 +133,7 @@ def without_neutral(body: Mapping[str, Any]) -> dict[str, Any]:
     if len(body) > MAX_FIELDS:
         raise RequestError(f"The request has {len(body):,} fields, and the limit is {MAX_FIELDS}.")
     return {
-        name: value
+        _ALIASES.get(name, name): value
         for name, value in body.items()
         if name not in _WITHOUT_EFFECT and value != _NEUTRAL.get(name)
         if name == "seed" or not is_left_out(name, value)
@@ -158,22 +171,14 @@ def totals(results: Sequence[Result]) -> dict[str, Any]:
     }
 
 
-def error_body(
-    message: str, field: str | None = None, *, kind: str = "invalid_request_error", code: str | None = None
-) -> dict[str, Any]:
-    return {"error": {"message": message[:_LONGEST_ERROR], "type": kind, "param": field, "code": code}}
-
-
-def refusal_body(error: RequestError, lead: str = "") -> dict[str, Any]:
-    code = "context_length_exceeded" if isinstance(error, ContextLengthError) else None
-    return error_body(f"{lead}{error}", error.field, code=code)
-
-
 def _choice(choice: Choice, index: int, call: Call) -> dict[str, Any]:
     body: dict[str, Any] = {"index": index, "finish_reason": choice.finish_reason, "logprobs": None}
     body |= {"message": {"role": "assistant", "content": choice.text}} if call.chat else {"text": choice.text}
     if choice.tool_calls:
         body["message"] |= {"content": choice.text or None, "tool_calls": [c.to_dict() for c in choice.tool_calls]}
+    if choice.tool_calls and call.has_functions:
+        body["message"]["function_call"] = body["message"].pop("tool_calls")[0]["function"]
+        body["finish_reason"] = functions.finish_reason(choice.finish_reason)
     if choice.reasoning_tokens:
         body.get("message", body)["reasoning_content"] = choice.reasoning
     if choice.logprobs:

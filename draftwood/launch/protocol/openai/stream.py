@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from draftwood.core.requests.outputs import Delta, Result, ToolCall
+from draftwood.launch.protocol.openai import functions
 from draftwood.launch.protocol.openai.bodies import Call, Offsets, chat_logprobs, completion_logprobs, envelope, totals
 
 
@@ -36,8 +37,9 @@ class Chunks:
         if any(content.values()):
             yield self._chunk(index, content)
         if delta.finish_reason:
+            reason = functions.finish_reason(delta.finish_reason) if self._call.has_functions else delta.finish_reason
             nothing: dict[str, Any] = {"delta": {}} if self._call.chat else {"text": ""}
-            yield self._chunk(index, {**nothing, "finish_reason": delta.finish_reason})
+            yield self._chunk(index, {**nothing, "finish_reason": reason})
 
     def last(self) -> Iterator[dict[str, Any]]:
         if self._call.include_usage:
@@ -48,7 +50,10 @@ class Chunks:
 
     def _message(self, index: int, delta: Delta) -> dict[str, Any]:
         calls = [self._tool_call(index, call) for call in delta.tool_calls]
-        parts = {"reasoning_content": delta.reasoning, "content": delta.text, "tool_calls": calls}
+        parts: dict[str, Any] = {"reasoning_content": delta.reasoning, "content": delta.text}
+        parts |= (
+            {"function_call": calls[0]["function"]} if calls and self._call.has_functions else {"tool_calls": calls}
+        )
         return {name: part for name, part in parts.items() if part}
 
     def _tool_call(self, index: int, call: ToolCall) -> dict[str, Any]:

@@ -2,18 +2,18 @@
 
 import contextlib
 import uuid
-from collections import defaultdict
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Annotated, Any
 
 from pydantic import Field
 
 from draftwood.core.errors import RequestError
+from draftwood.core.requests.inputs import Request
 from draftwood.core.requests.outputs import Choice, Delta, Logprob, Result
 from draftwood.core.requests.validation import Model, Switch, expecting
 from draftwood.launch.api.prompts import is_batch
-from draftwood.launch.protocol.openai.bodies import LEAST_LOGPROB, Call, mapped, without_neutral
+from draftwood.launch.protocol.openai.bodies import LEAST_LOGPROB, MAX_PROMPTS, Call, RequestId, mapped, without_neutral
 
 _OURS = {"max_new_tokens": "max_tokens", "min_new_tokens": "min_tokens", "sampling_seed": "seed"}
 _THEIRS = {ours: theirs for theirs, ours in _OURS.items()} | {"top_logprobs": "top_logprobs_num", "prompt": "text"}
@@ -31,7 +31,9 @@ class _Body(Model):
     top_logprobs_num: Any = 0
     cache_salt: Any = None
     return_text_in_logprobs: Any = None  # It always is.
-    rid: Any = None
+    rid: Annotated[RequestId | list[RequestId] | None, expecting("a string, or one for each prompt", MAX_PROMPTS)] = (
+        None
+    )
 
 
 def read_body(given: dict[str, Any]) -> Call:
@@ -44,7 +46,20 @@ def read_body(given: dict[str, Any]) -> Call:
     fields = without_neutral({_OURS.get(name, name): value for name, value in body.sampling_params.items()})
     fields |= {"logprobs": body.return_logprob, "top_logprobs": body.top_logprobs_num}
     defaults = {"max_tokens": _DEFAULT_TOKENS, "cache_salt": body.cache_salt}
-    return Call(False, body.input_ids if body.text is None else body.text, defaults | fields, stream=body.stream)
+    prompt, names = body.input_ids if body.text is None else body.text, body.rid or uuid.uuid4().hex
+    if isinstance(names, list) and len(names) != (len(prompt) if is_batch(prompt) else 1):
+        raise RequestError("rid must be a string, or one for each prompt.", "rid")
+    return Call(
+        False, prompt, defaults | fields, stream=body.stream, names=(names,) if isinstance(names, str) else (*names,)
+    )
+
+
+def name_answers(call: Call, requests: Sequence[Request]) -> tuple[list[str], list[Request]]:
+    """An id for each answer, and the requests with those names. Answers that share a `rid` are numbered after it."""
+    n, sharing = requests[0].params.n, len(requests) * requests[0].params.n // len(call.names)
+    ids = [f"{name}_{number}" if sharing > 1 else name for name in call.names for number in range(sharing)]
+    names = ((call.names[first // sharing], *ids[first : first + n]) for first in range(0, len(ids), n))
+    return ids, [replace(request, names=own) for request, own in zip(requests, names, strict=True)]
 
 
 @contextlib.contextmanager
@@ -58,16 +73,16 @@ def in_its_words() -> Iterator[None]:
         raise type(error)(message, theirs) from None
 
 
-def response_body(call: Call, results: Sequence[Result]) -> Any:
+def response_body(call: Call, ids: Sequence[str], results: Sequence[Result]) -> Any:
     """One object for one answer, and else a list."""
-    answers = [(uuid.uuid4().hex, result, choice) for result in results for choice in result.choices]
-    bodies = mapped(lambda answer: _finished(*answer), answers)
+    answers = [(result, choice) for result in results for choice in result.choices]
+    bodies = mapped(lambda answer, identifier: _finished(identifier, *answer), answers, ids)
     return bodies if is_batch(call.prompt) or len(answers) > 1 else next(iter(bodies))
 
 
 @dataclass
 class _Progress:
-    id: str = field(default_factory=lambda: uuid.uuid4().hex)
+    id: str
     text: str = ""
     tokens: list[int] = field(default_factory=list)
     logprobs: list[Logprob] = field(default_factory=list)
@@ -85,9 +100,9 @@ class Chunks:
     They come less often as they grow, or a stream's size would be the square of its length.
     """
 
-    def __init__(self, choices_per_prompt: int) -> None:
+    def __init__(self, ids: Sequence[str], choices_per_prompt: int) -> None:
         self._choices_per_prompt = choices_per_prompt
-        self._answers: defaultdict[int, _Progress] = defaultdict(_Progress)
+        self._answers = [_Progress(identifier) for identifier in ids]
 
     def of(self, prompt: int, delta: Delta) -> Iterator[dict[str, Any]]:
         first = prompt * self._choices_per_prompt

@@ -1,0 +1,39 @@
+"""What went wrong with a request, before a protocol puts it into its own shape."""
+
+import logging
+from dataclasses import dataclass
+
+from starlette.exceptions import HTTPException
+
+from draftwood.core.errors import ContextLengthError, EngineError, GenerationError, QueueFullError, RequestError
+
+logger = logging.getLogger("draftwood")
+
+TOO_LONG = "context_length_exceeded"
+LONGEST_MESSAGE = 2000  # A message may quote the value that it refuses.
+
+
+@dataclass(frozen=True, slots=True)
+class Problem:
+    status: int
+    message: str
+    field: str | None = None
+    code: str | None = None  # OpenAI's.
+
+
+def problem_of(error: Exception) -> Problem:
+    match error:
+        case RequestError():
+            return Problem(400, str(error), error.field, TOO_LONG if isinstance(error, ContextLengthError) else None)
+        case HTTPException():
+            return Problem(
+                error.status_code, error.detail, code="invalid_api_key" if error.status_code == 401 else None
+            )
+        case QueueFullError():
+            return Problem(429, str(error), code="queue_full")
+        case GenerationError():
+            return Problem(500, str(error))
+        case EngineError():
+            return Problem(503, str(error))
+    logger.error("A request failed.", exc_info=error)
+    return Problem(500, f"The server failed with {type(error).__name__}; see its log.")
