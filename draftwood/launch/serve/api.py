@@ -20,6 +20,7 @@ from draftwood.launch.api.dispatcher import Dispatcher
 from draftwood.launch.serve.completions import CompletionRoutes
 from draftwood.launch.serve.control import ControlRoutes
 from draftwood.launch.serve.information import InformationRoutes
+from draftwood.launch.serve.messages import MessageRoutes
 from draftwood.launch.serve.service import Routes, Service
 from draftwood.launch.serve.transport import Endpoint, http_error, json_response
 
@@ -39,6 +40,7 @@ class Api:
         control = ControlRoutes(service)
         guarded: Routes = [
             *CompletionRoutes(service).routes,
+            *MessageRoutes(service).routes,
             *InformationRoutes(service).routes,
             *control.routes,
             ("/openapi.json", ["GET"], self._openapi),
