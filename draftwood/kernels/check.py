@@ -22,7 +22,6 @@ from draftwood.kernels.layout import Batch, RowInput, build_batch
 from draftwood.kernels.reference.kernels import ReferenceKernels
 from draftwood.kernels.stacks import Coding, Stack
 
-_SCRATCH = 64
 _TREE = [0] * 3, [[64], [65], [64, 66]]
 
 

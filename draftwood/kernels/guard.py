@@ -35,6 +35,7 @@ from draftwood.kernels.stacks import Stack
 logger = logging.getLogger("draftwood")
 
 Arguments = dict[str, Any]
+Outcome = tuple[list[Tensor], list[Tensor]]  # What a call returns, and what it leaves in the cache.
 
 _PURE = (
     "normalize", "normalize_gated", "linear", "route", "mix_experts", "choose", "top_scores", "penalize", "truncate",
@@ -89,9 +90,13 @@ class Guard:
     def _check(self, variant: tuple[str, str], own: Callable[..., Any], arguments: Arguments) -> None:
         (operation, subject), kernels = variant, self.kernels
         title = f"{kernels.name.capitalize()}'s {operation}" + (f" on {subject}" if subject else "")
-        expected = _outcome(operation, getattr(self._reference, operation), arguments)
+        reference, size = getattr(self._reference, operation), None
+        if operation != "route" and arguments.get("residual") is not None:
+            # As large as the term that is added to it, so that neither hides a fault in the other.
+            size = _outcome(operation, reference, arguments | {"residual": None})[0][0].abs().mean()
+        expected = _outcome(operation, reference, arguments, size)
         try:
-            error = _error(_outcome(operation, own, arguments), expected)
+            error = _ERRORS.get(operation, _error)(_outcome(operation, own, arguments, size), expected)
             limit = _FP8_TOLERANCE if "float8" in subject else tolerance(kernels.activation_dtype)
             problem = None if error <= limit else f"it is off by {error:.2g} of the largest value"
         except torch.OutOfMemoryError:
@@ -151,8 +156,10 @@ def _layout(value: Any) -> Hashable:
     return value is None
 
 
-def _outcome(operation: str, function: Callable[..., Any], arguments: Arguments) -> tuple[list[Tensor], list[Tensor]]:
-    """What it returns, and what it leaves in the cache. Every call gets the same fresh inputs."""
+def _outcome(
+    operation: str, function: Callable[..., Any], arguments: Arguments, residual_size: Tensor | None = None
+) -> Outcome:
+    """Every call gets the same fresh inputs."""
     generator = torch.Generator(_tensors([*arguments.values()])[0].device).manual_seed(0)
     fresh = {
         name: _map(value, lambda tensor: _random_like(tensor, generator)) if name in _RANDOMIZED else value
@@ -160,13 +167,15 @@ def _outcome(operation: str, function: Callable[..., Any], arguments: Arguments)
     }
     if isinstance(states := fresh.get("states"), DeltaStates):  # Random ones would not be those of any path.
         fresh["states"] = _map(states, torch.clone)
+    if residual_size is not None:
+        fresh["residual"] *= residual_size
     results = _tensors(function(*fresh.values()))
     if operation == "top_scores":  # Among equal scores it may name any token.
         del results[1]
     return results, _tensors([fresh.get("cache"), fresh.get("states")])
 
 
-def _error(found: tuple[list[Tensor], list[Tensor]], expected: tuple[list[Tensor], list[Tensor]]) -> float:
+def _error(found: Outcome, expected: Outcome) -> float:
     results, caches = (list(zip(*each, strict=True)) for each in zip(found, expected, strict=True))
     choices = [(ours, theirs) for ours, theirs in results if not theirs.is_floating_point()]
     values = [(ours, theirs) for ours, theirs in results if theirs.is_floating_point()]
@@ -178,6 +187,23 @@ def _error(found: tuple[list[Tensor], list[Tensor]], expected: tuple[list[Tensor
             return math.inf
         values = [(ours[is_same], theirs[is_same]) for ours, theirs in values]
     return max((error_of(ours, theirs) for ours, theirs in (*values, *caches)), default=0.0)
+
+
+def _error_of_penalties(found: Outcome, expected: Outcome) -> float:
+    """Of each logit by its own size, since a bias can be thousands of times the others'."""
+    (ours,), (theirs,) = found[0], expected[0]
+    size = theirs.abs().clamp(min=1).nan_to_num(1, 1)
+    return error_of(ours / size, theirs / size)
+
+
+def _error_of_filters(found: Outcome, expected: Outcome) -> float:
+    """Rounding may move the edge of top-p by a token."""
+    (ours,), (theirs,) = found[0], expected[0]
+    differs = ours.isneginf() != theirs.isneginf()
+    return math.inf if differs.sum(dim=1).max() > 1 else error_of(ours.where(~differs, theirs), theirs)
+
+
+_ERRORS = {"penalize": _error_of_penalties, "truncate": _error_of_filters}
 
 
 def _random_like(tensor: Tensor, generator: torch.Generator) -> Tensor:

@@ -168,7 +168,7 @@ class Supervisor:
                 return await self._launch_once(ranks, is_first)
             except WorkerLostError as loss:
                 # Both ends of a link need the same setting, so a drafter cannot change it alone.
-                if loss.safer_setting is None or 0 not in ranks:
+                if loss.safer_setting in (None, self._nccl_setting) or 0 not in ranks:
                     raise
                 self._nccl_setting = loss.safer_setting
                 self._nccl_fallbacks = (

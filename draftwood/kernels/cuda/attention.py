@@ -10,20 +10,14 @@ from torch import Tensor
 
 from draftwood.core.config import PAGE_SIZE
 from draftwood.kernels.cuda.launching import block_for, blocks_in, launch
+from draftwood.kernels.cuda.rows import LOG2_E, LOWEST, PAGE, load_rows, softmax_step, store_rows
 from draftwood.kernels.cuda.split_k import MULTIPROCESSORS
 from draftwood.kernels.layout import Batch
 
-_PAGE = tl.constexpr(PAGE_SIZE)
 _SHORTEST_SPLIT = tl.constexpr(64)
 _MOST_SPLITS = MULTIPROCESSORS  # A rank may have one KV head, and a step one row.
 _PROGRAMS = 2 * MULTIPROCESSORS
 _SPLITS, _NODES = tl.constexpr(32), tl.constexpr(16)  # In one round of the second pass.
-
-
-@triton.jit
-def _load(rows, is_there, DIM: tl.constexpr, BLOCK: tl.constexpr):
-    at = tl.arange(0, BLOCK)[None, :]
-    return tl.load(rows[:, None] + at, mask=is_there[:, None] & (at < DIM), other=0.0)
 
 
 @triton.jit(do_not_specialize=["table_stride", "tokens"])
@@ -44,27 +38,24 @@ def _prefix(
     span = tl.cdiv(tl.cdiv(longest, tl.num_programs(2) // HEADS), _SHORTEST_SPLIT) * _SHORTEST_SPLIT
     stop = tl.minimum((split + 1) * span, longest)
 
-    q = _load(queries + (token * HEADS * GROUP + query_head) * DIM, is_real, DIM, BLOCK)
+    q = load_rows(queries + (token * HEADS * GROUP + query_head) * DIM, is_real, DIM, BLOCK)
     mixed, total = tl.zeros([QUERIES, BLOCK], tl.float32), tl.zeros([QUERIES], tl.float32)
-    best = tl.full([QUERIES], -1e30, tl.float32)  # Finite, so that a query which sees nothing makes no NaN.
+    best = tl.full([QUERIES], LOWEST, tl.float32)
     for start in range(split * span, stop, KEYS):
         position = start + tl.arange(0, KEYS)
-        page = tl.load(page_table + row * table_stride + position // _PAGE, mask=position < stop, other=0)
-        places = ((page.to(tl.int64) * _PAGE + position % _PAGE) * HEADS + head) * DIM
-        k = _load(keys + places, position < stop, DIM, BLOCK).to(q.dtype)
+        page = tl.load(page_table + row * table_stride + position // PAGE, mask=position < stop, other=0)
+        places = ((page.to(tl.int64) * PAGE + position % PAGE) * HEADS + head) * DIM
+        k = load_rows(keys + places, position < stop, DIM, BLOCK).to(q.dtype)
         scores = tl.dot(q, tl.trans(k), input_precision="ieee")
-        v = _load(values + places, position < stop, DIM, BLOCK).to(q.dtype)
-        scores = tl.where(position[None, :] < lengths[:, None], scores * scale, float("-inf"))
-        highest = tl.maximum(best, tl.max(scores, 1))
-        weights, fading = tl.exp(scores - highest[:, None]), tl.exp(best - highest)
-        mixed = tl.dot(weights.to(q.dtype), v, mixed * fading[:, None], input_precision="ieee")
-        best, total = highest, total * fading + tl.sum(weights, 1)
-    has_seen, at = total > 0, tl.arange(0, BLOCK)[None, :]
+        v = load_rows(values + places, position < stop, DIM, BLOCK).to(q.dtype)
+        scores = tl.where(position[None, :] < lengths[:, None], scores * (scale * LOG2_E), float("-inf"))
+        mixed, best, total = softmax_step(mixed, best, total, scores, v)
+    has_seen = total > 0
     total = tl.where(has_seen, total, 1.0)
-    log_total = tl.where(has_seen, best + tl.log(total), float("-inf"))
+    log_total = tl.where(has_seen, (best + tl.log2(total)) / LOG2_E, float("-inf"))
     tl.store(log_totals + (split * HEADS * GROUP + query_head) * tokens + token, log_total, mask=is_real)
     rows = partial + ((split * tokens + token) * HEADS * GROUP + query_head) * DIM
-    tl.store(rows[:, None] + at, mixed / total[:, None], mask=has_seen[:, None] & (at < DIM))
+    store_rows(rows, mixed / total[:, None], has_seen, DIM)
 
 
 @triton.jit
@@ -85,14 +76,14 @@ def _paths(
     """A program for each query, to which a split is one more entry, with its log-sum-exp for a score."""
     token, tokens, head = tl.program_id(0).to(tl.int64), tl.num_programs(0), tl.program_id(1)
     at, never, is_real = tl.arange(0, BLOCK), float("-inf"), tl.load(slots + token) >= 0
-    mixed, best, total = tl.zeros([BLOCK], tl.float32), tl.full([], -1e30, tl.float32), tl.zeros([], tl.float32)
+    mixed, best, total = tl.zeros([BLOCK], tl.float32), tl.full([], LOWEST, tl.float32), tl.zeros([], tl.float32)
     # For an empty prefix, flash-attention was given one entry of no meaning.
     has_prefix = is_real & (tl.load(prefix_lengths + token) > 0)
     for start in range(0, splits, _SPLITS):
         split = (start + tl.arange(0, _SPLITS)).to(tl.int64)
         places = (split * HEADS * GROUP + head) * tokens + token
         scores = tl.load(log_totals + places, mask=has_prefix & (split < splits), other=never)
-        parts = _load(partial + ((split * tokens + token) * HEADS * GROUP + head) * DIM, scores > never, DIM, BLOCK)
+        parts = load_rows(partial + ((split * tokens + token) * HEADS * GROUP + head) * DIM, scores > never, DIM, BLOCK)
         mixed, best, total = _merge(mixed, best, total, scores, parts)
 
     own = (token * HEADS * GROUP + head) * DIM + at
@@ -101,8 +92,8 @@ def _paths(
         step = start + tl.arange(0, _NODES)
         slot = tl.load(paths + token * depth + step, mask=step < depth, other=-1).to(tl.int64)
         entries = (slot * HEADS + head // GROUP) * DIM
-        products = tl.sum(_load(keys + entries, slot >= 0, DIM, BLOCK).to(tl.float32) * q[None, :], 1)
-        v = _load(values + entries, slot >= 0, DIM, BLOCK)
+        products = tl.sum(load_rows(keys + entries, slot >= 0, DIM, BLOCK).to(tl.float32) * q[None, :], 1)
+        v = load_rows(values + entries, slot >= 0, DIM, BLOCK)
         mixed, best, total = _merge(mixed, best, total, tl.where(slot >= 0, products * scale, never), v)
     mixed *= value_scale / tl.where(total > 0, total, 1.0)
     if gates is not None:

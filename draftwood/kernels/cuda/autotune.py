@@ -23,7 +23,7 @@ _ROUNDS = 5
 
 @dataclass(frozen=True)
 class Trial:
-    """Versions of one operation, by name. The first is the fallback, with which the others have to agree."""
+    """Versions of one operation, by name. The first that runs is the fallback, with which the others must agree."""
 
     versions: Mapping[str, Callable[..., Tensor]]
     inputs: Callable[[int], Sequence[Any]]  # Arguments for a seed. Calls with different seeds read different memory.
@@ -50,8 +50,8 @@ class Autotuner:
 
     def _tune(self, name: str, default: str, trial: Trial) -> str:
         versions = self._agreeing(name, trial)
-        if len(versions) == 1:
-            return next(iter(versions))
+        if len(versions) <= 1:  # If none runs, the guard puts plain torch in their place.
+            return next(iter(versions), default)
         path = saved_timings.path_for(self._device, (name, str(self._dtype), *versions))
         if not (times := saved_timings.load(path)):
             inputs = [trial.inputs(seed) for seed in range(copies_for(trial.bytes_read, self._device))]
@@ -66,21 +66,23 @@ class Autotuner:
 
     def _agreeing(self, name: str, trial: Trial) -> dict[str, Callable[..., Tensor]]:
         """Checked at every start, since a saved time says nothing of this driver's results."""
-        versions = dict(trial.versions)
-        fallback, *others = versions
-        cases = [trial.inputs(0), *trial.checks]
-        for label in others:
+        versions: dict[str, Callable[..., Tensor]] = {}
+        cases, expected = [trial.inputs(0), *trial.checks], list[Tensor]()
+        for label, version in trial.versions.items():
             try:
-                for arguments in cases:
-                    expected = versions[fallback](*arguments)
-                    if not (error := error_of(versions[label](*arguments), expected)) <= tolerance(expected.dtype):
-                        raise ValueError(f"for {len(expected)} tokens it differs from {fallback} by {error:.2g}")
+                results = [version(*arguments) for arguments in cases]
+                for found, wanted in zip(results, expected, strict=False):
+                    if not (error := error_of(found, wanted)) <= tolerance(wanted.dtype):
+                        raise ValueError(
+                            f"for {len(wanted)} tokens it differs from {next(iter(versions))} by {error:.2g}"
+                        )
             except torch.OutOfMemoryError:
                 raise
             except Exception as error:  # A library's kernel, or a compiler, can fail in any way.
-                del versions[label]
                 self._fallbacks.append(f"{label} is not used for {name}: {first_line(error)}")
                 logger.debug(self._fallbacks[-1], exc_info=True)
+            else:
+                versions[label], expected = version, expected or results
         return versions
 
 

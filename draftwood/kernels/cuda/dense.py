@@ -13,7 +13,7 @@ from draftwood.kernels.cuda.autotune import Autotuner, Trial, random_tensor
 from draftwood.kernels.cuda.launching import block_for, blocks_in, launch
 from draftwood.kernels.cuda.norms import inverse_rms
 from draftwood.kernels.cuda.split_k import Split, add_splits
-from draftwood.kernels.cuda.tiles import accumulate, can_pair, format_of, operands, stacks_of
+from draftwood.kernels.cuda.tiles import accumulate, can_pair, format_of, name_of, operands, stacks_of
 from draftwood.kernels.interface import Matrix, Norm, QuantizedMatrix
 from draftwood.kernels.stacks import Stack
 
@@ -98,7 +98,7 @@ def project(
 class DenseKernels:
     def __init__(self, autotuner: Autotuner, counters: Tensor) -> None:
         self._autotuner, self._counters = autotuner, counters
-        self.versions = {"plain Triton": _in_triton, "fused Triton": self._fused, "cuBLAS": _in_cublas}
+        self.versions = {"cuBLAS": _in_cublas, "plain Triton": _in_triton, "fused Triton": self._fused}
 
     def linear(self, x: Tensor, matrix: AnyMatrix, norm: Norm | None = None, residual: Tensor | None = None) -> Tensor:
         if not 0 < len(x) <= MOST_TOKENS or (matrix.gated and not can_pair(*stacks_of(matrix))):
@@ -119,8 +119,8 @@ class DenseKernels:
         return out
 
     def _choose(self, x: Tensor, matrix: AnyMatrix, norm: Norm | None, residual: Tensor | None) -> str:
-        """For one token, and for each height of tile."""
-        tokens, parts = 1 if len(x) == 1 else block_for(len(x)), stacks_of(matrix)
+        """For each binary of the fused kernel."""
+        tokens, parts = block_for(len(x), 1 if norm or len(x) == 1 else 16), stacks_of(matrix)
 
         def trial() -> Trial:
             inputs = random_tensor((tokens, x.shape[1]), 0, x.device, x.dtype)
@@ -132,7 +132,7 @@ class DenseKernels:
             }
             return Trial(versions, lambda _: (inputs, _copy(matrix), norm, added), sum(part.nbytes for part in parts))
 
-        shape = " and ".join(f"{part.coding.name} {part.rows} x {part.columns}" for part in parts)
+        shape = " and ".join(map(name_of, parts))
         extras = {"a norm": norm, "a bias": matrix.bias, "a gate": matrix.gated or None, "a residual": residual}
         name = ", ".join([shape, *(label for label, extra in extras.items() if extra is not None)])
         return self._autotuner.choose(f"{name}, at {tokens} tokens", "fused Triton", trial)

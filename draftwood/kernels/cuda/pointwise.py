@@ -6,14 +6,8 @@ import triton.language as tl
 from torch import Tensor
 
 from draftwood.kernels.cuda.launching import block_for, blocks_in, launch
+from draftwood.kernels.cuda.rows import put
 from draftwood.kernels.interface import KeyValues, Norm
-
-
-@triton.jit
-def _put(pointers, values, mask):
-    if pointers.dtype.element_ty == tl.float8e4nv:
-        values = tl.minimum(tl.maximum(values, -448.0), 448.0)
-    tl.store(pointers, values.to(pointers.dtype.element_ty), mask=mask)
 
 
 @triton.jit
@@ -21,7 +15,7 @@ def _gate(out, x, WIDTH: tl.constexpr, BLOCK: tl.constexpr):
     row, at = tl.program_id(0).to(tl.int64), tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
     gate = tl.load(x + row * 2 * WIDTH + at, mask=at < WIDTH).to(tl.float32)
     up = tl.load(x + (row * 2 + 1) * WIDTH + at, mask=at < WIDTH).to(tl.float32)
-    _put(out + row * WIDTH + at, gate * tl.sigmoid(gate) * up, at < WIDTH)
+    put(out + row * WIDTH + at, gate * tl.sigmoid(gate) * up, at < WIDTH)
 
 
 def gate(x: Tensor) -> Tensor:
@@ -58,12 +52,12 @@ def _store(
     x, angles = qkv + token * stride + (head + GATED * tl.minimum(head, QUERY_HEADS)) * DIM, rotary + token * TURNED
     if head < QUERY_HEADS:
         query = _turned(x, q_weight, angles, eps, DIM, TURNED, BLOCK)
-        _put(queries + (token * QUERY_HEADS + head) * DIM + at, query, at < DIM)
+        put(queries + (token * QUERY_HEADS + head) * DIM + at, query, at < DIM)
     else:
         slot = tl.load(slots + token).to(tl.int64)
         place, is_kept = (slot * HEADS + head - QUERY_HEADS) * DIM + at, (at < DIM) & (slot >= 0)
-        _put(keys + place, _turned(x, k_weight, angles, eps, DIM, TURNED, BLOCK) / key_scale, is_kept)
-        _put(values + place, tl.load(x + HEADS * DIM + at, mask=at < DIM).to(tl.float32) / value_scale, is_kept)
+        put(keys + place, _turned(x, k_weight, angles, eps, DIM, TURNED, BLOCK) / key_scale, is_kept)
+        put(values + place, tl.load(x + HEADS * DIM + at, mask=at < DIM).to(tl.float32) / value_scale, is_kept)
 
 
 def store(

@@ -103,6 +103,12 @@ def format_of(stack: Stack | None, prefix: str = "") -> dict[str, int]:
     return {prefix + name: value for name, value in zip(("CODING", "BLOCK_ROWS", "BLOCK_COLUMNS"), values, strict=True)}
 
 
+def name_of(stack: Stack) -> str:
+    """For the autotuner."""
+    blocks = "" if stack.scales is None else " in blocks of {} x {}".format(*stack.block)
+    return f"{stack.coding.name} {stack.rows} x {stack.columns}{blocks}"
+
+
 def stacks_of(matrix: Matrix | QuantizedMatrix) -> tuple[Stack, ...]:
     """Its rows in parts. A gated matrix has at least two."""
     if isinstance(matrix, QuantizedMatrix):

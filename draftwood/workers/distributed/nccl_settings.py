@@ -5,13 +5,13 @@ NCCL_PROTO is left alone. Naming LL128 there forces it on over PCIe, where NCCL 
 
 import contextlib
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import TypeVar
 
 import torch
 
-from draftwood.core.errors import ProbeError
+from draftwood.core.errors import ProbeError, first_line
 from draftwood.kernels.driver import is_sm120
 
 _T = TypeVar("_T")
@@ -45,6 +45,17 @@ def limit_on_peers() -> str | None:
         return f"{_NOWHERE} is set"
     level = settings.get(_LEVEL, "SYS")
     return None if level == "SYS" or (level.isdigit() and int(level) >= 4) else f"{_LEVEL}={level} is set"
+
+
+@contextlib.contextmanager
+def writing_to_peers() -> Iterator[None]:
+    """Our own kernel may take paths that NCCL's probe did not. If one breaks the device, a restart avoids them."""
+    try:
+        yield
+    except torch.AcceleratorError as error:
+        failure = ProbeError(f"The one-shot all-reduce broke the device ({first_line(error)}).")
+        failure.safer_setting = _WITHIN_SWITCHES
+        raise failure from error
 
 
 def _needs_longer_reach(device: torch.device) -> bool:

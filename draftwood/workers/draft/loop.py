@@ -51,6 +51,7 @@ class DrafterLoop:
         with taking_turns(resolved):
             working_bytes = warm_up_drafter(resolved, drafter, Guard(self.kernels))
         await_others(controller)
+        await_others(controller)  # The ranks warm up meanwhile.
         controller.send(describe(self.kernels, drafter.weight_bytes, drafter.cache_costs, working_bytes))
 
         pages = controller.receive().num_pages

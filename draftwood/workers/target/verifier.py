@@ -17,7 +17,7 @@ from draftwood.models.layers.caches import total_costs
 from draftwood.workers.distributed.channel import Channel, frame
 from draftwood.workers.distributed.connections import Connections
 from draftwood.workers.distributed.mailbox import Mailbox
-from draftwood.workers.distributed.nccl_settings import limit_on_peers
+from draftwood.workers.distributed.nccl_settings import limit_on_peers, writing_to_peers
 from draftwood.workers.host import await_others, describe, taking_turns, usable_cores
 from draftwood.workers.resolved_config import ResolvedConfig
 from draftwood.workers.target.drafter_client import DrafterClient
@@ -66,11 +66,15 @@ class Verifier:
                 kernels, group, config.fp8_cache, lambda share: controller.send(Loading(share))
             )
         await_others(controller)  # Or a collective would time out on a slower disk.
+        await_others(
+            controller
+        )  # The drafter warms up meanwhile. On a shared GPU, each would spoil the other's timings.
         with taking_turns(resolved):
             working_bytes = warm_up_rank(resolved, model, Guard(kernels), group, self._taps)
         await_others(controller)  # Until a neighbour on the GPU has given back its warm-up's memory.
-        if one_shot:  # The drafter is idle now, so it disturbs no timing on a GPU that it shares.
-            one_shot.tune(kernels, resolved.target.architecture.hidden_size, limit_on_peers())
+        if one_shot:
+            with writing_to_peers():
+                one_shot.tune(kernels, resolved.target.architecture.hidden_size, limit_on_peers())
         controller.send(describe(kernels, weight_bytes, total_costs(model.caches), working_bytes))
 
         size, window = controller.receive(), None

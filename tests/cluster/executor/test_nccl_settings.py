@@ -122,3 +122,13 @@ def test_an_error_of_nccls_own_is_tried_again_and_then_rules_out_the_one_shot(ma
         assert limit_on_peers() is None
     with mock.patch.dict(os.environ):
         assert connect_with(caught.value.safer_setting, GPU, limit_on_peers) == f"{PXB} is set"
+
+
+def test_a_one_shot_that_breaks_the_device_asks_for_a_setting_that_rules_it_out(machine):
+    with (
+        pytest.raises(ConfigError, match=r"broke the device \(unspecified") as caught,
+        nccl_settings.writing_to_peers(),
+    ):
+        raise torch.AcceleratorError("unspecified launch failure")
+    with mock.patch.dict(os.environ):
+        assert connect_with(caught.value.safer_setting, GPU, limit_on_peers) == f"{PXB} is set"

@@ -51,6 +51,14 @@ def test_a_version_must_be_right_at_every_size_and_faster(card):
     assert choose("garbled", garbled=version(1, wrong_at=3)) == ("old", [refusal])
 
 
+def test_a_fallback_that_cannot_run_leaves_the_choice_to_the_others(card):
+    def broken(_):
+        raise RuntimeError("no compile")
+
+    found = choose(old=broken, slow=version(3), fast=version(1))
+    assert found == ("fast", ["old is not used for sums: no compile"])
+
+
 def test_between_two_calls_on_the_same_memory_twice_the_l2_cache_is_read(card):
     choose(new=version(1))
     for inputs in card.timed:

@@ -2,18 +2,21 @@
 
 import sys
 import types
+from dataclasses import replace
 
 import pytest
 import torch
 
 from draftwood import ConfigError
-from draftwood.kernels import driver
+from draftwood.kernels import check, driver
 from draftwood.kernels.choose import choose_kernels
 from draftwood.kernels.cuda import dense, launching, toolchain
 from draftwood.kernels.cuda.kernels import TritonKernels
 from draftwood.kernels.guard import Guard
+from draftwood.kernels.interface import Experts, Filters, Penalties
 from draftwood.kernels.layout import RowInput, build_batch
-from draftwood.kernels.stacks import Coding
+from draftwood.kernels.reference.kernels import ReferenceKernels
+from draftwood.kernels.stacks import Coding, Stack
 from draftwood.models.registry import ModelSpec
 from tests.support.engines import processes_of, start
 from tests.support.launches import DEVICE
@@ -75,6 +78,47 @@ def test_a_failing_fp8_cache_costs_the_graphs_only_where_it_is_used(monkeypatch,
     torch.testing.assert_close(found, torch.ones(2, 16, device=DEVICE))
     assert kernels.captures == (not kernels.fallbacks) == (cache_dtype is torch.float32)
     assert vars(kernels).keys() & {"attend", "linear"} == (set() if kernels.captures else {"attend"})
+
+
+def fallbacks_of(operation, spoil, arguments):
+    """Of a back end that is the reference, but for what `spoil` does to one call."""
+    kernels = ReferenceKernels(DEVICE, torch.bfloat16)
+    kernels.compiles_by_shape, kernels.activation_dtype, own = True, torch.bfloat16, getattr(kernels, operation)
+    setattr(kernels, operation, lambda *values: spoil(own, *values))
+    with Guard(kernels):
+        getattr(kernels, operation)(*arguments(check.Inputs(ReferenceKernels(DEVICE, torch.float32))))
+    return len(kernels.fallbacks)
+
+
+@pytest.mark.quick
+def test_neither_a_residual_nor_a_bias_hides_a_fault():
+    def experts(given):
+        small = Experts(*(Stack.plain(given.exact(4, 32, 32) / 100) for _ in range(3)))
+        return given.exact(2, 32), small, given.ints(0, 1, 2, 3).view(2, 2), given.exact(2, 2), given.exact(2, 32)
+
+    def penalties(given):
+        tables = Penalties(
+            given.ints(*[0] * 9)[None], given.tensor(1e4, *[0] * 8)[None], given.tensor(1, 1, 0, 0)[None]
+        )
+        return given.exact(1, 8), tables, given.ints(0), given.ints(8)[None], given.ints(0)
+
+    assert not fallbacks_of("mix_experts", lambda own, *values: own(*values), experts)
+    assert fallbacks_of("mix_experts", lambda own, *values: values[-1], experts)
+    assert fallbacks_of("mix_experts", lambda own, *values: own(*values[:-1]), experts)
+    assert not fallbacks_of("penalize", lambda own, *values: own(*values), penalties)
+    assert fallbacks_of("penalize", lambda own, logits, *rest: own(logits.zero_(), *rest), penalties)
+
+
+@pytest.mark.parametrize(("top_k", "fails"), [(5, False), (6, False), (7, True)])
+@pytest.mark.quick
+def test_a_filters_edge_may_move_by_one_token(top_k, fails):
+    def arguments(given):
+        return given.exact(1, 40), Filters(given.tensor(1), given.ints(5), given.tensor(1), given.tensor(0))
+
+    def spoil(own, logits, filters):
+        return own(logits, replace(filters, top_k=filters.top_k * 0 + top_k))
+
+    assert fallbacks_of("truncate", spoil, arguments) == fails
 
 
 @pytest.fixture

@@ -14,12 +14,12 @@ from draftwood.kernels.cuda.dense import DenseKernels
 from draftwood.kernels.cuda.experts import few_tokens, fp4
 from draftwood.kernels.cuda.experts.combine import combine
 from draftwood.kernels.cuda.launching import block_for
-from draftwood.kernels.cuda.tiles import can_pair
+from draftwood.kernels.cuda.tiles import can_pair, name_of
 from draftwood.kernels.cuda.vllm import marlin
 from draftwood.kernels.interface import Experts, SharedExpert
 
 _MARLIN_TIMED, _MARLIN_CHECKED = 16, (1, 128, 1024)  # Tokens. It has other kernels for each.
-_BOUND_BY_ARITHMETIC = 16  # Tokens for each expert.
+_FP4_ABOVE, _FP4_TIMED = 16, 64  # Tokens for each expert.
 
 Version = Callable[[Tensor, Experts, Tensor, Tensor, Tensor | None], Tensor]  # With the arguments of `mix`.
 
@@ -66,18 +66,16 @@ class ExpertKernels:
         return self.versions[self._choose(experts, *choices.shape)](x, experts, choices, weights, residual)
 
     def _choose(self, experts: Experts, tokens: int, per_token: int) -> str:
+        count = len(experts.gate.codes)
         if tokens <= few_tokens.MOST_TOKENS and few_tokens.may_take(experts):
             rival, timed = "fused Triton", block_for(tokens, 1)
-            case = f"at {timed} tokens"
-        elif tokens * per_token > _BOUND_BY_ARITHMETIC * len(experts.gate.codes) and fp4.may_take(
-            experts, self._device
-        ):
-            rival, timed, case = "FP4 tensor cores", tokens, "for prompts"
+        elif tokens * per_token > _FP4_ABOVE * count and fp4.may_take(experts, self._device):
+            rival, timed = "FP4 tensor cores", _FP4_TIMED * count // per_token
         else:
             return "grouped Triton"
         versions = {label: self.versions[label] for label in ("grouped Triton", rival)}
         trial = functools.partial(self._trial, versions, experts, per_token, timed)
-        return self._autotuner.choose(f"{_name(experts, per_token)}, {case}", rival, trial)
+        return self._autotuner.choose(f"{_name(experts, per_token)}, at {timed} tokens", rival, trial)
 
     def _grouped(
         self,
@@ -121,4 +119,4 @@ def _unpacking(x: Tensor, experts: Experts, choices: Tensor) -> Tensor:
 
 def _name(experts: Experts, per_token: int) -> str:
     gate, shared = experts.gate, " and a shared one" if experts.shared else ""
-    return f"{per_token} of {len(gate.codes)} {gate.coding.name} experts of {gate.rows} x {gate.columns}{shared}"
+    return f"{per_token} of {len(gate.codes)} experts of {name_of(gate)}{shared}"

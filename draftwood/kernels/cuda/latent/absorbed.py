@@ -11,8 +11,9 @@ from torch import Tensor
 
 from draftwood.core.config import PAGE_SIZE
 from draftwood.kernels.cuda.latent.plan import Run
-from draftwood.kernels.cuda.latent.tiles import FEW_TOKENS, LOG2_E, LOWEST, PAGE, load_rows, softmax_step, store_rows
+from draftwood.kernels.cuda.latent.prepare import FEW_TOKENS
 from draftwood.kernels.cuda.launching import block_for, blocks_in, launch
+from draftwood.kernels.cuda.rows import LOG2_E, LOWEST, PAGE, load_rows, softmax_step, store_rows
 from draftwood.kernels.cuda.split_k import MULTIPROCESSORS, arrives_last
 from draftwood.kernels.interface import LatentRule
 

@@ -11,8 +11,8 @@ import triton.language as tl
 from torch import Tensor
 
 from draftwood.kernels.cuda.latent.plan import Piece, Run
-from draftwood.kernels.cuda.latent.tiles import LOG2_E, LOWEST, PAGE, load_rows, softmax_step, store_rows
 from draftwood.kernels.cuda.launching import block_for, blocks_in, launch
+from draftwood.kernels.cuda.rows import LOG2_E, LOWEST, PAGE, load_rows, softmax_step, store_rows
 from draftwood.kernels.interface import LatentRule
 from draftwood.kernels.layout import Batch
 

@@ -6,9 +6,11 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from draftwood.kernels.cuda.latent.tiles import FEW_TOKENS
 from draftwood.kernels.cuda.launching import block_for, blocks_in, launch
+from draftwood.kernels.cuda.rows import put
 from draftwood.kernels.interface import LatentRule
+
+FEW_TOKENS = 32  # Up to here a product is bound by reading its weights, and takes narrow tiles to fill the card.
 
 
 @triton.jit
@@ -22,13 +24,6 @@ def _rotated(rows, is_there, angles, ROPE: tl.constexpr, INTERLEAVED: tl.constex
     y = tl.load(low + (1 if INTERLEAVED else ROPE // 2), mask=is_there, other=0).to(tl.float32)
     cos, sin = tl.load(angles + pair, mask=at < ROPE), tl.load(angles + ROPE // 2 + pair, mask=at < ROPE)
     return tl.where(is_low, x * cos - y * sin, y * cos + x * sin)
-
-
-@triton.jit
-def _put(pointers, values, mask):
-    if pointers.dtype.element_ty == tl.float8e4nv:
-        values = tl.minimum(tl.maximum(values, -448.0), 448.0)
-    tl.store(pointers, values.to(pointers.dtype.element_ty), mask=mask)
 
 
 @triton.jit(do_not_specialize=["first", "tokens"])
@@ -47,16 +42,16 @@ def _prepare_latents(
         latent = tl.load(entry + at, mask=at < RANK, other=0).to(tl.float32)
         latent *= tl.rsqrt(tl.sum(latent * latent) / RANK + eps) * tl.load(norm_weight + at, at < RANK).to(tl.float32)
         place, turns = cache + slot * (RANK + ROPE), later[None, :] < ROPE
-        _put(place + at, latent, (at < RANK) & (slot >= 0))
+        put(place + at, latent, (at < RANK) & (slot >= 0))
         key = _rotated(entry + RANK, turns, angles, ROPE, INTERLEAVED)
-        _put(place + RANK + later[None, :], key, turns & (slot >= 0))
+        put(place + RANK + later[None, :], key, turns & (slot >= 0))
         if queries is not None:
             for first_head in range(0, HEADS, HEAD_BLOCK):
                 heads = first_head + tl.arange(0, HEAD_BLOCK)[:, None]
                 given = queries + (first + program) * query_stride + heads * (PLAIN + ROPE)
                 made, is_there = out + (program * HEADS + heads) * (START + ROPE), heads < HEADS
                 query = _rotated(given + PLAIN, is_there & turns, angles, ROPE, INTERLEAVED)
-                _put(made + START + later[None, :], query, is_there & turns)
+                put(made + START + later[None, :], query, is_there & turns)
                 if key_up is None:
                     is_plain = is_there & (plain[None, :] < PLAIN)
                     tl.store(made + plain[None, :], tl.load(given + plain[None, :], mask=is_plain), mask=is_plain)
@@ -70,7 +65,7 @@ def _prepare_latents(
         weights = key_up + (head * PLAIN + plain[:, None]) * RANK + column
         up = tl.load(weights, mask=(plain[:, None] < PLAIN) & (column < RANK), other=0)
         absorbed = tl.dot(q, up, input_precision="ieee")
-        _put(out + (token * HEADS + head) * (RANK + ROPE) + column, absorbed, (token < tokens) & (column < RANK))
+        put(out + (token * HEADS + head) * (RANK + ROPE) + column, absorbed, (token < tokens) & (column < RANK))
 
 
 def store(entries: Tensor, rule: LatentRule, cache: Tensor, slots: Tensor, rotary: Tensor) -> None:

@@ -1,11 +1,10 @@
-"""What the kernels of latent attention share."""
+"""What the attention kernels share: loading and storing rows of a cache, and a running softmax over them."""
 
 import triton
 import triton.language as tl
 
 from draftwood.core.config import PAGE_SIZE
 
-FEW_TOKENS = 32  # Up to here a product is bound by reading its weights, and takes narrow tiles to fill the card.
 PAGE = tl.constexpr(PAGE_SIZE)
 LOG2_E = tl.constexpr(1.4426950408889634)
 LOWEST = tl.constexpr(-1e30)  # Starts a running maximum. It is finite, so that a query which sees nothing makes no NaN.
@@ -30,3 +29,11 @@ def softmax_step(mixed, best, total, scores, values):
     weights, fading = tl.exp2(scores - highest[:, None]), tl.exp2(best - highest)
     mixed = tl.dot(weights.to(values.dtype), values, mixed * fading[:, None], input_precision="ieee")
     return mixed, highest, total * fading + tl.sum(weights, 1)
+
+
+@triton.jit
+def put(pointers, values, mask):
+    """Stores float32 values, within the range of an FP8 cache if that is where they go."""
+    if pointers.dtype.element_ty == tl.float8e4nv:
+        values = tl.minimum(tl.maximum(values, -448.0), 448.0)
+    tl.store(pointers, values.to(pointers.dtype.element_ty), mask=mask)
