@@ -272,6 +272,7 @@ def result_of(*content):
         ({"messages": user(5)}, "messages[0].content must be"),
         ({"messages": user([{"type": "text"}])}, "messages[0].content[0].text is missing"),
         ({"messages": user([{"type": "text", "text": "a"}] * 4097)}, "messages[0].content has 4,097 items"),
+        ({"messages": user(result_of()[0]["content"] * 4096) * 5}, "messages is past the limit"),
         ({"messages": user([IMAGE])}, "messages[0].content[0] has the type image"),
         ({"messages": result_of(IMAGE)}, "messages[0].content[0].content[0] has the type image"),
         ({"system": [IMAGE]}, "system[0] has the type image"),

@@ -10,7 +10,7 @@ from pydantic import BeforeValidator, InstanceOf
 from draftwood.core.errors import RequestError
 from draftwood.core.requests.validation import STOP_EARLY, Model, Switch, Text, expecting
 from draftwood.launch.protocol.anthropic.tools import Object, Toolset
-from draftwood.text.conversation import MAX_PARTS
+from draftwood.text.conversation import MAX_MESSAGES, MAX_PARTS
 
 # Claude Code starts its system prompt with this line for Anthropic's billing. It holds a hash of the whole request.
 _ATTRIBUTION = re.compile(r"\Ax-anthropic-billing-header:.*\n*")
@@ -104,6 +104,9 @@ def chat_messages(system: Blocks, messages: Sequence[Message], tools: Toolset) -
             conversation.add_assistant(message.content, place)
         elif message.clear_at != "next_user_message" or index > last_user:
             conversation.add_system(message.content, place)
+        if len(conversation.turns) > MAX_MESSAGES:
+            problem = f"messages is past the limit of {MAX_MESSAGES:,} turns, where each tool result counts as one."
+            raise RequestError(problem, "messages")
     return [turn.to_message() for turn in conversation.turns]
 
 
