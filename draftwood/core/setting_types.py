@@ -16,7 +16,7 @@ from draftwood.core.errors import ConfigError
 
 _SYNONYMS = {"half": "float16", "fp16": "float16", "bf16": "bfloat16", "float": "float32", "fp32": "float32"}
 _SYNONYMS |= {"fp8": "fp8_e4m3", "deepseek_r1": "deepseek-r1", "qwen3-thinking": "deepseek-r1"}
-_SYNONYMS |= {"qwen3_xml": "qwen3_coder", "qwen25": "qwen"}
+_SYNONYMS |= {"qwen3_xml": "qwen3_coder", "qwen25": "qwen", "qwen3_json": "hermes", "guidance": "llguidance"}
 _LAYER_IDS = r"^\[?\s*(-1|\d{1,4})([,\s]+(-1|\d{1,4}))*\s*\]?$"
 _ORIGIN = re.compile(r"([a-z][a-z0-9+.-]*)://([a-z0-9_.-]+|\[[0-9a-f:.]+\])(?::([0-9]{1,5}))?/?")
 _DEFAULT_PORTS = {"http": 80, "https": 443}
@@ -29,19 +29,26 @@ def _from_json(value: Any) -> Any:
         raise ValueError("nested too deeply") from None
 
 
+def json_object(value: Any) -> dict[str, Any]:
+    """From a mapping or JSON text. Its keys are names, which shows up YAML's reading of {a:1} as one key."""
+    if not isinstance(value := _from_json(value), Mapping):
+        raise ValueError("not an object")
+    if not all(isinstance(key, str) and key.isidentifier() for key in value):
+        raise ValueError("a key is no name")
+    return dict(value)
+
+
 def _json_text(value: Any) -> str:
     """Text keeps a config hashable."""
-    if not isinstance(value := _from_json(value), Mapping) or not all(isinstance(key, str) for key in value):
-        raise ValueError("not an object")
     try:
-        return json.dumps(dict(sorted(value.items())), allow_nan=False)
+        return json.dumps(dict(sorted(json_object(value).items())), allow_nan=False)
     except (TypeError, RecursionError):
         raise ValueError("not JSON") from None
 
 
 def _origins(value: Any) -> tuple[str, ...]:
     """From one, a list, or JSON lists as vLLM takes them."""
-    listed = []
+    listed: list[Any] = []
     for each in value if isinstance(value, list | tuple) else [value]:
         listed += _from_json(each) if isinstance(each, str) and each.lstrip().startswith("[") else [each]
     return tuple(dict.fromkeys(map(_origin, listed)))
@@ -95,14 +102,15 @@ def is_repeatable(setting: dataclasses.Field[Any]) -> bool:
     return _annotation(setting) in (Keys, Origins)
 
 
-def checked(setting: dataclasses.Field[Any], value: Any) -> Any:
+def checked(setting: dataclasses.Field[Any], value: Any, spelling: str = "") -> Any:
     if value is None and setting.default is None:
         return None
     try:
         return _adapter(setting).validate_python(value, strict=True)
     except ValidationError:
         given = "" if setting.name == "api_key" else f", not {value!r}"
-        raise ConfigError(f"{flag(setting.name)} must be {_annotation(setting).__metadata__[-1]}{given}.") from None
+        expected = _annotation(setting).__metadata__[-1]
+        raise ConfigError(f"{spelling or flag(setting.name)} must be {expected}{given}.") from None
 
 
 def parse_setting(setting: dataclasses.Field[Any], value: Any) -> Any:

@@ -8,10 +8,9 @@ from typing import Any
 
 import yaml
 
-from draftwood.core.config import EngineConfig, did_you_mean, find_setting
+from draftwood.core.config import GivenSettings, did_you_mean
 from draftwood.core.errors import ConfigError
 from draftwood.core.files import read_text
-from draftwood.core.setting_types import is_json, parse_setting
 from draftwood.launch.serve import IMPORT_PATH
 
 _TOP_KEYS = {"applications", "http_options", "proxy_location", "logging_config"}
@@ -75,17 +74,14 @@ class _Reader:
         return ConfigFile(settings, document | {"applications": [document["applications"][ours[0]]]})
 
     def _settings(self, entries: dict[str, tuple[yaml.Node, yaml.Node]]) -> dict[str, Any]:
-        settings, seen = {}, set()
+        given = GivenSettings(as_text=True)
         for key, (key_node, node) in entries.items():
+            if isinstance(node, yaml.MappingNode):
+                self._mapping(node)  # Refuses a key that is given twice.
             with self._at(key_node):
-                setting = find_setting(key)
-                if setting.name in seen:
-                    raise ConfigError(f"{setting.name} is set twice, the second time as {key!r}; keep one.")
-                seen.add(setting.name)
-                given = yaml.safe_load(yaml.serialize(node)) if is_json(setting) else _as_typed(node)
-                if (value := parse_setting(setting, None if node.tag == _NULL else given)) is not None:
-                    settings[setting.name] = getattr(EngineConfig(**{setting.name: value}), setting.name)
-        return settings
+                given.add(key, _value_of(node, as_json="." in key))
+        given.warn()
+        return {name: value for name, value in given.values.items() if value is not None}
 
     def _mapping(self, node: yaml.Node) -> dict[str, tuple[yaml.Node, yaml.Node]]:
         if not isinstance(node, yaml.MappingNode):
@@ -115,6 +111,7 @@ class _Reader:
             raise ConfigError(f"{self._path}, line {node.start_mark.line + 1}: {error}") from None
 
 
-def _as_typed(node: yaml.Node) -> Any:
-    """A scalar's text, so that a key such as 0123 does not become a number."""
-    return yaml.load(yaml.serialize(node), yaml.BaseLoader) if isinstance(node, yaml.CollectionNode) else node.value
+def _value_of(node: yaml.Node, *, as_json: bool) -> Any:
+    """A scalar's text, so that a key such as 0123 does not become a number. What stands for JSON keeps its types."""
+    is_typed = as_json or isinstance(node, yaml.MappingNode) or node.tag == _NULL
+    return (yaml.SafeLoader if is_typed else yaml.BaseLoader)("").construct_document(node)

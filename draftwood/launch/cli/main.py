@@ -8,6 +8,7 @@ import sys
 from collections.abc import Sequence
 from typing import NoReturn
 
+from draftwood.core.config import GivenSettings
 from draftwood.core.errors import ConfigError, DraftwoodError, RequestError
 from draftwood.core.version import __version__
 from draftwood.launch.cli import generate, serve
@@ -15,7 +16,7 @@ from draftwood.launch.cli.bench import command as bench
 from draftwood.launch.cli.config_file import ConfigFile, read_config
 from draftwood.launch.cli.distill import command as distill
 from draftwood.launch.cli.doctor import command as doctor
-from draftwood.launch.cli.flags import add_engine_flags
+from draftwood.launch.cli.flags import add_config_flag, describe_settings
 from draftwood.launch.cli.foreign_flags import sift
 from draftwood.launch.cli.plan import command as plan
 from draftwood.launch.cli.terminal import harmless
@@ -29,29 +30,35 @@ class _Parser(argparse.ArgumentParser):
         self.exit(2, f"draftwood: {message}; see `{self.prog} --help`.\n")
 
 
-def main(argv: Sequence[str] | None = None) -> int:
-    """Exits with 2 for a user's mistake, 1 for a failure, and 130 for an interruption."""
+def parse(words: Sequence[str]) -> argparse.Namespace:
+    """The command's own flags, the engine's as `settings`, and the file of --config as `config`."""
     parser = _Parser(prog="draftwood", description="Serve a language model with speculative token trees.")
     parser.add_argument("--version", action="version", version=__version__)
     commands = parser.add_subparsers(dest="command", required=True)
+    given = GivenSettings()
     for name, module in _COMMANDS.items():
         command = commands.add_parser(name, help=module.__doc__, description=module.__doc__, allow_abbrev=False)
         module.add_arguments(command)
-        add_engine_flags(command)
+        add_config_flag(command)
+        if words and words[0] == name:
+            takes_lists = module is serve and serve.names_model(words[1:])
+            words, given = sift(words, command._option_string_actions, takes_lists=takes_lists)
+            describe_settings(command)
+    arguments = parser.parse_args(words)
+    arguments.config = read_config(arguments.config_path) if arguments.config_path else ConfigFile()
+    arguments.settings = given.values
+    given.warn()
+    return arguments
 
+
+def main(argv: Sequence[str] | None = None) -> int:
+    """Exits with 2 for a user's mistake, 1 for a failure, and 130 for an interruption."""
     logger = logging.getLogger("draftwood")
     if not logger.handlers:
         logger.addHandler(logging.StreamHandler())
     signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))  # Unwinds, so the cluster is stopped.
     try:
-        words = list(sys.argv[1:] if argv is None else argv)
-        ignored: list[str] = []
-        if words and words[0] in _COMMANDS:
-            words, ignored = sift(words, commands.choices[words[0]]._option_string_actions)
-        arguments = parser.parse_args(words)
-        arguments.config = read_config(arguments.config_path) if arguments.config_path else ConfigFile()
-        if ignored:
-            logger.warning(f"These flags have no effect in Draftwood, which goes on without: {', '.join(ignored)}.")
+        arguments = parse(sys.argv[1:] if argv is None else argv)
         # Status lines would break into a streamed answer or a progress bar.
         logs_a_job = getattr(arguments, "input", None) and not sys.stderr.isatty()
         logging.getLogger("draftwood.status").disabled = not (arguments.command == "serve" or logs_a_job)

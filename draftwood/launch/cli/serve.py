@@ -2,13 +2,15 @@
 
 import argparse
 import os
+from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from draftwood.core.config import EngineConfig
+from draftwood.core.config import EngineConfig, setting_name
 from draftwood.core.errors import ConfigError
-from draftwood.launch.cli.flags import engine_settings, positive
+from draftwood.core.vllm_settings import split_replicas
+from draftwood.launch.cli.flags import positive
 from draftwood.launch.serve.address import listen
 from draftwood.launch.serve.keys import with_keys
 
@@ -23,11 +25,24 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--num-replicas", type=positive, metavar="N", help="Engines behind the one port. Default: 1.")
 
 
+def names_model(words: Sequence[str]) -> bool:
+    """Whether the model comes first or as a flag, so that no later word can be it."""
+    flags = {setting_name(word.partition("=")[0]) for word in words if word.startswith("--")}
+    return bool(words and not words[0].startswith("-")) or not flags.isdisjoint(["model", "model_path"])
+
+
+def engines(arguments: argparse.Namespace) -> tuple[EngineConfig, int | None]:
+    """Their config, and their number if it was given."""
+    positional = {"model": arguments.model_name} if arguments.model_name else {}
+    if positional and (model := arguments.settings.get("model")):
+        raise ConfigError(f"The model is given twice, as {arguments.model_name} and as {model}; keep one.")
+    settings, count = split_replicas(arguments.config.settings | arguments.settings | positional)
+    return EngineConfig(**settings), arguments.num_replicas or (count if count > 1 else None)
+
+
 def run(arguments: argparse.Namespace) -> int:
-    if arguments.model_name and arguments.model:
-        raise ConfigError(f"The model is given twice, as {arguments.model_name} and as {arguments.model}; keep one.")
-    arguments.model = arguments.model or arguments.model_name
-    config, serving = with_keys(EngineConfig(**engine_settings(arguments))), arguments.config.serve
+    config, replicas = engines(arguments)
+    config, serving = with_keys(config), arguments.config.serve
     http = serving.get("http_options") or {}
     host = arguments.host or http.get("host", _HOST)
     port = http.get("port", _PORT) if arguments.port is None else arguments.port
@@ -38,14 +53,14 @@ def run(arguments: argparse.Namespace) -> int:
         from draftwood.launch.serve.in_process import serve_in_process
 
         prefixes = {each.get("route_prefix") or "/" for each in serving.get("applications", ())}
-        if (arguments.num_replicas or 1) > 1 or http.keys() - {"host", "port"} or prefixes - {"/"}:
+        if (replicas or 1) > 1 or http.keys() - {"host", "port"} or prefixes - {"/"}:
             raise ConfigError("--executor local runs one replica on plain HTTP at /; for more, use --executor ray.")
         return serve_in_process(config, listen(host, port))
 
     from draftwood.launch.serve.on_ray import serve_on_ray
 
     serving = serving | {"http_options": http | {"host": host, "port": port}}
-    return serve_on_ray(_anchored(config), serving, arguments.num_replicas)
+    return serve_on_ray(_anchored(config), serving, replicas)
 
 
 def _anchored(config: EngineConfig) -> EngineConfig:

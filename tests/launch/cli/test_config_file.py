@@ -1,4 +1,4 @@
-"""`--config`, the builder's arguments, and the flags of other runtimes."""
+"""`--config` and the builder's arguments."""
 
 import pytest
 import yaml
@@ -6,7 +6,6 @@ from ray.serve.schema import ServeDeploySchema
 
 from draftwood import ConfigError, EngineConfig
 from draftwood.launch.cli.config_file import read_config
-from draftwood.launch.cli.foreign_flags import sift
 from draftwood.launch.serve import build_app
 from draftwood.launch.serve.deployment import read_arguments
 from tests.support.servers import ROOT
@@ -89,32 +88,53 @@ def test_serve_run_gives_its_arguments_as_text():
     assert read_arguments(given) == expected
 
 
-def test_flags_without_effect_are_taken_out_with_their_values():
-    line = "--enable-metrics Hi --mem-frac=0.8 --cuda-graph-bs 1 2 --tp_size 2 --page-size=64 --dp 1 -- --text"
-    kept, ignored = sift(line.split(), {"--mem-fraction-static", "--tp-size"})
-    assert kept == ["Hi", "--mem-fraction-static=0.8", "--tp-size", "2", "--", "--text"]
-    assert ignored == ["--enable-metrics", "--cuda-graph-bs", "--page-size", "--dp"]
-
-
-def test_vllms_switch_for_graphs_is_ours():
-    assert sift(["--enforce-eager", "Hi"], {"--disable-cuda-graph"}) == (["--disable-cuda-graph", "Hi"], [])
-
-
-def test_flags_that_we_lack_are_refused_together(draftwood):
-    status, _, errors = draftwood("serve", "--enable-lora", "--dp-size", 2, "--page-size", 1, "--max-model-len", 9)
-    assert status == 2 and errors.count("\n") == 1 and "--enable-lora, --dp-size, --max-model-len." in errors
-    assert "see --num-replicas" in errors and "see --context-length" in errors
+def test_a_vllm_config_file_is_read(read, caplog):
+    found = read(
+        """
+        model: Qwen/Qwen3.5-397B-A17B-FP8
+        port: 8000
+        uvicorn-log-level: info
+        tensor-parallel-size: 8
+        max-model-len: 128K
+        served-model-name: [3.50, other]
+        enable-prefix-caching: false
+        enable-lora: false
+        speculative-config:
+          method: mtp
+          model: null
+          num_speculative_tokens: 2
+        default-chat-template-kwargs: {enable_thinking: false}
+        default-chat-template-kwargs.budget: 7
+        allowed-origins:
+          - "*"
+        """
+    )
+    assert EngineConfig(**found.settings) == EngineConfig(
+        model="Qwen/Qwen3.5-397B-A17B-FP8",
+        tp_size=8,
+        context_length=131072,
+        served_model_name="3.50",
+        disable_radix_cache=True,
+        speculative_algorithm="MTP",
+        speculative_num_steps=2,
+        default_chat_template_kwargs={"enable_thinking": False, "budget": 7},
+        allowed_origins="*",
+    )
+    assert "--uvicorn-log-level, --served-model-name other" in caplog.text
 
 
 @pytest.mark.parametrize(
-    ("flags", "hint"),
+    ("content", "message"),
     [
-        ("--kernal-backend reference", "--kernel-backend"),
-        ("--disable-cuda-graphs", "'--disable-cuda-graph'"),
-        ("--atention-backend triton", "--attention-backend"),
-        ("--enable-deterministic-inference", "not batch-invariant"),
+        ("tp: 2\nenable-lora: true", "line 2: enable-lora is not supported. There is no LoRA"),
+        ("default_chat_template_kwargs: {enable_thinking:false}", "line 1: .* must be a JSON object"),
+        ("speculative-config:\n  method: mtp\n  method: ngram", "line 3: method is set twice"),
+        (
+            "speculative-config: {method: mtp}\nspeculative-algorithm: NONE",
+            "line 2: speculative_algorithm is set twice",
+        ),
     ],
 )
-def test_a_typo_or_a_promise_that_we_cannot_keep_is_refused(draftwood, flags, hint):
-    status, _, errors = draftwood("serve", *flags.split())
-    assert status == 2 and hint in errors
+def test_what_a_vllm_config_file_cannot_mean_here_is_refused_with_its_line(read, content, message):
+    with pytest.raises(ConfigError, match=message):
+        read(content)

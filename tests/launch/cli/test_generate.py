@@ -36,7 +36,7 @@ def test_a_constraint_may_come_from_a_file(draftwood, tmp_path):
     ("arguments", "message"),
     [
         (["Hi", "--temperature", -1], "temperature must be a number from 0"),
-        (["Hi", "--tp", "two"], "invalid int value"),
+        (["Hi", "--tp", "two"], "--tp must be a whole number above 0, not 'two'"),
         (["Hi", "--no-such-flag"], "not supported"),
         (["Hi", "--speculative-algorithm", "MEDUSA"], "one of auto, NONE"),
         (["Hi", "--model", "./absent"], "neither a folder"),
