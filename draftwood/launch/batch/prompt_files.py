@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
-from draftwood.launch.batch.job import read_call
+from draftwood.launch.batch.lines import read_call
 from draftwood.launch.batch.records import Record
 from draftwood.launch.protocol.openai.bodies import Call
 
@@ -16,4 +16,4 @@ def read_prompt(record: Record, defaults: Mapping[str, Any]) -> Call:
     match value:
         case {"turns": [str(text), *_], **rest}:
             value = {**rest, "messages": [{"role": "user", "content": text}]}
-    return read_call(replace(record, value=value), defaults)
+    return read_call(replace(record, value=value), defaults)[0]

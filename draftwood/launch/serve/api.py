@@ -21,6 +21,7 @@ from draftwood.launch.serve.completions import CompletionRoutes
 from draftwood.launch.serve.control import ControlRoutes
 from draftwood.launch.serve.information import InformationRoutes
 from draftwood.launch.serve.messages import MessageRoutes
+from draftwood.launch.serve.responses import ResponseRoutes
 from draftwood.launch.serve.service import Routes, Service
 from draftwood.launch.serve.transport import Endpoint, http_error, json_response
 
@@ -41,6 +42,7 @@ class Api:
         guarded: Routes = [
             *CompletionRoutes(service).routes,
             *MessageRoutes(service).routes,
+            *ResponseRoutes(service).routes,
             *InformationRoutes(service).routes,
             *control.routes,
             ("/openapi.json", ["GET"], self._openapi),

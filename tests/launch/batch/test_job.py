@@ -8,6 +8,7 @@ import tracemalloc
 from unittest import mock
 
 import pytest
+from openai.types.responses import Response
 
 from draftwood.cluster import startup
 from draftwood.cluster.step_loop import StepLoop
@@ -69,6 +70,36 @@ def test_rows_are_in_input_order_and_in_openais_shape(job, tiny_chat):
     assert len(scored["choices"][1]["token_ids"]) == 3
     assert [choice["index"] for choice in pair["choices"]] == [0, 1]
     assert len(pair["choices"][1]["logprobs"]["token_logprobs"]) > 0
+
+
+def test_each_row_has_ids_of_its_own_which_a_rerun_keeps(job):
+    named = [chat_line(name, name, request_id="mine") for name in "xy"]
+    content = CLEAN + "\n".join(map(json.dumps, named)) + "\n{oops\n{oops"
+    assert job(content) == 1
+    rows = job.rows()
+    assert len({row["id"] for row in rows}) == 7 and all(row["id"].startswith("batch_req_") for row in rows)
+    request_ids = [row["response"]["request_id"] for row in rows]
+    assert request_ids[3:5] == ["mine"] * 2 and len({*request_ids}) == 6
+    assert job(content) == 1 and job.rows()[:5] == rows[:5]
+    assert job(content.replace('"content": "x"', '"content": "z"')) == 2
+
+
+def test_responses_lines_give_the_answers_of_chat_lines_and_resume(job):
+    lines = [
+        chat_line("chat", "Größe", max_tokens=5),
+        {"custom_id": "full", "url": "/v1/responses", "body": {"input": "Größe", "max_output_tokens": 5}},
+        {"input": user("Größe")},
+        {"input": "a", "previous_response_id": "resp_1"},
+        {"input": "a" * 300},
+    ]
+    content = "\n".join(map(json.dumps, lines))
+    assert job(content) == 1
+    chat, full, bare, chained, long = (row["response"]["body"] for row in job.rows())
+    assert Response.model_validate(full).output_text == chat["choices"][0]["message"]["content"]
+    assert (full["usage"]["output_tokens"], bare["usage"]["output_tokens"], full["store"]) == (5, 12, False)
+    assert (chained["error"]["param"], long["error"]["param"]) == ("previous_response_id", "input")
+    assert job(content) == 1 and "3 kept" in job.errors and job.rows()[1]["response"]["body"] == full
+    assert job(content.replace('"max_output_tokens": 5', '"max_output_tokens": 6')) == 2
 
 
 def test_a_bad_line_gets_an_error_row_and_stops_nothing(job):
