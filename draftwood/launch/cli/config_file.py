@@ -35,7 +35,8 @@ def read_config(path: Path) -> ConfigFile:
         document, root = yaml.safe_load(text), yaml.compose(text, yaml.SafeLoader)
     except yaml.MarkedYAMLError as error:
         line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
-        raise ConfigError(f"{path}{line}: It is not valid YAML ({error.problem}).") from None
+        hint = " It has no-break spaces, as from a web page; type plain ones." if "\N{NO-BREAK SPACE}" in text else ""
+        raise ConfigError(f"{path}{line}: It is not valid YAML ({error.problem}).{hint}") from None
     except (yaml.YAMLError, RecursionError, ValueError) as error:
         raise ConfigError(f"{path} is not valid YAML ({str(error).splitlines()[0]}).") from None
     return _Reader(path).read(root, document)

@@ -66,6 +66,7 @@ def test_files_as_people_save_them(read, content):
         ("num_replicas: 1", "num_replicas: 1\n        num_replicas: 4", "line 23: num_replicas is set twice"),
         ("build_app", "other", "line 13: applications must list exactly one"),
         ("      device", "\tdevice", "line 17: It is not valid YAML"),
+        ("device: cpu", "device:\xa0cpu", "It has no-break spaces"),
         (CLEAN, "# Nothing.", "is empty"),
         (CLEAN, "- a", "line 1: This must be a mapping"),
     ],
