@@ -21,7 +21,7 @@ MAX_DECLARED_TOOLS = 10_000  # With the deferred ones. Those that an answer may 
 _MAX_EDITS = 64
 _ENGINE_FIELDS = {*SamplingParams.model_fields, *CONSTRAINT_FIELDS, "chat_template_kwargs"}
 # What Anthropic's servers would do or keep for the caller, and what a message has no place for.
-_UNSUPPORTED = "mcp_servers", "container", "compaction", "thread", "logprobs", "top_logprobs", "prompt_logprobs"
+_UNSUPPORTED = "mcp_servers", "container", "compaction", "thread", "logprobs", "prompt_logprobs", "echo"
 
 
 class _ToolChoice(Model):
