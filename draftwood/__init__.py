@@ -12,7 +12,7 @@ from draftwood.core.errors import (
     QueueFullError,
     RequestError,
 )
-from draftwood.core.requests.outputs import Choice, Delta, Logprob, Result, Speculation, ToolCall
+from draftwood.core.requests.outputs import Choice, Delta, Echo, Logprob, PromptLogprobs, Result, Speculation, ToolCall
 from draftwood.core.version import __version__ as __version__
 from draftwood.drafters.dflash.ddtree import DDTree, build_ddtree_tree_from_topk
 
@@ -26,12 +26,14 @@ __all__ = [
     "DDTree",
     "Delta",
     "DraftwoodError",
+    "Echo",
     "Engine",
     "EngineConfig",
     "EngineError",
     "GenerationError",
     "Handle",
     "Logprob",
+    "PromptLogprobs",
     "QueueFullError",
     "RequestError",
     "Result",

@@ -77,6 +77,8 @@ class StepLoop:
     def _report(self, step: Step, outcome: StepOutcome, unmade: list[tuple[Entry, Callable[[], Delta]]]) -> None:
         """The work that no plan depends on: text and metrics."""
         with self.timeline.trace("report"):
+            for scores in outcome.prompt_scores:
+                self.requests.deliver_scores(step.shares[scores.row].entry, scores)
             deltas = [(entry, make()) for entry, make in unmade]
             self.metrics.stepped(outcome, deltas)
             for entry, delta in deltas:

@@ -107,7 +107,7 @@ class Model:
         self.head = (
             self._embedding if arch.tied else VocabularyTable(loader, "lm_head", arch.vocab_size, hidden, embeds=False)
         )
-        self.caches = [mixer.cache for mixer, _ in self._layers]
+        self.caches, self.final_tap = [mixer.cache for mixer, _ in self._layers], arch.num_layers
 
     def forward(self, batch: Batch, taps: Sequence[int] = ()) -> tuple[Tensor, Tensor | None]:
         """This rank's logits for `batch.outputs`, and hidden states [tokens, taps, width] if any are asked for.
@@ -122,9 +122,13 @@ class Model:
             if index in taps:
                 tapped[index] = x
             x = self.finish_layer(index, mixer(x, batch, angles), overlaps=overlaps)
-        tapped[len(self._layers)] = x
-        logits = self.head.logits(x.index_select(0, batch.outputs), self._norm)
+        tapped[self.final_tap] = x
+        logits = self.logits(x.index_select(0, batch.outputs))
         return logits, torch.stack([tapped[tap] for tap in taps], dim=1) if taps else None
+
+    def logits(self, final: Tensor) -> Tensor:
+        """This rank's, from hidden states [rows, width] at the final tap."""
+        return self.head.logits(final, self._norm)
 
     def finish_layer(self, index: int, term: Tensor, *, overlaps: bool) -> Tensor:
         """From this rank's term of a mixer's output, which may be overwritten, to the next residual stream.

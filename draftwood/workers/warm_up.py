@@ -14,6 +14,7 @@ from draftwood.core.drafts import Drafts
 from draftwood.core.messages.lifecycle import Allocate
 from draftwood.core.messages.step import Admission, Budget, Masks, Row, Sampling, StepPlan
 from draftwood.core.request_table import RequestTable, Spans
+from draftwood.core.requests.sampling import MAX_TOP_LOGPROBS
 from draftwood.core.tree import Source
 from draftwood.drafters.base import Drafter, DraftRows
 from draftwood.kernels.group import Group
@@ -75,14 +76,15 @@ class _Requests:
         pages = ([*range(shared), *range(first, first + self._own)] for first in firsts)
         return [(shared * PAGE_SIZE + 1, shared * PAGE_SIZE + 2, sampling, each) for each in pages]
 
-    def plan(self, requests: Sequence[_Request], *, masked: bool = False) -> StepPlan:
-        """Admits them, and runs all their tokens."""
+    def plan(self, requests: Sequence[_Request], *, masked: bool = False, scores: bool = False) -> StepPlan:
+        """Admits them, and runs all their tokens. If it `scores`, it does so at every position of the prompts."""
         rows, admissions = [], []
         for slot, (cached, length, sampling, pages) in enumerate(requests):
             states = (0, 1 + slot % self._own_states) if self._own_states else None
             tokens = tuple(self._random.choices(range(1, self._vocab_size), k=length))
             admissions.append(Admission(slot, tokens, length, self._length, sampling, cached, states))
-            rows.append(Row(slot, 0, tuple(pages), (cached, length), self.depth, masked))
+            scored = (0, length, MAX_TOP_LOGPROBS) if scores and not cached else None
+            rows.append(Row(slot, 0, tuple(pages), (cached, length), self.depth, masked, scored=scored))
         return StepPlan(-1, -1, tuple(rows), tuple(admissions), blank_pages=tuple(range(self.num_pages)))
 
     def trees(self, rows: int, size: int) -> Drafts:
@@ -108,7 +110,7 @@ def warm_up_rank(resolved: ResolvedConfig, model: Model, guard: Guard, group: Gr
 
     def step(runner: StepRunner, decoding: list[_Request], nodes: int, *prompts: int, masked: bool = False) -> None:
         decoding = decoding[: made.most_rows - len(prompts)]
-        plan = made.plan([*decoding, *(made.prompt(length, _COSTLY) for length in prompts)], masked=masked)
+        plan = made.plan([*decoding, *(made.prompt(length, _COSTLY) for length in prompts)], masked=masked, scores=True)
         drafts = made.trees(len(decoding), nodes)
         choices = tuple((0,) * (1 + count) for count in np.bincount(drafts.rows, minlength=len(plan.rows)).tolist())
         runner.verify(plan, drafts, Masks(-1, -1, (allow_all,) * sum(map(len, choices)), choices) if masked else None)

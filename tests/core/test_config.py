@@ -48,7 +48,7 @@ def test_bad_settings_are_explained(settings, message):
         {"top_k": -2},
         {"top_k": 1.5},
         {"min_p": 2},
-        {"max_tokens": 0},
+        {"max_tokens": -2},
         {"max_tokens": True},
         {"min_tokens": 9, "max_tokens": 8},
         {"max_completion_tokens": 4, "max_tokens": 8},

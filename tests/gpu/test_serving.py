@@ -65,6 +65,22 @@ def test_each_family_in_bfloat16(serve, family, tmp_path):
     assert_serves(serve, model := write_model(tmp_path, family, **SMOOTH), model)
 
 
+@pytest.mark.parametrize("family", ["qwen3_5_moe", "kimi"])
+@torch.no_grad()
+def test_a_prompts_logprobs(serve, family, tmp_path):
+    model, prompt = write_model(tmp_path, family, **SMOOTH), PROMPTS[-1]
+    with serve(model) as engine:
+        found = engine.generate(prompt, max_tokens=2, prompt_logprobs=2).prompt_logprobs[1:]
+    named = torch.tensor([[each.token_id for each in (entry, *entry.top)] for entry in found])
+    exact, theirs = (
+        reference(torch.tensor([prompt[:-1]])).logits[0].float().log_softmax(dim=1)
+        for reference in (oracle(model), copy.deepcopy(oracle(model)).bfloat16())
+    )
+    ours = torch.tensor([[each.logprob for each in (entry, *entry.top)] for entry in found])
+    assert named[:, 0].tolist() == prompt[1:]
+    assert (ours - exact.gather(1, named)).abs().max() <= 3 * (theirs - exact).gather(1, named).abs().max()
+
+
 @pytest.mark.parametrize("form", CASES)
 def test_each_quantized_format(serve, form, tmp_path):
     prompts = PROMPTS + random_prompts([3, 4, 5, 6])  # Ten tokens are too few to tell transformers' largest error.

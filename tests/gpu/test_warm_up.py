@@ -28,6 +28,8 @@ EXTRAS = [
     {"top_k": 5},
     {"temperature": 0},
     {"logprobs": True},
+    {"prompt_logprobs": 3},
+    {"prompt_logprobs": 0, "max_tokens": 0},
     {"regex": "[!-~]+"},
 ]
 
@@ -99,6 +101,19 @@ def test_no_request_needs_a_kernel_that_is_not_compiled_and_a_step_waits_for_the
         WAITS.clear(), allowed_waits.clear()
         results = list(clients.map(lambda prompt, own: engine.generate(prompt, **own), prompts, fields))
         results += [engine.generate(prompt, **own) for prompt, own in zip(prompts[:6], fields, strict=False)]
+        for count in (
+            1,
+            2,
+            3,
+            5,
+            9,
+            17,
+            33,
+            65,
+            130,
+            600,
+        ):  # Positions to score, which is the height of the head's input.
+            engine.generate(random_prompts([count + 1])[0], max_tokens=0, prompt_logprobs=1)
     assert accepted(results) > 0
     assert sorted(map(str, binaries - compiled)) == []
     assert WAITS.total() > 30 and not WAITS - allowed_waits

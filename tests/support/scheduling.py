@@ -31,10 +31,9 @@ def make_scheduler(pages, share=True, prefill_size=24, states=0):
     return Scheduler(PagePool(pages, share), SpeculationControl(resolved), SLOTS, prefill_size, pool)
 
 
-def add(scheduler, prompt, max_tokens, ends=(END,)):
-    return scheduler.add(
-        Sequence(0, prompt, max_tokens, Sampling(end_tokens=ends), SamplingParams(), Tokenizer(), Thinking())
-    )
+def add(scheduler, prompt, max_tokens, ends=(END,), index=0, **fields):
+    sampling, params = Sampling(end_tokens=ends), SamplingParams(**fields)
+    return scheduler.add(Sequence(index, prompt, max_tokens, sampling, params, Tokenizer(), Thinking()))
 
 
 class Worker:
@@ -69,14 +68,14 @@ class Worker:
         requests, request, pages = self.requests, self.requests.admissions[row.slot], self.pages[row.slot]
         pages[row.first_page : row.first_page + len(row.pages)] = row.pages
         text, start = requests.text(row.slot).tolist(), int(requests.computed[row.slot])
-        if len(text) == request.limit:
+        if request.num_prompt_tokens < len(text) == request.limit:
             return Run()
         known, end = len(text), row.chunk[1] if row.chunk else len(text)
         assert start == (row.chunk[0] if row.chunk else end - 1)
-        if end == known:
+        if draws := end == known < request.limit:
             for _ in range(self.rng.randint(0, min(row.depth, request.limit - known - 1)) + 1):
                 text.append(next_token(text))
-        computed = len(text) - 1 if end == known else end
+        computed = len(text) - 1 if draws else end
         last = next(
             (at for at in range(request.num_prompt_tokens, len(text)) if text[at] in request.sampling.end_tokens),
             LONGEST,

@@ -75,7 +75,7 @@ class InputProcessor:
         seed = secrets.randbits(63) if params.seed is None else params.seed
         is_either = bool(chat and chat.tools and request.params.constraint and not chat.tools.required)
         scope = hashlib.blake2b(ascii((request.tenant, params.cache_salt)).encode(), digest_size=16).digest()
-        max_tokens, sequences = min(params.max_tokens or room, room), []
+        max_tokens, sequences = room if params.max_tokens is None else min(params.max_tokens, room), []
         for index in range(params.n):
             sampling, parser = self._sampling(params, choice_seed(seed, index)), None
             if chat and chat.tools:
@@ -108,8 +108,12 @@ class InputProcessor:
         if not prompt:
             raise RequestError("The prompt is empty; give at least one token.")
         room = context_length - len(prompt)
-        if room < max(params.min_tokens, 1):
-            raise ContextLengthError.of(context_length, len(prompt), "min_tokens" if room > 0 else "an answer")
+        if room < max(params.min_tokens, params.max_tokens != 0):
+            wanted = "min_tokens" if room > 0 else "all of them" if params.max_tokens == 0 else "an answer"
+            raise ContextLengthError.of(context_length, len(prompt), wanted)
+        if params.logprob_start_len > len(prompt):
+            problem = f"logprob_start_len ({params.logprob_start_len}) exceeds the prompt's {len(prompt)} tokens."
+            raise RequestError(problem, "logprob_start_len")
         self._require_known("the prompt", prompt)
         return prompt, room
 

@@ -8,9 +8,9 @@ from dataclasses import dataclass, replace
 
 from draftwood.cluster.scheduling.entry import Entry
 from draftwood.core.errors import DraftwoodError
-from draftwood.core.messages.client import Deltas, Notice, Refusal
+from draftwood.core.messages.client import Deltas, Notice, PromptReport, Refusal
 from draftwood.core.messages.lifecycle import Failure, Ready
-from draftwood.core.requests.outputs import Delta, Result
+from draftwood.core.requests.outputs import Delta, Result, ScoredTokens
 from draftwood.workers.distributed.channel import Listener, frame, post
 
 _CONNECT_SECONDS = 60.0
@@ -101,6 +101,13 @@ class Outbox:
                 asyncio.get_running_loop().call_soon(self._flush)
             self._unsent[request.client].append((request.request_id, delta))
 
+    def report(self, client: str, report: PromptReport) -> None:
+        self._write(client, report)
+
+    def deliver_scores(self, entry: Entry, scored: ScoredTokens) -> None:
+        if request := self._by_entry.get(entry):
+            self.report(request.client, PromptReport(request.request_id, None, scored))
+
     def notify(self, notice: Notice) -> None:
         for client in self._clients:
             self._write(client, notice)
@@ -119,7 +126,7 @@ class Outbox:
             client, deltas = self._unsent.popitem()
             self._write(client, Deltas(tuple(deltas)))
 
-    def _write(self, client: str, message: Deltas | Notice | Refusal) -> None:
+    def _write(self, client: str, message: Deltas | Notice | PromptReport | Refusal) -> None:
         if (writer := self._clients.get(client)) is None or writer.is_closing():
             return
         if writer.transport.get_write_buffer_size() > MOST_UNREAD_BYTES:

@@ -22,7 +22,7 @@ _DEAD_END = (
     "lacks, or a token that stop_token_ids or min_tokens rules out, or be too ambiguous for its backend."
 )
 _TOO_SLOW = f"The constraint took over {MAX_MASK_SECONDS:g} s for one token; make it less ambiguous."
-_NOT_A_NUMBER = (
+NOT_A_NUMBER = (
     "The model's logits were NaN. Its weights may be damaged, or its activations may have overflowed; "
     "try --dtype bfloat16, and no --kv-cache-dtype."
 )
@@ -46,6 +46,10 @@ class Sequence:
         self.tokens = list(prompt)
         self.num_prompt_tokens = len(prompt)
         self.reusable = len(prompt) if params.max_cached_tokens is None else params.max_cached_tokens
+        self.wants_answer, self.prompt_alternatives = max_tokens > 0, params.prompt_logprobs or 0
+        # The positions whose logits score its prompt. The first choice does that for all, and is never overtaken.
+        scores = params.prompt_logprobs is not None and index == 0
+        self.scored = range(params.logprob_start_len, len(prompt) - 1) if scores else range(0)
         self.problem: str | None = None  # Why its constraint cannot go on.
         self.fault: str | None = None  # Why the engine cannot.
         self.grammar: GrammarState | None = None  # It outlives preemption, as the tokens do.
@@ -120,7 +124,7 @@ class Sequence:
         pieces = []
         for token, source in zip(run.tokens, run.sources, strict=True):
             if token == NO_TOKEN:
-                self.fault = _NOT_A_NUMBER
+                self.fault = NOT_A_NUMBER
                 break
             with self.catching_grammar_errors() if self.constraint else _NO_GRAMMAR:
                 self._follow(token)
@@ -138,6 +142,11 @@ class Sequence:
         return Delta(
             self.index, list(run.tokens[:count]), pieces, logprobs or None, self.finish_reason, None, reasoning, calls
         )
+
+    def end_unanswered(self) -> Delta:
+        """For one that wants no answer, once its prompt has been read."""
+        self._output.finish_reason = "length"
+        return Delta(self.index, [], [], None, self.finish_reason)
 
     def choice(self) -> Choice:
         """Without its logprobs, which the client collects from the deltas: to send them at once would stall a step."""

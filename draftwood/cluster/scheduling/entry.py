@@ -13,7 +13,7 @@ class Share(NamedTuple):
     entry: "Entry"
     tokens: int  # Before any drafts.
     decodes: bool
-    draws: bool  # It reaches the newest token.
+    draws: bool  # It reaches the newest token, and another is to follow.
 
 
 class Entry:
@@ -28,6 +28,7 @@ class Entry:
         self.computed = 0  # Positions that are known to be in the cache.
         self.planned = 0  # And that will be after its rows in flight, even if they accept no draft.
         self.rows_in_flight = 0
+        self.unscored = sequence.scored  # Positions of its prompt whose logits are wanted, and have not come yet.
         self.draft_backlog = 0  # Positions that the draft model has not read.
         self._promised = self._slack = 0  # Tokens that those rows must bring, and may bring besides.
         self._sent_pages = 0
@@ -44,7 +45,15 @@ class Entry:
     @property
     def pending(self) -> int:
         """Tokens that are yet to be planned. There are none if its rows in flight must end it."""
-        return length - self.planned if (length := self.least_length) < self.sequence.limit else 0
+        length, sequence = self.least_length, self.sequence
+        return length - self.planned if length < sequence.limit or not sequence.wants_answer else 0
+
+    @property
+    def reusable(self) -> list[int]:
+        """Its tokens, of which all but the last may come from the prefix cache. A cached position has no logits."""
+        tokens = self.sequence.tokens
+        most = self.sequence.reusable if self.cached_tokens is None else len(tokens)
+        return tokens[: 1 + (min(most, self.unscored.start) if self.unscored else most)]
 
     @property
     def decodes(self) -> bool:
@@ -89,6 +98,7 @@ class Entry:
             page_snapshot=page_snapshot,
             drafter_reads=drafter_reads,
             drafter_is_behind=drafter_reads and self.draft_backlog > 0,
+            scored=self._scored(share.tokens) if self.unscored else None,
         )
         self._sent_pages, self.rows_in_flight = len(self.pages), self.rows_in_flight + 1
         self.planned += share.tokens
@@ -105,8 +115,15 @@ class Entry:
         accepted = computed - self.computed - share.tokens
         self.computed, self.planned = computed, self.planned + accepted
         self.draft_backlog += accepted if self.draft_backlog and not row.drafter_reads else 0
+        if row.scored:
+            self.unscored = range(row.scored[1], self.unscored.stop)
 
     def row_for_new_drafter(self) -> Row:
         """All that its rows have said so far."""
         self.draft_backlog = self.planned
         return Row(self.admission.slot, 0, tuple(self.pages[: self._sent_pages]))
+
+    def _scored(self, tokens: int) -> tuple[int, int, int] | None:
+        """For `Row.scored`, of a chunk of so many tokens."""
+        start, end = max(self.planned, self.unscored.start), min(self.planned + tokens, self.unscored.stop)
+        return (start, end, self.sequence.prompt_alternatives) if start < end else None

@@ -131,6 +131,9 @@ class Scheduler:
                     sequence.num_prompt_tokens - (entry.cached_tokens or 0), sequence.generated
                 )
                 self._retire(entry)
+            elif entry.computed == sequence.limit:  # It wants no answer, and its whole prompt has been read.
+                deltas.append((entry, sequence.end_unanswered))
+                self._retire(entry)
         return deltas
 
     def restart(self) -> Entry | None:
@@ -160,7 +163,9 @@ class Scheduler:
             if (pending := entry.pending) == 1 and entry.decodes:
                 shares.append(Share(entry, 1, decodes=True, draws=True))
             elif count := min(pending, allowance):
-                shares.append(Share(entry, count, decodes=False, draws=count == pending))
+                shares.append(
+                    Share(entry, count, decodes=False, draws=count == pending and entry.sequence.wants_answer)
+                )
                 allowance -= count
         return shares
 
@@ -181,9 +186,9 @@ class Scheduler:
         return Load(decoding, rows, prompt_tokens, context / len(shares), draft_backlog, remaining)
 
     def _row(self, share: Share, may_draft: bool, uses_model: bool) -> Row:
-        entry, states = share.entry, self.states
+        entry, sequence, states = share.entry, share.entry.sequence, self.states
         depth = self._reserve_depth(entry) if share.decodes and may_draft else 0
-        will_draft = share.decodes or entry.sequence.room > 2 or self.speculation.is_fixed
+        will_draft = share.decodes or sequence.room > 2 or (self.speculation.is_fixed and sequence.wants_answer)
         snapshots = (
             states.offer(entry.id, entry.planned, entry.planned + share.tokens) if states and not share.decodes else ()
         )
@@ -207,8 +212,7 @@ class Scheduler:
         allowance = self._prefill_size - sum(entry.pending for entry in self.running.values() if not entry.decodes)
         while self.waiting and allowance > 0 and self._slots:
             entry = next(iter(self.waiting.values()))
-            tokens = entry.sequence.tokens
-            reusable = tokens[: entry.sequence.reusable + 1] if entry.cached_tokens is None else tokens
+            tokens, reusable = entry.sequence.tokens, entry.reusable
             matched = self.pool.match(reusable, entry.sequence.cache_scope)
             hit = matched[: self.states.resumable(matched)] if self.states else matched
             # A spare page for each running request, or this one would soon be preempted with its prompt half done.

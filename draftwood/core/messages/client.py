@@ -1,13 +1,21 @@
 """The messages from the controller to a client."""
 
 from draftwood.core.messages.base import Message
-from draftwood.core.requests.outputs import Delta
+from draftwood.core.requests.outputs import Delta, Echo, ScoredTokens
 
 
 class Deltas(Message, frozen=True):
     """For a client: request ids with their deltas."""
 
     deltas: tuple[tuple[str, Delta], ...]
+
+
+class PromptReport(Message, frozen=True):
+    """For a client: more of what it asked to know of a request's prompt. All of them precede the request's deltas."""
+
+    request_id: str
+    echo: Echo | None
+    scored: ScoredTokens | None
 
 
 class Refusal(Message, frozen=True):

@@ -37,7 +37,7 @@ class Admission(Record, frozen=True):
     slot: int
     tokens: tuple[int, ...]
     num_prompt_tokens: int
-    limit: int  # The length at which it ends.
+    limit: int  # The length at which it ends. If that is its prompt's, it draws no token.
     sampling: Sampling
     cached: int = 0  # Positions that its first pages hold already.
     states: tuple[int, int] | None = None  # In a recurrent model: the one that it starts from, and its own.
@@ -60,6 +60,8 @@ class Row(Record, frozen=True):
     page_snapshot: int | None = None  # The same for the first end of a page that it reaches from its root on.
     drafter_reads: bool = False  # The drafter's model takes in its tokens.
     drafter_is_behind: bool = False  # And has missed some earlier ones.
+    # A start and an end inside its chunk, and a number of alternatives. The token after each position is scored.
+    scored: tuple[int, int, int] | None = None
 
 
 class Budget(Record, frozen=True):
@@ -167,14 +169,23 @@ class TokenScore(Record, frozen=True):
 class Run(Record, frozen=True):
     """What a row settled: its accepted drafts, then the target's own token.
 
-    It is empty for an unfinished prompt, and for a request that had ended. The last token is `NO_TOKEN` if the logits
-    there were not numbers.
+    It is empty for a row that draws nothing, and for a request that had ended. The last token is `NO_TOKEN` if the
+    logits there were not numbers.
     """
 
     tokens: tuple[int, ...] = ()
     sources: tuple[int, ...] = ()
     drafted: int = 0
     scores: tuple[TokenScore, ...] = ()
+
+
+class PromptScores(Record, frozen=True):
+    """The answer to a `Row.scored`. It is packed, since a long chunk has a hundred thousand numbers."""
+
+    row: int  # In the plan.
+    tokens: bytes  # int32 [positions, 1 + alternatives]: the prompt's own, then the likeliest.
+    logprobs: bytes  # float32, likewise.
+    ranks: bytes  # int32 [positions], of the prompt's own.
 
 
 class StepTiming(Record, frozen=True):
@@ -194,6 +205,7 @@ class StepOutcome(Message, frozen=True):
     timing: StepTiming = StepTiming()
     drafted: tuple[tuple[int, int, int], ...] = ()  # A source, a depth, and how many such nodes were verified.
     proposal: Proposal | None = None  # If it came in time.
+    prompt_scores: tuple[PromptScores, ...] = ()
 
 
 class TraceSpans(Message, frozen=True):

@@ -1,7 +1,8 @@
 """What comes back to a caller."""
 
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
-from typing import Any, Literal
+from typing import Any, Literal, overload
 
 FinishReason = Literal["stop", "length", "tool_calls"]
 
@@ -37,6 +38,74 @@ class Logprob:
     logprob: float
     top: tuple["Logprob", ...] = ()
     utf8: bytes = b""  # The token's own bytes. Where they are part of a character, `token` has U+FFFD for them.
+    rank: int | None = None  # In a prompt's logprobs: 1 for the likeliest token, and 0 for the first, which has none.
+
+
+@dataclass(frozen=True, slots=True)
+class ScoredTokens:
+    """Some tokens of a prompt, in a row."""
+
+    tokens: bytes  # int32 [tokens, 1 + alternatives]: its own, then the likeliest.
+    logprobs: bytes  # float32, likewise.
+    ranks: bytes  # int32 [tokens]
+    spellings: dict[int, bytes]
+
+    @property
+    def count(self) -> int:
+        return len(self.ranks) // 4
+
+    def entry(self, index: int, alternatives: int | None = None) -> Logprob:
+        width = len(self.tokens) // len(self.ranks)
+        tokens, logprobs = memoryview(self.tokens).cast("i"), memoryview(self.logprobs).cast("f")
+
+        def named(column: int, rank: int, top: tuple[Logprob, ...] = ()) -> Logprob:
+            spelling = self.spellings[token := tokens[at := index * width + column]]
+            return Logprob(token, spelling.decode(errors="replace"), logprobs[at], top, spelling, rank)
+
+        top = tuple(named(rank, rank) for rank in range(1, width)[:alternatives])
+        return named(0, memoryview(self.ranks).cast("i")[index], top)
+
+
+@dataclass(frozen=True, slots=True)
+class PromptLogprobs(Sequence[Logprob]):
+    """One for each token of a prompt, from `logprob_start_len` on. The first has no alternatives, and a logprob of NaN.
+
+    They are kept packed and made when they are read, since a long prompt would take millions of objects.
+    """
+
+    parts: tuple[ScoredTokens, ...] = field(repr=False)
+
+    def __len__(self) -> int:
+        return sum(part.count for part in self.parts)
+
+    def __iter__(self) -> Iterator[Logprob]:
+        return self.entries()
+
+    @overload
+    def __getitem__(self, index: int) -> Logprob: ...
+    @overload
+    def __getitem__(self, index: slice) -> list[Logprob]: ...
+    def __getitem__(self, index: int | slice) -> Logprob | list[Logprob]:
+        at = range(len(self))[index]
+        return self._entry(at) if isinstance(at, int) else [*map(self._entry, at)]
+
+    def entries(self, alternatives: int | None = None) -> Iterator[Logprob]:
+        """With at most so many alternatives each."""
+        return (part.entry(index, alternatives) for part in self.parts for index in range(part.count))
+
+    def _entry(self, index: int) -> Logprob:
+        parts = iter(self.parts)
+        while index >= (part := next(parts)).count:
+            index -= part.count
+        return part.entry(index)
+
+
+@dataclass(frozen=True, slots=True)
+class Echo:
+    """A prompt as text: as it was given, or else as its tokens spell it."""
+
+    text: str
+    lead: int = 0  # Characters that its tokens spell before that text, such as those of a start token.
 
 
 @dataclass(frozen=True, slots=True)
@@ -77,6 +146,8 @@ class Result:
     prompt_tokens: int
     cached_tokens: int
     seed: int
+    prompt_logprobs: PromptLogprobs | None = None
+    echo: Echo | None = None
 
     @property
     def text(self) -> str:
@@ -116,6 +187,7 @@ class Delta:
     """What one step added to choice `index`. The last delta of a stream carries the whole `result`.
 
     `pieces` holds, for each token, the text that it released and its origin: "target", "model", "ngram" or "forced".
+    The first delta of each choice has the whole `prompt_logprobs` and `echo`, if they were asked for.
     """
 
     index: int
@@ -128,6 +200,8 @@ class Delta:
     tool_calls: list[ToolCall] = field(default_factory=list)
     prompt_tokens: int = 0
     cached_tokens: int = 0
+    prompt_logprobs: PromptLogprobs | None = None
+    echo: Echo | None = None
 
     @property
     def text(self) -> str:

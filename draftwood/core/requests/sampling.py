@@ -45,7 +45,7 @@ _Bias = Annotated[float, Field(strict=True, ge=-100, le=100), BeforeValidator(pl
 class SamplingParams(Model):
     """`None` takes the value from the model's `generation_config.json`, else OpenAI's."""
 
-    max_tokens: Annotated[int | None, number(int, 1)] = None
+    max_tokens: Annotated[int | None, number(int, 0)] = None
     min_tokens: Annotated[int, number(int, 0)] = 0
     temperature: Annotated[float | None, number(float, 0, 100)] = None
     top_p: Annotated[float | None, number(float, 0, 1)] = None
@@ -70,6 +70,9 @@ class SamplingParams(Model):
     skip_special_tokens: Switch = True
     logprobs: Switch = False
     top_logprobs: Annotated[int, number(int, 0, MAX_TOP_LOGPROBS)] = 0
+    prompt_logprobs: Annotated[int | None, number(int, 0, MAX_TOP_LOGPROBS)] = None
+    logprob_start_len: Annotated[int, number(int, 0)] = 0
+    echo: Switch = False
     max_cached_tokens: Annotated[int | None, number(int, 0)] = None
     cache_salt: Text = ""
     constraint: InstanceOf[Constraint] | None = None
@@ -84,6 +87,8 @@ class SamplingParams(Model):
             )
         if self.top_logprobs and not self.logprobs:
             raise RequestError("top_logprobs needs logprobs to be true.", "top_logprobs")
+        if self.logprob_start_len and (self.prompt_logprobs is None or self.echo):
+            raise RequestError("logprob_start_len needs prompt_logprobs, without echo.", "logprob_start_len")
         return self
 
     @staticmethod
@@ -103,7 +108,7 @@ class SamplingParams(Model):
 
 
 class _Limit(Model):
-    max_completion_tokens: Annotated[int, number(int, 1)]
+    max_completion_tokens: Annotated[int, number(int, 0)]
 
 
 def is_left_out(name: str, value: Any) -> bool:

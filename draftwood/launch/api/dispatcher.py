@@ -9,14 +9,14 @@ import threading
 import uuid
 from collections.abc import AsyncGenerator, Callable, Generator, Iterator, Sequence
 from concurrent.futures import Future
-from dataclasses import replace
+from dataclasses import dataclass, field, replace
 
 from draftwood.cluster.head import Head
 from draftwood.core.errors import DraftwoodError, EngineError, GenerationError, RequestError
-from draftwood.core.messages.client import Deltas, Notice, Refusal
+from draftwood.core.messages.client import Deltas, Notice, PromptReport, Refusal
 from draftwood.core.messages.lifecycle import Failure
 from draftwood.core.requests.inputs import Request
-from draftwood.core.requests.outputs import Delta, Logprob, Result
+from draftwood.core.requests.outputs import Delta, Echo, Logprob, PromptLogprobs, Result, ScoredTokens
 from draftwood.core.version import __version__
 from draftwood.workers.distributed.channel import connect
 
@@ -25,7 +25,7 @@ status_logger = logging.getLogger("draftwood.status")
 
 _CONNECT_SECONDS = 30.0
 
-Event = tuple[str, Delta] | DraftwoodError
+Event = tuple[str, Delta] | PromptReport | DraftwoodError
 Sink = Callable[[Event], object]
 
 
@@ -55,7 +55,8 @@ class Dispatcher:
         progress = _Progress(requests)
         with self._submitted(requests, inbox.put):
             while progress.unfinished:
-                yield progress.take(inbox.get())
+                if news := progress.take(inbox.get()):
+                    yield news
 
     async def arun(self, requests: Sequence[Request]) -> AsyncGenerator[tuple[int, Delta], None]:
         loop, inbox, progress = asyncio.get_running_loop(), asyncio.Queue[Event](), _Progress(requests)
@@ -66,7 +67,8 @@ class Dispatcher:
 
         with self._submitted(requests, sink):
             while progress.unfinished:
-                yield progress.take(await inbox.get())
+                if news := progress.take(await inbox.get()):
+                    yield news
 
     def complete(self, requests: Sequence[Request]) -> list[Result]:
         return _results(dict(self.run(requests)))
@@ -118,9 +120,12 @@ class Dispatcher:
             error = _other_version(self._their_version)
         self.fail(error)
 
-    def _hand_on(self, message: Deltas | Notice | Refusal) -> None:
+    def _hand_on(self, message: Deltas | Notice | PromptReport | Refusal) -> None:
         if isinstance(message, Notice):
             (status_logger.info if message.is_status else logger.warning)(message.message)
+        elif isinstance(message, PromptReport):
+            if sink := self._sinks.get(message.request_id):
+                sink(message)
         elif isinstance(message, Refusal):
             if sink := self._sinks.pop(message.request_id, None):
                 sink(
@@ -134,17 +139,43 @@ class Dispatcher:
                     sink((request_id, delta))
 
 
+@dataclass
+class _Prompt:
+    """What has been reported of one."""
+
+    echo: Echo | None
+    parts: list[ScoredTokens] = field(default_factory=list)
+    begun: set[int] = field(default_factory=set)  # Choices that have had a delta.
+
+    def add_to(self, delta: Delta) -> Delta:
+        if delta.index in self.begun and not delta.result:
+            return delta
+        logprobs = PromptLogprobs(tuple(self.parts)) if self.parts else None
+        if delta.result:
+            delta = replace(delta, result=replace(delta.result, prompt_logprobs=logprobs, echo=self.echo))
+        if delta.index not in self.begun:
+            self.begun.add(delta.index)
+            delta = replace(delta, prompt_logprobs=logprobs, echo=self.echo)
+        return delta
+
+
 class _Progress:
-    """Of some requests. Logprobs come in the deltas alone, and it puts them into the results."""
+    """Of some requests. Logprobs come a step at a time, and it puts them into the results."""
 
     def __init__(self, requests: Sequence[Request]) -> None:
         self.unfinished = {request.id: place for place, request in enumerate(requests)}
         self._logprobs: dict[tuple[str, int], list[Logprob]] = {}
+        self._prompts: dict[str, _Prompt] = {}
 
-    def take(self, event: Event) -> tuple[int, Delta]:
+    def take(self, event: Event) -> tuple[int, Delta] | None:
         if isinstance(event, DraftwoodError):
             raise copy.copy(event)  # Many callers may get the same error.
+        if isinstance(event, PromptReport):
+            self._prompts.setdefault(event.request_id, _Prompt(event.echo)).parts += filter(None, [event.scored])
+            return None
         request_id, delta = event
+        if prompt := self._prompts.get(request_id):
+            delta = prompt.add_to(delta)
         if delta.logprobs:
             self._logprobs.setdefault((request_id, delta.index), []).extend(delta.logprobs)
         if (result := delta.result) is None:

@@ -98,14 +98,15 @@ class GraphRunner(StepRunner):
         for nodes in reversed(limits.node_sizes):
             self._capture_sampling(nodes)
 
-    def _forward(self, layout: Layout) -> tuple[Tensor, Tensor | None]:
+    def _forward(self, layout: Layout, taps: Sequence[int]) -> tuple[Tensor, Tensor | None]:
         limits, tokens, nodes = self._limits, len(layout.token_rows), len(layout.outputs)
         is_mixed, fits = nodes < tokens, len(layout.starts) <= limits.rows and layout.drafted.max() < limits.tree_size
         self._bucket = bucket_for(nodes, self._sizes[False]) if fits else None
-        if self._bucket and (size := bucket_for(tokens, self._sizes[is_mixed])):
+        # A pass that scores a prompt has one more tap. Were that in the graphs, all other passes would copy it too.
+        if self._bucket and taps == self._taps and (size := bucket_for(tokens, self._sizes[is_mixed])):
             self.graphs.replay(("forward", size, is_mixed), layout.forward_arrays)
             return self._logits[:nodes], None if self._hidden is None else self._hidden[:tokens]
-        logits, hidden = super()._forward(layout)
+        logits, hidden = super()._forward(layout, taps)
         return self._logits[:nodes].copy_(logits) if self._bucket else logits, hidden
 
     def _walk(self, logits: Tensor, nodes: Arrays, mask_table: Tensor | None) -> Sequence[Tensor]:

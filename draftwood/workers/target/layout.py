@@ -24,6 +24,7 @@ class StepRows(NamedTuple):
     page_snapshots: NDArray  # Or -1.
     masked: NDArray
     drafter_reads: NDArray
+    scores: NDArray  # 1 if some of its prompt is scored.
 
     @staticmethod
     def of(rows: Sequence[Row], requests: RequestTable) -> "StepRows":
@@ -32,11 +33,12 @@ class StepRows(NamedTuple):
                 number,
                 row.slot,
                 row.chunk[1] - row.chunk[0] if row.chunk else 1,
-                not row.chunk or row.chunk[1] == len(requests.admissions[row.slot].tokens),
+                not row.chunk or row.chunk[1] == len((new := requests.admissions[row.slot]).tokens) < new.limit,
                 len(row.snapshots),
                 -1 if row.page_snapshot is None else row.page_snapshot,
                 row.masked,
                 row.drafter_reads,
+                row.scored is not None,
             )
             for number, row in enumerate(rows)
         ]
@@ -44,7 +46,7 @@ class StepRows(NamedTuple):
 
     def running(self, requests: RequestTable, *, knows_tokens: bool) -> "StepRows":
         """Without the requests that have ended since the plan was made, as far as every rank is sure to know."""
-        goes_on = requests.computed[self.slots] + self.counts < requests.limits[self.slots]
+        goes_on = requests.computed[self.slots] + self.counts + self.draws <= requests.limits[self.slots]
         if knows_tokens:
             goes_on &= ~requests.has_ended[self.slots]
         return self if goes_on.all() else StepRows(*(field[goes_on] for field in self))

@@ -22,6 +22,7 @@ from draftwood.kernels.sampling.draws import draw_arrays, draw_of
 from draftwood.models.base import Model
 from draftwood.workers.target.device_state import REJECTED, DeviceState, accepted_paths
 from draftwood.workers.target.layout import Layout, StepRows
+from draftwood.workers.target.prompt_scorer import Scored, score_prompts
 from draftwood.workers.target.sampler import Sampler
 from draftwood.workers.target.verdict import Verdict
 
@@ -35,6 +36,8 @@ class Pass:
     hidden: Tensor | None  # [tokens, taps, width]
     began: Moment
     ended: Moment
+    scored: Scored | None
+    prompt_copies: Sequence[Tensor]  # Of what `score_prompts` gave.
 
 
 @dataclass(frozen=True, slots=True)
@@ -44,6 +47,8 @@ class Launched:
     layout: Layout
     began: Moment
     ended: Moment  # Of the pass.
+    scored: Scored | None
+    prompt_copies: Sequence[Tensor]
     news: NDArray  # [3, nodes]: the slot and position of the token drawn at each, and room for that token.
     copies: Sequence[Tensor]  # Of the walk's tokens, and of the logprobs if any are wanted.
     hidden: Tensor | None  # Each row's text and then its accepted drafts, and after all rows some waste.
@@ -65,7 +70,7 @@ class StepRunner:
         taps: Sequence[int],
     ) -> None:
         self.requests, self._taps = requests, taps
-        self._model, self._kernels, self._device = model, kernels, kernels.device
+        self._model, self._kernels, self._device, self._group = model, kernels, kernels.device, group
         self._state = DeviceState(kernels, requests)
         self._sampler = Sampler(kernels, group, model.head, len(requests.lengths))
         self._first_scratch_slot, self._max_nodes = size.num_pages * PAGE_SIZE, max_nodes
@@ -91,13 +96,19 @@ class StepRunner:
         layout = Layout(rows, drafts, self.requests, self._first_scratch_slot)
         if self._is_recurrent:
             layout.add_recurrence(plan.rows)
-        began = self._kernels.now()
-        logits, hidden = self._forward(layout)
+        scored = Scored.of(plan.rows, layout, self.requests) if rows.scores.any() else None
+        began, copies = self._kernels.now(), []
+        logits, hidden = self._forward(layout, (*self._taps, self._model.final_tap) if scored else self._taps)
+        if scored:
+            assert hidden is not None
+            copies = moments.start_copies(score_prompts(self._model, self._group, hidden[:, -1], scored))
+            hidden = hidden[:, :-1].contiguous() if self._taps else None
         self.requests.computed[rows.slots] += rows.counts
-        return Pass(layout, logits, hidden, began, self._kernels.now())
+        return Pass(layout, logits, hidden, began, self._kernels.now(), scored, copies)
 
     def sample(self, forward: Pass, masks: Masks | None) -> Launched:
-        layout, hidden, head = forward.layout, forward.hidden, (forward.layout, forward.began, forward.ended)
+        layout, hidden = forward.layout, forward.hidden
+        head = layout, forward.began, forward.ended, forward.scored, forward.prompt_copies
         places, news = layout.places(), np.zeros((3, len(layout.outputs)), np.int32)
         if not len(layout.outputs):
             return Launched(*head, news, (), None if hidden is None else hidden.clone(), places, self._kernels.now())
@@ -135,7 +146,8 @@ class StepRunner:
             is_kept[layout.outputs[nodes]] = True
             places = places.compress(is_kept, axis=1)
         hidden = None if step.hidden is None else step.hidden[: places.shape[1]]
-        return Verdict(layout, nodes, step.news.take(nodes, axis=1), hidden, places, found[1:])
+        prompt_scores = step.scored.by_row(*(copy.numpy() for copy in step.prompt_copies)) if step.scored else ()
+        return Verdict(layout, nodes, step.news.take(nodes, axis=1), hidden, places, found[1:], prompt_scores)
 
     def advance(self, verdict: Verdict) -> None:
         """Completes a step that was read, and brings the host's copy of the requests up to it."""
@@ -150,7 +162,7 @@ class StepRunner:
         self.advance(verdict := self.read(self.sample(self.forward(plan, self.follow(plan), drafts), masks)))
         return verdict
 
-    def _forward(self, layout: Layout) -> tuple[Tensor, Tensor | None]:
+    def _forward(self, layout: Layout, taps: Sequence[int]) -> tuple[Tensor, Tensor | None]:
         arrays, counts = layout.forward_arrays, layout.rows.counts
         sizes, ends, bounds = counts + layout.drafted, (layout.starts + counts).tolist(), layout.row_starts.tolist()
         batch = self._state.begin_pass(
@@ -162,7 +174,7 @@ class StepRunner:
             row_bound=int(sizes.max()),
             causal_rows=causal_rows(counts, sizes),
         )
-        return self._model.forward(batch, self._taps)
+        return self._model.forward(batch, taps)
 
     def _walk(self, logits: Tensor, nodes: Arrays, mask_table: Tensor | None) -> Sequence[Tensor]:
         self._staged = stage(nodes, self._device)

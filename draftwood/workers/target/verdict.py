@@ -7,7 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 from torch import Tensor
 
-from draftwood.core.messages.step import Run, TokenScore
+from draftwood.core.messages.step import PromptScores, Run, TokenScore
 from draftwood.core.request_table import RequestTable, Spans
 from draftwood.core.tree import Source
 from draftwood.workers.target.layout import Layout
@@ -21,6 +21,7 @@ class Verdict:
     hidden: Tensor | None  # Of the positions that the step has added to the cache.
     hidden_places: NDArray  # [2, positions]: their slots, and themselves.
     logprobs: Sequence[NDArray]  # As `Sampler.score` gives them.
+    prompt_scores: tuple[PromptScores, ...]
 
     def counts(self) -> NDArray:
         """[rows], of accepted nodes."""

@@ -193,4 +193,6 @@ class Verifier:
         began, layout = step.began, verdict.layout
         timing = StepTiming(step.done.since(began), step.ended.since(began), began.since(flight.idle_since))
         runs, sizes = verdict.runs(len(plan.rows), self._runner.requests), (len(layout.starts), len(layout.token_rows))
-        return StepOutcome(plan.epoch, plan.step, runs, *sizes, timing, verdict.census(), flight.proposal)
+        return StepOutcome(
+            plan.epoch, plan.step, runs, *sizes, timing, verdict.census(), flight.proposal, verdict.prompt_scores
+        )

@@ -196,3 +196,31 @@ def test_the_drafter_does_not_read_a_prompt_whose_answer_has_no_room_for_a_draft
     for max_tokens in 1, 2, 3:
         add(scheduler, [max_tokens] * 5, max_tokens)
     assert [row.drafter_reads for row in scheduler.plan().plan.rows] == [False, False, True]
+
+
+@pytest.mark.parametrize("seed", range(12))
+def test_each_position_is_scored_once_and_before_any_choice_is_answered(seed):
+    rng = random.Random(seed)
+    scheduler, preamble = make_scheduler(10, states=[0, 8][seed % 2]), [rng.randrange(4, 60) for _ in range(100)]
+    pipeline, unscored, interrupted = Pipeline(scheduler, Worker(rng).run), {}, 0
+    while len(unscored) < 120 or pipeline.is_busy:
+        if len(unscored) < 120 and rng.random() < 0.3:
+            prompt, max_tokens = preamble[: rng.randint(1, 100)], rng.choice([0, 1, 50])
+            fields = {"prompt_logprobs": 0, "logprob_start_len": rng.choice([0, rng.randint(0, len(prompt))])}
+            choices = [add(scheduler, prompt, max_tokens, index=index, **fields) for index in range(rng.randint(1, 3))]
+            shared = [*range(fields["logprob_start_len"], len(prompt) - 1)]
+            unscored |= dict.fromkeys(choices, shared)
+        pipeline.plan()
+        if rng.random() < 0.05:
+            scheduler.restart()
+            pipeline = Pipeline(scheduler, Worker(rng).run)
+        elif scheduler.in_flight:
+            for share, row in zip(scheduler.in_flight[0].shares, scheduler.in_flight[0].plan.rows, strict=True):
+                for position in range(*row.scored[:2]) if row.scored else ():
+                    assert position == unscored[share.entry].pop(0) and position in range(*row.chunk)
+            assert not any(unscored[entry] for entry, _ in pipeline.commit())
+        interrupted += any(
+            entry.unscored and entry.unscored != entry.sequence.scored for entry in scheduler.waiting.values()
+        )
+    assert interrupted and all(entry.sequence.finish_reason for entry in unscored)
+    assert scheduler.free_pages == scheduler.pool.total

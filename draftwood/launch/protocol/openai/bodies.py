@@ -1,9 +1,8 @@
 """OpenAI's request and response bodies."""
 
-import codecs
 import itertools
 import time
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Annotated, Any
 
@@ -12,11 +11,19 @@ from pydantic import Field, InstanceOf, StrictStr
 from draftwood.core.errors import RequestError
 from draftwood.core.requests.constraints import CONSTRAINT_FIELDS
 from draftwood.core.requests.inputs import Request
-from draftwood.core.requests.outputs import Choice, Logprob, Result
+from draftwood.core.requests.outputs import Choice, PromptLogprobs, Result
 from draftwood.core.requests.sampling import MAX_TOP_LOGPROBS, is_left_out
 from draftwood.core.requests.validation import STOP_EARLY, Model, Switch, expecting, number
 from draftwood.launch.api.prompts import build_requests, is_batch
+from draftwood.launch.protocol.long_lists import mapped
 from draftwood.launch.protocol.openai import functions
+from draftwood.launch.protocol.openai.logprobs import (
+    Offsets,
+    chat_logprobs,
+    completion_logprobs,
+    echoed_logprobs,
+    prompt_logprobs,
+)
 from draftwood.text.conversation import MAX_MESSAGES
 
 CHAT, COMPLETIONS = "/v1/chat/completions", "/v1/completions"
@@ -24,9 +31,7 @@ CHAT, COMPLETIONS = "/v1/chat/completions", "/v1/completions"
 MAX_PROMPTS = 2048
 MAX_FIELDS = 256
 
-_FEW = 8
 _COMPLETION_TOKENS = 16  # OpenAI's default for that route.
-LEAST_LOGPROB = -9999.0  # JSON has no infinity.
 _WITHOUT_EFFECT = {"model", "user", "metadata", "store", "service_tier", "prediction", "safety_identifier"}
 _WITHOUT_EFFECT |= {"prompt_cache_key", "prompt_cache_retention", "verbosity"}
 _ALIASES = {"no_stop_trim": "include_stop_str_in_output"}  # SGLang's.
@@ -62,6 +67,7 @@ class _Body(Model):
     stream: Switch = False
     stream_options: _StreamOptions = _StreamOptions.model_construct()
     return_token_ids: Switch = False
+    prompt_logprobs: Annotated[int | None, number(int, 0, MAX_TOP_LOGPROBS)] = None
     request_id: RequestId | None = None
     rid: RequestId | None = None
 
@@ -83,12 +89,18 @@ class Call:
     names: tuple[str, ...] = ()  # The caller's own ids for it.
     is_name_whole: bool = False  # SGLang's `rid` is the response's id, where vLLM's `request_id` follows a prefix.
     has_functions: bool = False  # It gave the older `functions`, and expects a `function_call`.
+    prompt_logprobs: int | None = None  # vLLM's. The engine's field also serves `echo`, and so may be larger.
 
     def requests(self, tenant: str = "") -> list[Request]:
         prompts = self.prompt if not self.chat and is_batch(self.prompt) else [self.prompt]
         if len(prompts) > MAX_PROMPTS:
             raise RequestError(f"prompt has {len(prompts):,} prompts, and the limit is {MAX_PROMPTS:,}.", "prompt")
         return build_requests(prompts, self.fields, chat=self.chat, stream=self.stream, tenant=tenant)
+
+    @property
+    def echoed_alternatives(self) -> int | None:
+        """How many each token of the prompt gets in OpenAI's `logprobs`, or `None` if it is not in those."""
+        return self.fields.get("top_logprobs", 0) if self.fields.get("echo") and self.fields.get("logprobs") else None
 
     def identifier(self, digits: str) -> str:
         prefix = "" if self.is_name_whole else "chatcmpl-" if self.chat else "cmpl-"
@@ -119,13 +131,21 @@ def read_body(url: Any, body: Any, defaults: Mapping[str, Any]) -> Call:
         defaults = {"max_tokens": _COMPLETION_TOKENS, **defaults}
         if type(fields.get("logprobs")) is int:  # This route counts the alternatives here.
             fields |= {"logprobs": True, "top_logprobs": _Alternatives.read(fields).logprobs}
+    elif "echo" in fields:
+        raise RequestError(f"echo is for {COMPLETIONS}; for a chat's logprobs, give prompt_logprobs.", "echo")
+    if own.prompt_logprobs is not None:
+        fields["prompt_logprobs"] = own.prompt_logprobs
+    if fields.get("echo") and fields.get("logprobs") and type(count := fields.get("top_logprobs", 0)) is int:
+        fields["prompt_logprobs"] = max(count, own.prompt_logprobs or 0)
     if "max_completion_tokens" in fields:
         defaults = {**defaults, "max_tokens": None}
     if any(name in body and body[name] is not None for name in CONSTRAINT_FIELDS) or "tools" in fields:
         defaults = {name: value for name, value in defaults.items() if name not in CONSTRAINT_FIELDS}
     switches = own.return_token_ids, own.stream, bool(own.stream_options.include_usage)
     names = tuple(filter(None, [own.rid, own.request_id]))
-    return Call(chat, prompt, {**defaults, **fields}, *switches, names, bool(own.rid), has_functions)
+    return Call(
+        chat, prompt, {**defaults, **fields}, *switches, names, bool(own.rid), has_functions, own.prompt_logprobs
+    )
 
 
 def without_neutral(body: Mapping[str, Any]) -> dict[str, Any]:
@@ -140,15 +160,18 @@ def without_neutral(body: Mapping[str, Any]) -> dict[str, Any]:
     }
 
 
-def mapped(function: Callable[..., Any], items: Sequence[Any], *more: Iterable[Any]) -> Iterable[Any]:
-    """A long list in a body is an iterator, so that it is built and encoded a little at a time."""
-    return map(function, items, *more) if len(items) > _FEW else [*map(function, items, *more)]
-
-
 def response_body(identifier: str, model: str, call: Call, results: Sequence[Result]) -> dict[str, Any]:
-    choices = [choice for result in results for choice in result.choices]
+    answers = [(result, choice) for result in results for choice in result.choices]
     body = envelope(identifier, model, "chat.completion" if call.chat else "text_completion")
-    return body | {"choices": mapped(_choice, choices, itertools.count(), itertools.repeat(call))} | totals(results)
+    body["choices"] = mapped(lambda answer, index: _choice(call, index, *answer), answers, itertools.count())
+    return body | (scored_prompt(call, results[0].prompt_logprobs) if call.chat else {}) | totals(results)
+
+
+def scored_prompt(call: Call, logprobs: PromptLogprobs | None) -> dict[str, Any]:
+    """vLLM's field, which a chat has beside its choices, and a completion in each."""
+    if logprobs is None or call.prompt_logprobs is None:
+        return {}
+    return {"prompt_logprobs": prompt_logprobs(logprobs, call.prompt_logprobs)}
 
 
 def envelope(identifier: str, model: str, kind: str) -> dict[str, Any]:
@@ -171,9 +194,11 @@ def totals(results: Sequence[Result]) -> dict[str, Any]:
     }
 
 
-def _choice(choice: Choice, index: int, call: Call) -> dict[str, Any]:
+def _choice(call: Call, index: int, result: Result, choice: Choice) -> dict[str, Any]:
     body: dict[str, Any] = {"index": index, "finish_reason": choice.finish_reason, "logprobs": None}
     body |= {"message": {"role": "assistant", "content": choice.text}} if call.chat else {"text": choice.text}
+    if result.echo:
+        body["text"] = result.echo.text + choice.text
     if choice.tool_calls:
         body["message"] |= {"content": choice.text or None, "tool_calls": [c.to_dict() for c in choice.tool_calls]}
     if choice.tool_calls and call.has_functions:
@@ -181,45 +206,13 @@ def _choice(choice: Choice, index: int, call: Call) -> dict[str, Any]:
         body["finish_reason"] = functions.finish_reason(choice.finish_reason)
     if choice.reasoning_tokens:
         body.get("message", body)["reasoning_content"] = choice.reasoning
-    if choice.logprobs:
+    if result.echo and result.prompt_logprobs and (count := call.echoed_alternatives) is not None:
+        offsets = Offsets(result.echo.lead)
+        body["logprobs"] = echoed_logprobs(result.prompt_logprobs, count, choice.logprobs or [], offsets)
+    elif choice.logprobs:
         body["logprobs"] = (
             chat_logprobs(choice.logprobs) if call.chat else completion_logprobs(choice.logprobs, Offsets())
         )
     if call.return_token_ids:
         body["token_ids"] = choice.token_ids
-    return body
-
-
-def chat_logprobs(logprobs: Sequence[Logprob]) -> dict[str, Any]:
-    def entry(item: Logprob) -> dict[str, Any]:
-        return {"token": item.token, "logprob": max(item.logprob, LEAST_LOGPROB), "bytes": list(item.utf8)}
-
-    return {"content": mapped(lambda item: entry(item) | {"top_logprobs": [*map(entry, item.top)]}, logprobs)}
-
-
-class Offsets:
-    """Where each token of one answer begins. One that goes on with a character has that character's offset."""
-
-    def __init__(self) -> None:
-        self._decoder, self._characters = codecs.getincrementaldecoder("utf-8")("replace"), 0
-
-    def of(self, logprobs: Iterable[Logprob]) -> Iterator[int]:
-        for item in logprobs:
-            yield self._characters
-            self._characters += len(self._decoder.decode(item.utf8))
-
-
-def completion_logprobs(logprobs: Sequence[Logprob], offsets: Offsets) -> dict[str, Any]:
-    def name(item: Logprob) -> str:
-        """OpenAI's for a part of a character. As U+FFFD, such alternatives would all have one key."""
-        return item.token if item.token.encode() == item.utf8 else "bytes:" + "".join(rf"\x{b:02x}" for b in item.utf8)
-
-    def alternatives(item: Logprob) -> dict[str, float]:
-        return {name(other): max(other.logprob, LEAST_LOGPROB) for other in item.top}
-
-    return {
-        "tokens": [*map(name, logprobs)],
-        "token_logprobs": [max(item.logprob, LEAST_LOGPROB) for item in logprobs],
-        "top_logprobs": mapped(alternatives, logprobs),
-        "text_offset": [*offsets.of(logprobs)],
-    }
+    return body if call.chat else body | scored_prompt(call, result.prompt_logprobs)

@@ -6,7 +6,8 @@ from typing import Any
 
 from draftwood.core.requests.outputs import Delta, Result, ToolCall
 from draftwood.launch.protocol.openai import functions
-from draftwood.launch.protocol.openai.bodies import Call, Offsets, chat_logprobs, completion_logprobs, envelope, totals
+from draftwood.launch.protocol.openai.bodies import Call, envelope, scored_prompt, totals
+from draftwood.launch.protocol.openai.logprobs import Offsets, chat_logprobs, completion_logprobs, echoed_logprobs
 
 
 class Chunks:
@@ -24,7 +25,10 @@ class Chunks:
         index = prompt * self._choices_per_prompt + delta.index
         self._results += [delta.result] if delta.result else []
         if self._call.chat and self._begins(index, None):
-            yield self._chunk(index, {"delta": {"role": "assistant", "content": ""}})
+            scored = scored_prompt(self._call, None if index else delta.prompt_logprobs)
+            yield self._chunk(index, {"delta": {"role": "assistant", "content": ""}}) | scored
+        elif delta.echo or delta.prompt_logprobs is not None:
+            yield self._chunk(index, self._prompt(index, delta))
         content: dict[str, Any] = {"delta": self._message(index, delta)} if self._call.chat else {"text": delta.text}
         if delta.reasoning and not self._call.chat:
             content["reasoning_content"] = delta.reasoning
@@ -47,6 +51,14 @@ class Chunks:
 
     def _chunk(self, index: int, content: dict[str, Any]) -> dict[str, Any]:
         return self._envelope | {"choices": [{"index": index, "logprobs": None, "finish_reason": None, **content}]}
+
+    def _prompt(self, index: int, delta: Delta) -> dict[str, Any]:
+        """A completion's first chunk. The offsets go on in the next, so it has to be written before that is made."""
+        content = {"text": delta.echo.text if delta.echo else ""} | scored_prompt(self._call, delta.prompt_logprobs)
+        if delta.echo and delta.prompt_logprobs and (count := self._call.echoed_alternatives) is not None:
+            self._offsets[index] = Offsets(delta.echo.lead)
+            content["logprobs"] = echoed_logprobs(delta.prompt_logprobs, count, [], self._offsets[index])
+        return content
 
     def _message(self, index: int, delta: Delta) -> dict[str, Any]:
         calls = [self._tool_call(index, call) for call in delta.tool_calls]

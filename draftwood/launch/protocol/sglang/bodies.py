@@ -10,10 +10,12 @@ from pydantic import Field
 
 from draftwood.core.errors import RequestError
 from draftwood.core.requests.inputs import Request
-from draftwood.core.requests.outputs import Choice, Delta, Logprob, Result
+from draftwood.core.requests.outputs import Choice, Delta, Logprob, PromptLogprobs, Result
 from draftwood.core.requests.validation import Model, Switch, expecting
 from draftwood.launch.api.prompts import is_batch
-from draftwood.launch.protocol.openai.bodies import LEAST_LOGPROB, MAX_PROMPTS, Call, RequestId, mapped, without_neutral
+from draftwood.launch.protocol.long_lists import mapped
+from draftwood.launch.protocol.openai.bodies import MAX_PROMPTS, Call, RequestId, without_neutral
+from draftwood.launch.protocol.openai.logprobs import value_of
 
 _OURS = {"max_new_tokens": "max_tokens", "min_new_tokens": "min_tokens", "sampling_seed": "seed"}
 _THEIRS = {ours: theirs for theirs, ours in _OURS.items()} | {"top_logprobs": "top_logprobs_num", "prompt": "text"}
@@ -29,6 +31,7 @@ class _Body(Model):
     stream: Switch = False
     return_logprob: Switch = False
     top_logprobs_num: Any = 0
+    logprob_start_len: Any = None
     cache_salt: Any = None
     return_text_in_logprobs: Any = None  # It always is.
     rid: Annotated[RequestId | list[RequestId] | None, expecting("a string, or one for each prompt", MAX_PROMPTS)] = (
@@ -45,6 +48,8 @@ def read_body(given: dict[str, Any]) -> Call:
         raise RequestError("The request needs either text or input_ids.", "text")
     fields = without_neutral({_OURS.get(name, name): value for name, value in body.sampling_params.items()})
     fields |= {"logprobs": body.return_logprob, "top_logprobs": body.top_logprobs_num}
+    if body.return_logprob and body.logprob_start_len is not None:
+        fields |= {"prompt_logprobs": body.top_logprobs_num, "logprob_start_len": body.logprob_start_len}
     defaults = {"max_tokens": _DEFAULT_TOKENS, "cache_salt": body.cache_salt}
     prompt, names = body.input_ids if body.text is None else body.text, body.rid or uuid.uuid4().hex
     if isinstance(names, list) and len(names) != (len(prompt) if is_batch(prompt) else 1):
@@ -86,11 +91,13 @@ class _Progress:
     text: str = ""
     tokens: list[int] = field(default_factory=list)
     logprobs: list[Logprob] = field(default_factory=list)
+    prompt: PromptLogprobs | None = None
     sent: int = 0  # Tokens in its latest chunk.
 
     @property
     def is_due(self) -> bool:
-        entries = len(self.tokens) + 4 * len(self.logprobs) * (1 + len(self.logprobs[0].top) if self.logprobs else 0)
+        scored = len(self.logprobs) + len(self.prompt or ())
+        entries = len(self.tokens) + 4 * scored * (1 + len(self.logprobs[0].top) if self.logprobs else 1)
         return entries <= _ENTRIES_PER_TOKEN * (len(self.tokens) - self.sent)
 
 
@@ -110,6 +117,8 @@ class Chunks:
         answer.text += delta.text
         answer.tokens += delta.token_ids
         answer.logprobs += delta.logprobs or []
+        if delta.prompt_logprobs is not None:
+            answer.prompt = delta.prompt_logprobs
         if delta.result is None:
             if answer.is_due:
                 answer.sent = len(answer.tokens)
@@ -124,17 +133,25 @@ class Chunks:
 
 def _finished(identifier: str, result: Result, choice: Choice) -> dict[str, Any]:
     reason = {"type": choice.finish_reason}
-    body = _body(_Progress(identifier, choice.text, choice.token_ids, choice.logprobs or []), reason)
+    body = _body(
+        _Progress(identifier, choice.text, choice.token_ids, choice.logprobs or [], result.prompt_logprobs), reason
+    )
     body["meta_info"] |= {"prompt_tokens": result.prompt_tokens, "cached_tokens": result.cached_tokens}
     return body | {"speculation": choice.speculation.to_dict()}
 
 
 def _body(answer: _Progress, finish_reason: Any) -> dict[str, Any]:
     def entry(item: Logprob) -> list[Any]:
-        return [max(item.logprob, LEAST_LOGPROB), item.token_id, item.token]
+        return [value_of(item), item.token_id, item.token]
+
+    def alternatives(item: Logprob) -> list[Any] | None:
+        return None if item.rank == 0 else [*map(entry, item.top)]
 
     facts = {"id": answer.id, "finish_reason": finish_reason, "completion_tokens": len(answer.tokens)}
-    if answer.logprobs:
+    if answer.prompt is not None:
+        facts["input_token_logprobs"] = map(entry, answer.prompt.entries(0))
+        facts["input_top_logprobs"] = map(alternatives, answer.prompt)
+    if answer.logprobs or answer.prompt is not None:
         facts["output_token_logprobs"] = mapped(entry, answer.logprobs)
-        facts["output_top_logprobs"] = mapped(lambda item: [*map(entry, item.top)], answer.logprobs)
+        facts["output_top_logprobs"] = mapped(alternatives, answer.logprobs)
     return {"text": answer.text, "output_ids": list(answer.tokens), "meta_info": facts}
