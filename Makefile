@@ -10,10 +10,12 @@ ifneq ($(HAS_GPU)$(wildcard $(VENV)/lib/python*/site-packages/vllm),)
 INSTALLED := $(VENV)/installed-cuda
 TO_RUN := --editable '.[cuda]'
 TO_DEVELOP := --editable '.[cuda,dev]'
+TO_TEST_CLIENTS := --editable '.[cuda,clients]'
 else
 INSTALLED := $(VENV)/installed
 TO_RUN := --constraint constraints.txt --editable .
 TO_DEVELOP := --constraint constraints.txt --editable '.[dev]'
+TO_TEST_CLIENTS := --constraint constraints.txt --editable '.[clients]'
 endif
 
 define DEMO_PROMPT
@@ -38,6 +40,7 @@ demo: $(INSTALLED)
 test: SELECTION := -m quick --numprocesses 2
 test-rest: SELECTION := -m 'not quick' --numprocesses 3
 test-all: SELECTION := --numprocesses 3
+test-rest test-all: $(INSTALLED)-clients
 
 # The tests start some 200 processes, which would each compile the sources where Python may not write bytecode.
 test test-rest test-all: $(INSTALLED)-dev
@@ -74,4 +77,8 @@ $(INSTALLED): pyproject.toml constraints.txt
 $(INSTALLED)-dev: $(INSTALLED)
 	$(BIN)/python -m pip install $(TO_DEVELOP)
 	$(BIN)/python -m pip install --no-deps dflash==0.1.0 specforge==0.2.0 trl==1.20.0  # The tests' oracles and chat templates. Their pins clash with ours.
+	touch $@
+
+$(INSTALLED)-clients: $(INSTALLED)-dev
+	$(BIN)/python -m pip install $(TO_TEST_CLIENTS)
 	touch $@
