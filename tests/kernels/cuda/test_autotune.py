@@ -5,8 +5,8 @@ import types
 import pytest
 import torch
 
-from draftwood.kernels.cuda import autotune, saved_timings
-from draftwood.kernels.cuda.autotune import Autotuner, Trial
+from draftwood.kernels.cuda import autotune
+from draftwood.kernels.cuda.autotune import Autotuner, Trial, saved_timings
 from draftwood.kernels.reference.kernels import ReferenceKernels
 
 pytestmark = pytest.mark.quick

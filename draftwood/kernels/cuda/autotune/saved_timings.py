@@ -39,7 +39,7 @@ def save(path: Path, times: Mapping[str, float]) -> None:
 @functools.cache
 def _software() -> str:
     libraries = [each.version for name in ("triton", "vllm") for each in importlib.metadata.distributions(name=name)]
-    sources = [path.read_bytes() for path in sorted(Path(__file__).parent.rglob("*.py"))]
+    sources = [path.read_bytes() for path in sorted(Path(__file__).parents[1].rglob("*.py"))]
     return _digest((torch.__version__, libraries, sources))
 
 

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from draftwood.core.errors import first_line
 from draftwood.kernels.check import error_of, tolerance
-from draftwood.kernels.cuda import saved_timings
+from draftwood.kernels.cuda.autotune import saved_timings
 from draftwood.kernels.graphs import CAPTURE_LOCK, Graph
 from draftwood.kernels.interface import Kernels
 
