@@ -26,7 +26,7 @@ def marks_of(item):
 @pytest.hookimpl(tryfirst=True)  # Before -m reads the marks.
 def pytest_collection_modifyitems(items):
     for item in items:
-        if item.path.parent.name in ("cuda", "gpu"):
+        if {"cuda", "gpu"} & {*item.path.relative_to(Path(__file__).parent).parts}:
             item.add_marker("triton")
         for fixture in MARKS_OF_FIXTURES.keys() & item.fixturenames:
             item.add_marker(MARKS_OF_FIXTURES[fixture])

@@ -18,6 +18,9 @@ Calls = Sequence[tuple[str, Mapping[str, Any]]]
 MAX_MESSAGES = 16_384
 MAX_PARTS = MAX_CALLS = 4096  # Of one message.
 
+# For an image in a tool's result. An agent cannot take a result back, so a refusal would end its whole session.
+MEDIA_NOTE = "[The tool returned an image or a file here. It was left out, because you can read only text.]"
+
 _ROLES = ("system", "developer", "user", "assistant", "tool")
 _MAY_BE_EMPTY = ("assistant", "tool")
 

@@ -17,12 +17,12 @@ from draftwood.cluster.head import Head
 from draftwood.core.config import EngineConfig
 from draftwood.core.version import __version__
 from draftwood.launch.api.dispatcher import Dispatcher
-from draftwood.launch.serve.completions import CompletionRoutes
-from draftwood.launch.serve.control import ControlRoutes
-from draftwood.launch.serve.information import InformationRoutes
-from draftwood.launch.serve.messages import MessageRoutes
-from draftwood.launch.serve.responses import ResponseRoutes
-from draftwood.launch.serve.service import Routes, Service
+from draftwood.launch.serve.routes.completions import CompletionRoutes
+from draftwood.launch.serve.routes.control import ControlRoutes
+from draftwood.launch.serve.routes.information import InformationRoutes
+from draftwood.launch.serve.routes.messages import MessageRoutes
+from draftwood.launch.serve.routes.responses import ResponseRoutes
+from draftwood.launch.serve.routes.service import Routes, Service
 from draftwood.launch.serve.transport import Endpoint, http_error, json_response
 
 _QUEUED_PER_RUNNING = 8

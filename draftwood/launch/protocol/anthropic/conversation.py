@@ -10,7 +10,7 @@ from pydantic import BeforeValidator, InstanceOf
 from draftwood.core.errors import RequestError
 from draftwood.core.requests.validation import STOP_EARLY, Model, Switch, Text, expecting
 from draftwood.launch.protocol.anthropic.tools import Object, Toolset
-from draftwood.text.conversation import MAX_MESSAGES, MAX_PARTS
+from draftwood.text.conversation import MAX_MESSAGES, MAX_PARTS, MEDIA_NOTE
 
 # Claude Code starts its system prompt with this line for Anthropic's billing. It holds a hash of the whole request.
 _ATTRIBUTION = re.compile(r"\Ax-anthropic-billing-header:.*\n*")
@@ -167,10 +167,12 @@ class _Conversation:
         return bool(self.turns) and self.turns[-1].role == role
 
     def _result(self, result: _ToolResult, place: str) -> _Turn:
-        lines = [
-            _Text.read(block, at).text if kind == "text" else self._tools.load(_ToolReference.read(block, at).tool_name)
-            for kind, block, at in _each(result.content or [], f"{place}.content", "text", "tool_reference")
-        ]
+        lines, kinds = [], ("text", "tool_reference", "image", "document")
+        for kind, block, at in _each(result.content or [], f"{place}.content", *kinds):
+            if kind == "tool_reference":
+                lines.append(self._tools.load(_ToolReference.read(block, at).tool_name))
+            else:
+                lines.append(_Text.read(block, at).text if kind == "text" else MEDIA_NOTE)
         return _Turn("tool", [("Error: " if result.is_error else "") + "\n".join(lines)], answers=result.tool_use_id)
 
     def _change_tool(self, tool: dict[str, Any], place: str, is_added: bool) -> str:

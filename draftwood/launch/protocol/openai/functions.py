@@ -18,17 +18,18 @@ class _Fields(Model):
 def as_tools(fields: dict[str, Any]) -> dict[str, Any]:
     for name in fields.keys() & {*TOOL_FIELDS}:
         raise RequestError(f"A request with functions cannot also have {name}; give them all as tools.", name)
-    tools = [{"type": "function", "function": each} for each in _Fields.read(fields).functions]
+    functions = _Fields.read(fields).functions
     match choice := fields.get("function_call", "auto"):
         case "none" | "auto":
             pass
-        case {"name": str(name)} if any(tool["function"].get("name") == name for tool in tools):
+        case {"name": str(name)} if any(function.get("name") == name for function in functions):
             choice = {"type": "function", "function": {"name": name}}
         case _:
             raise RequestError(
                 'function_call must be "none", "auto" or {"name": "..."} of a function.', "function_call"
             )
     rest = {name: value for name, value in fields.items() if name not in ("functions", "function_call")}
+    tools = [{"type": "function", "function": function} for function in functions]
     return rest | {"tools": tools, "tool_choice": choice, "parallel_tool_calls": False}
 
 

@@ -14,14 +14,13 @@ from pydantic import BeforeValidator, InstanceOf
 from draftwood.core.errors import RequestError
 from draftwood.core.requests.validation import STOP_EARLY, Model, Text, expecting
 from draftwood.launch.protocol.responses.tools import CUSTOM_INPUT, TOOL_SEARCH, Toolbox, ToolList, function_name
-from draftwood.text.conversation import MAX_PARTS, Message
+from draftwood.text.conversation import MAX_PARTS, MEDIA_NOTE, Message
 
 Item = dict[str, Any]
 
 _PACKED = "draftwood:"
 _TEXT_PARTS = ("input_text", "output_text", "text", "reasoning_text", "summary_text")
 _MEDIA_PARTS = ("input_image", "input_file", "input_audio")
-_LEFT_OUT = "[The tool returned an image or a file here. It was left out, because you can read only text.]"
 
 _Parts = Annotated[
     list[InstanceOf[dict[str, Any]]],
@@ -100,8 +99,7 @@ class Conversation:
                 self._call(_OfCall.read(item, place).call_id, TOOL_SEARCH, item.get("arguments"))
             case "function_call_output" | "custom_tool_call_output":
                 result = _Output.read(item, place)
-                # An agent cannot take a tool's result back, so a refusal would end its whole session.
-                note = {"type": "text", "text": _LEFT_OUT}
+                note = {"type": "text", "text": MEDIA_NOTE}
                 parts = [note if part.get("type") in _MEDIA_PARTS else part for part in result.output]
                 self._answer(result.call_id, _texts(parts, f"{place}.output"))
             case "tool_search_output":

@@ -19,7 +19,7 @@ from draftwood.launch.protocol.openai.logprobs import value_of
 
 _OURS = {"max_new_tokens": "max_tokens", "min_new_tokens": "min_tokens", "sampling_seed": "seed"}
 _THEIRS = {ours: theirs for theirs, ours in _OURS.items()} | {"top_logprobs": "top_logprobs_num", "prompt": "text"}
-_NEUTRAL = {"logprob_start_len": -1, "log_metrics": True}
+_NEUTRAL = {"logprob_start_len": -1, "log_metrics": True, "return_routed_experts": False, "background": False}
 _DEFAULT_TOKENS = 128
 _ENTRIES_PER_TOKEN = 1024  # Ids that a stream may repeat for each new token. A logprob is as long as four.
 
@@ -122,7 +122,7 @@ class Chunks:
         if delta.result is None:
             if answer.is_due:
                 answer.sent = len(answer.tokens)
-                yield _body(answer, None) | {"index": first + delta.index}
+                yield _body(answer, None, delta) | {"index": first + delta.index}
             return
         for index, choice in enumerate(delta.result.choices, first):
             yield _finished(self._answers[index].id, delta.result, choice) | {"index": index}
@@ -133,14 +133,13 @@ class Chunks:
 
 def _finished(identifier: str, result: Result, choice: Choice) -> dict[str, Any]:
     reason = {"type": choice.finish_reason}
-    body = _body(
-        _Progress(identifier, choice.text, choice.token_ids, choice.logprobs or [], result.prompt_logprobs), reason
-    )
-    body["meta_info"] |= {"prompt_tokens": result.prompt_tokens, "cached_tokens": result.cached_tokens}
+    answer = _Progress(identifier, choice.text, choice.token_ids, choice.logprobs or [], result.prompt_logprobs)
+    body = _body(answer, reason, result)
+    body["meta_info"]["spec_accept_length"] = choice.speculation.accept_length
     return body | {"speculation": choice.speculation.to_dict()}
 
 
-def _body(answer: _Progress, finish_reason: Any) -> dict[str, Any]:
+def _body(answer: _Progress, finish_reason: Any, counts: Delta | Result) -> dict[str, Any]:
     def entry(item: Logprob) -> list[Any]:
         return [value_of(item), item.token_id, item.token]
 
@@ -148,6 +147,7 @@ def _body(answer: _Progress, finish_reason: Any) -> dict[str, Any]:
         return None if item.rank == 0 else [*map(entry, item.top)]
 
     facts = {"id": answer.id, "finish_reason": finish_reason, "completion_tokens": len(answer.tokens)}
+    facts |= {"prompt_tokens": counts.prompt_tokens, "cached_tokens": counts.cached_tokens}
     if answer.prompt is not None:
         facts["input_token_logprobs"] = map(entry, answer.prompt.entries(0))
         facts["input_top_logprobs"] = map(alternatives, answer.prompt)

@@ -3,7 +3,7 @@ import json
 import pytest
 
 from draftwood import RequestError
-from draftwood.launch.serve.response_store import GoneError, Recall, ResponseStore
+from draftwood.launch.serve.routes.response_store import GoneError, Recall, ResponseStore
 
 
 def said(text):

@@ -12,7 +12,7 @@ from draftwood.core.requests import inputs
 from draftwood.launch.protocol.anthropic.answer import Answer
 from draftwood.launch.protocol.anthropic.bodies import read_body, read_prompt
 from draftwood.launch.protocol.anthropic.errors import error_body
-from draftwood.launch.serve.service import Routes, Service
+from draftwood.launch.serve.routes.service import Routes, Service
 from draftwood.launch.serve.transport import EventStream, LongJson, json_response
 
 

@@ -10,6 +10,8 @@ import pytest
 
 from draftwood.core.errors import GenerationError
 from draftwood.launch.api.dispatcher import Dispatcher
+from draftwood.launch.protocol.anthropic.bodies import read_prompt
+from draftwood.text.conversation import MEDIA_NOTE
 from tests.support.engines import assert_drains, start, user
 from tests.support.models.checkpoints import write_reciter
 from tests.support.servers import serving
@@ -262,6 +264,10 @@ def result_of(*content):
     return user([{"type": "tool_result", "tool_use_id": "1", "content": list(content)}])
 
 
+def test_an_image_in_a_tools_result_becomes_a_note():
+    assert read_prompt({"messages": result_of(IMAGE)}).prompt[0]["content"] == MEDIA_NOTE
+
+
 @pytest.mark.parametrize(
     ("fields", "start"),
     [
@@ -274,7 +280,7 @@ def result_of(*content):
         ({"messages": user([{"type": "text", "text": "a"}] * 4097)}, "messages[0].content has 4,097 items"),
         ({"messages": user(result_of()[0]["content"] * 4096) * 5}, "messages is past the limit"),
         ({"messages": user([IMAGE])}, "messages[0].content[0] has the type image"),
-        ({"messages": result_of(IMAGE)}, "messages[0].content[0].content[0] has the type image"),
+        ({"messages": result_of({"type": "video"})}, "messages[0].content[0].content[0] has the type video"),
         ({"system": [IMAGE]}, "system[0] has the type image"),
         ({"tools": [{"type": "web_search_20250305", "name": "web"}]}, "tools[0] has the type web_search_20250305"),
         ({"tools": [{"name": "plan"}]}, "tools[0].input_schema is missing"),

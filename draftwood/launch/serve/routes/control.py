@@ -9,7 +9,7 @@ from draftwood.core.errors import ConfigError, RequestError, blaming
 from draftwood.core.requests.validation import Model, Switch, Text
 from draftwood.launch.api.client import speculation_changes
 from draftwood.launch.api.prompts import build_requests
-from draftwood.launch.serve.service import Routes, Service
+from draftwood.launch.serve.routes.service import Routes, Service
 from draftwood.launch.serve.transport import json_response
 
 _SWITCHES = ("enabled", "disable_batch_threshold", "fixed_budget")

@@ -12,7 +12,7 @@ from starlette.responses import Response
 from draftwood.core.version import __version__
 from draftwood.launch.api.prometheus import expose
 from draftwood.launch.protocol.tokens import read_detokenize, read_tokenize
-from draftwood.launch.serve.service import Routes, Service
+from draftwood.launch.serve.routes.service import Routes, Service
 from draftwood.launch.serve.transport import json_response
 
 

@@ -12,7 +12,7 @@ from draftwood.core.requests import inputs
 from draftwood.launch.protocol.openai.bodies import CHAT, COMPLETIONS, read_body, response_body
 from draftwood.launch.protocol.openai.stream import Chunks
 from draftwood.launch.protocol.sglang import bodies as sglang
-from draftwood.launch.serve.service import Routes, Service
+from draftwood.launch.serve.routes.service import Routes, Service
 from draftwood.launch.serve.transport import EventStream, LongJson
 
 

@@ -169,6 +169,13 @@ def test_a_caller_can_name_its_request(server):
         assert {event["meta_info"]["id"] for event in server.events("/generate", body)} == {*expected}
 
 
+def test_generate_takes_the_body_of_sglangs_benchmark(server):
+    body = {"text": "one ", "sampling_params": {"temperature": 0.0, "max_new_tokens": 2, "ignore_eos": True}}
+    body |= {"lora_path": None, "return_logprob": False, "return_routed_experts": False, "logprob_start_len": -1}
+    facts = [event["meta_info"] for event in server.events("/generate", body)]
+    assert [(each["prompt_tokens"], each["completion_tokens"]) for each in facts] == [(1, 1), (1, 2)]
+
+
 def test_only_its_own_key_can_abort_a_request(thinker):
     body = {"prompt": "a", "max_tokens": 1000, "ignore_eos": True, "n": 16, "request_id": "long"}
     with (

@@ -25,8 +25,8 @@ from draftwood.launch.protocol.responses.request import (
 )
 from draftwood.launch.protocol.responses.response import ID_PREFIX, Response
 from draftwood.launch.serve.bodies import read_json
-from draftwood.launch.serve.response_store import GoneError, Recall, ResponseStore, not_found
-from draftwood.launch.serve.service import Routes, Service
+from draftwood.launch.serve.routes.response_store import GoneError, Recall, ResponseStore, not_found
+from draftwood.launch.serve.routes.service import Routes, Service
 from draftwood.launch.serve.transport import EventStream, LongJson, json_response
 
 
