@@ -142,8 +142,9 @@ class EngineConfig:
     )
     kv_cache_dtype: str = _setting("auto", "`fp8_e4m3` halves the cache, and rounds more.", choices="auto fp8_e4m3")
     max_total_tokens: _CacheSize | None = _setting(None, "Size of the cache in tokens. Default: from free memory.")
-    mem_fraction_static: Share | None = _setting(
-        None, "Most of a device's memory for weights and cache, as a share.", aliases="gpu_memory_utilization"
+    mem_fraction_static: Share | None = _setting(None, "Most of a device's memory for weights and cache, as a share.")
+    gpu_memory_utilization: Share | None = _setting(
+        None, "Most of a GPU's memory for weights, cache and the work of a step, as a share."
     )
     max_running_requests: Count = _setting(128, "Most requests in a batch.", aliases="max_num_seqs")
     max_queued_requests: Count | None = _setting(None, "Most requests waiting; further ones are refused.")
@@ -197,9 +198,9 @@ class EngineConfig:
         return replace(self, api_key=None)
 
     @staticmethod
-    def from_keywords(settings: dict[str, Any]) -> "EngineConfig":
+    def from_keywords(settings: dict[str, Any], *, as_text: bool = False) -> "EngineConfig":
         """Like the constructor, but it takes SGLang's and vLLM's spellings and explains an unknown one."""
-        given = GivenSettings()
+        given = GivenSettings(as_text=as_text)
         for key, value in settings.items():
             given.add(key, value)
         given.warn()

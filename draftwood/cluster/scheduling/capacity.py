@@ -54,4 +54,10 @@ def _usable(resolved: ResolvedConfig, neighbours: list[Loaded]) -> float:
         usable = free - total * (1 - (config.mem_fraction_static or GPU_STATIC_FRACTION))
     else:
         usable = free * (1 if config.max_total_tokens else _CPU_SHARE_OF_FREE)
+    if resolved.device == "cuda" and config.gpu_memory_utilization:
+        # As in vLLM, the share covers all that this engine holds, and nothing that other programs do.
+        unmeasured = total * (1 - (config.mem_fraction_static or GPU_STATIC_FRACTION))
+        working = sum(measured) + total * _GPU_MARGIN if measured else unmeasured
+        weights = sum(worker.weight_bytes for worker in neighbours)
+        usable = min(usable, total * config.gpu_memory_utilization - weights - working)
     return usable - resolved.max_nodes * sum(worker.costs.node for worker in neighbours)

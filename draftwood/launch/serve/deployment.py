@@ -14,12 +14,11 @@ import draftwood
 from draftwood.cluster.ray_runtime import ray_internals
 from draftwood.cluster.ray_runtime.placement import Bundle, bundles_for
 from draftwood.cluster.ray_runtime.ray_head import find_heads
-from draftwood.core.config import EngineConfig, find_setting
+from draftwood.core.config import EngineConfig
 from draftwood.core.environment import nccl_settings
 from draftwood.core.errors import ConfigError
 from draftwood.core.interpreter import freeze_gc, shorten_gil_turns
 from draftwood.core.requests.outputs import Delta
-from draftwood.core.setting_types import parse_setting
 from draftwood.launch.serve.api import Api, with_bounded_queue
 from draftwood.launch.serve.keys import with_keys
 
@@ -81,8 +80,7 @@ class Replica:
 
 def read_arguments(given: Mapping[str, Any]) -> EngineConfig:
     """`serve run` gives each value as text."""
-    values = {key: parse_setting(find_setting(str(key)), value) for key, value in given.items()}
-    config = with_keys(EngineConfig.from_keywords({key: value for key, value in values.items() if value is not None}))
+    config = with_keys(EngineConfig.from_keywords({str(key): value for key, value in given.items()}, as_text=True))
     if config.executor == "local":
         raise ConfigError("A Serve replica runs its engine on Ray; drop executor, or use `draftwood serve`.")
     return config

@@ -57,3 +57,13 @@ def test_what_the_warm_ups_on_a_gpu_needed_stays_free(fraction, cache_gib):
     workers = [Loaded(0, "", "cuda", "", 0, CacheCosts(2**16), "a", 30 * GIB, 100 * GIB, n * GIB) for n in (5, 2)]
     pages = size_cache(resolved(1, mem_fraction_static=fraction), workers).num_pages
     assert pages == pytest.approx(cache_gib * GIB / 2**17 / 16, abs=1)
+
+
+@pytest.mark.parametrize(
+    ("share", "others_gib", "cache_gib"), [(0.9, 0, 60), (0.45, 0, 15), (0.45, 45, 15), (1, 45, 25)]
+)
+def test_vllms_share_of_a_gpu_covers_the_steps_too_and_no_other_program(share, others_gib, cache_gib):
+    """Of 100 GiB, the weights take 20, a step needs 7, and the margin is 3."""
+    worker = Loaded(0, "", "cuda", "", 20 * GIB, CacheCosts(2**20), "a", (80 - others_gib) * GIB, 100 * GIB, 7 * GIB)
+    pages = size_cache(resolved(1, gpu_memory_utilization=share), [worker]).num_pages
+    assert pages == pytest.approx(cache_gib * GIB / 2**20 / 16, abs=1)

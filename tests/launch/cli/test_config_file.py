@@ -87,6 +87,8 @@ def test_serve_run_gives_its_arguments_as_text():
     given = {"tp-size": "2", "disable_radix_cache": "true", "watchdog_timeout": "1e3", "served_model_name": 3.5}
     expected = EngineConfig(tp_size=2, disable_radix_cache=True, watchdog_timeout=1000, served_model_name="3.5")
     assert read_arguments(given) == expected
+    vllm = {"max-model-len": "1K", "speculative-config": '{"method": "mtp"}', "block-size": "16", "revision": None}
+    assert read_arguments(vllm) == EngineConfig(context_length=1024, speculative_algorithm="MTP")
 
 
 def test_a_vllm_config_file_is_read(read, caplog):

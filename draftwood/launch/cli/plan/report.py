@@ -58,6 +58,8 @@ def _heading(found: Forecast, machine: Machine) -> str:
         text += f"\nOf each GPU, {fraction:.0%} is for weights, cache, and about {PROCESS_BYTES // GIB} GiB a process."
         if not config.mem_fraction_static:
             text += "\nThat share is an estimate: the engine measures what its steps need, and caches in the rest."
+        if share := config.gpu_memory_utilization:
+            text += f"\n--gpu-memory-utilization {share} leaves up to {1 - share:.0%} more of each GPU unused."
     return text
 
 
