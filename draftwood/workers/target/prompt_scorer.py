@@ -54,11 +54,13 @@ def score_prompts(model: Model, group: Group, final: Tensor, scored: Scored) -> 
     token's rank [positions].
     """
     places, tokens = upload([scored.places, scored.tokens], np.int64, final.device)
-    count, parts = min(int(scored.alternatives.max()), model.head.vocab_size), []
+    count, first_token = min(int(scored.alternatives.max()), model.head.vocab_size), model.head.tokens.start
+    # Made first, since small results left between the slices would keep a CPU's allocator from reusing their memory.
+    named = places.new_empty(len(places), 1 + count, dtype=torch.int32)
+    logprobs, ahead = torch.empty_like(named, dtype=torch.float32), torch.empty_like(places, dtype=torch.int32)
     for rows in row_slices(len(places), model.head.narrowest):  # A width by which all ranks cut the same slices.
         logits = model.logits(final.index_select(0, places[rows]))
-        parts.append(_score(logits, tokens[rows, None], count, model.head.tokens.start, group))
-    named, logprobs, ahead = map(torch.cat, zip(*parts, strict=True))
+        named[rows], logprobs[rows], ahead[rows] = _score(logits, tokens[rows, None], count, first_token, group)
     return [named, logprobs, 1 + group.all_gather(ahead).sum(dim=0, dtype=torch.int32)]
 
 
