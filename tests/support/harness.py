@@ -4,6 +4,10 @@ import json
 import os
 import subprocess
 import sys
+import tempfile
+from pathlib import Path
+
+from tests.support.models.checkpoints import local_folder
 
 # A question, its answer, and two wrong ones.
 _QUESTIONS = [
@@ -56,3 +60,15 @@ def evaluate(folder, back_end, arguments):
     answers = [answer for line in samples.read_bytes().splitlines() for answer in json.loads(line)["filtered_resps"]]
     likelihoods, are_greedy = zip(*answers, strict=True)
     return (scores["acc,none"], scores["acc_norm,none"]), [*map(float, likelihoods)], are_greedy
+
+
+if __name__ == "__main__":  # With a model's name, and the address of a server that has it.
+    name, url = sys.argv[1:]
+    served = f"model={local_folder(name)},base_url={url}/v1/completions,tokenizer_backend=huggingface"
+    with tempfile.TemporaryDirectory() as temporary:
+        write_task(folder := Path(temporary))
+        ours = evaluate(folder, "local-completions", served)
+        theirs = evaluate(folder, "hf", f"pretrained={local_folder(name)},dtype=float32")
+    for label, (scores, likelihoods, _) in ("Draftwood", ours), ("transformers", theirs):
+        print(label, scores, f"log-likelihoods sum to {sum(likelihoods):.4f}")
+    print(f"They differ by at most {max(abs(a - b) for a, b in zip(ours[1], theirs[1], strict=True)):.2g}.")

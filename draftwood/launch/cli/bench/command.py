@@ -64,7 +64,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--concurrency", type=positive, nargs="+", default=[], metavar="N", help="Requests in flight. Default: 1.")
     add("--request-rate", type=float, nargs="+", default=[], metavar="R", help="Requests that arrive each second.")
     add("--rounds", type=positive, default=3, metavar="N", help="Figures are medians over them. Default: 3.")
-    add("--max-tokens", type=int, default=96, metavar="N", help="Default: 96.")
+    add("--max-tokens", type=positive, default=96, metavar="N", help="Default: 96.")
     add("--temperature", type=float, default=0.0, metavar="T", help="Default: 0.")
     add("--seed", type=int, default=0, metavar="N", help="Default: 0.")
     add("--output", type=Path, default=Path("bench.json"), metavar="FILE", help="The chart goes beside it, as a PNG.")
