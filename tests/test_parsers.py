@@ -12,7 +12,7 @@ from draftwood.core.messages.base import Message
 from draftwood.core.messages.client import Deltas, Notice
 from draftwood.core.messages.codec import decode, encode
 from draftwood.core.messages.step import Admission, Budget, Masks, Row, Sampling, StepPlan, Trees
-from draftwood.launch.batch.job import read_call
+from draftwood.launch.batch.lines import read_call
 from draftwood.launch.batch.records import read_records
 from draftwood.launch.protocol.openai.bodies import read_body
 from draftwood.launch.protocol.sglang import bodies as sglang
@@ -105,7 +105,7 @@ def test_each_batch_line_gives_one_record_whatever_its_neighbours_hold(tmp_path,
     refused = 0
     for record in records:
         try:
-            read_call(record, {}).requests()
+            read_call(record, {})[0].requests()
         except RequestError:
             refused += 1
     assert 30 < refused < 100

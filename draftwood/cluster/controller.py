@@ -4,7 +4,7 @@ import asyncio
 import contextlib
 import traceback
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, TypeVar
 
 from prometheus_client import Metric
 
@@ -30,6 +30,8 @@ from draftwood.core.version import __version__
 from draftwood.workers.distributed.channel import Address, Listener
 from draftwood.workers.resolved_config import ResolvedConfig
 
+_T = TypeVar("_T")
+
 
 class Controller:
     """Its public methods are what a client calls, directly or as those of a Ray actor."""
@@ -46,6 +48,7 @@ class Controller:
         )
         self._outbox = Outbox(lambda entry: self._loop.requests.abort(entry))
         self._metrics, self._is_ready = Metrics(), False
+        self._tokenizing = asyncio.Lock()
         self._clients: set[asyncio.Task[None]] = set()
         self._life: asyncio.Task[None] | None = None
 
@@ -105,17 +108,13 @@ class Controller:
         return self._outbox.abort_named(tenant, name)
 
     async def tokenize(self, prompt: str | Chat, with_special: bool = True) -> list[int]:
-        self._require_alive()
-        length = self._loop.requests.context_length
-        return await asyncio.to_thread(self._inputs.tokenize, prompt, length, with_special=with_special)
+        return await self._in_turn(lambda length: self._inputs.tokenize(prompt, length, with_special=with_special))
 
     async def name_tokens(self, tokens: Sequence[int]) -> list[str]:
-        self._require_alive()
-        return await asyncio.to_thread(self._inputs.tokenizer.names, tokens)
+        return await self._in_turn(lambda _: self._inputs.tokenizer.names(tokens))
 
     async def detokenize(self, tokens: Sequence[int]) -> str:
-        self._require_alive()
-        return await asyncio.to_thread(self._inputs.detokenize, tokens)
+        return await self._in_turn(lambda length: self._inputs.detokenize(tokens, length))
 
     async def set_speculation(self, changes: dict[str, Any]) -> None:
         self._require_alive()
@@ -134,6 +133,12 @@ class Controller:
     async def stats(self) -> dict[str, Any]:
         self._require_alive()
         return self._loop.stats()
+
+    async def _in_turn(self, work: Callable[[int], _T]) -> _T:
+        """Gives it the context length. One runs at a time, so that these leave threads and memory for requests."""
+        self._require_alive()
+        async with self._tokenizing:
+            return await asyncio.to_thread(work, self._loop.requests.context_length)
 
     def _require_alive(self) -> None:
         if self._outbox.error:

@@ -79,7 +79,20 @@ def plain_messages(messages: Any, template: str, part_separator: str) -> list[Me
     """Each content becomes one string, and each call's arguments an object."""
     checked = _Conversation.read({"messages": messages}).messages
     pairs = zip(messages, checked, strict=True)
-    return [_plain(index, *pair, template, part_separator) for index, pair in enumerate(pairs)]
+    return _with_results_in_order([_plain(index, *pair, template, part_separator) for index, pair in enumerate(pairs)])
+
+
+def _with_results_in_order(messages: list[Message]) -> list[Message]:
+    """Most templates show no ids, so only its place tells which call a result answers."""
+    turns: list[Message] = []
+    for are_results, group in itertools.groupby(messages, lambda message: message["role"] == "tool"):
+        run = list(group)
+        if are_results and turns:
+            places = {str(call.get("id")): place for place, call in enumerate(turns[-1].get("tool_calls", ()))}
+            found = [places.get(str(result.get("tool_call_id")), -1) for result in run]
+            run = run if -1 in found else [run[at] for at in sorted(range(len(run)), key=found.__getitem__)]
+        turns += run
+    return turns
 
 
 def last_text(messages: Sequence[Mapping[str, Any]]) -> str:

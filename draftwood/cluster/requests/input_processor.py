@@ -14,7 +14,7 @@ from draftwood.core.requests.inputs import Chat, Request
 from draftwood.core.requests.sampling import SamplingParams
 from draftwood.kernels.sampling.noise import choice_seed
 from draftwood.text.conversation import last_text
-from draftwood.text.reasoning import choose_reasoning
+from draftwood.text.reasoning import Phase, Thinking, choose_reasoning
 from draftwood.text.tokenizer import PretrainedTokenizer, Tokenizer, has_tokenizer
 from draftwood.text.tools.base import ToolFormat
 from draftwood.text.tools.formats import FORMATS
@@ -23,7 +23,7 @@ from draftwood.text.tools.parser import ToolParser
 from draftwood.workers.resolved_config import ResolvedConfig
 
 _DEFAULTS = {"temperature": 1.0, "top_p": 1.0, "top_k": 0, "min_p": 0.0, "repetition_penalty": 1.0}
-_LEAST_TOKENIZED = 1 << 17
+_TOKENIZED_CONTEXTS = 2  # The most that is tokenized or detokenized without being run.
 _GREEDY_BELOW = 1e-5  # Dividing by less could overflow, and the noise would not matter anyway.
 
 
@@ -65,7 +65,7 @@ class InputProcessor:
         chat = request.prompt if isinstance(request.prompt, Chat) else None
         thinking = self._reasoning.start(prompt, is_chat=chat is not None, is_constrained=bool(params.constraint))
         if chat and chat.continues:
-            thinking = self._reasoning.resume(last_text(chat.messages))
+            thinking = self._resume(chat, params)
         form = FORMATS[self.tokenizer.tool_format]
         if chat and chat.tools:
             with blaming("tools"):
@@ -88,17 +88,29 @@ class InputProcessor:
 
     def tokenize(self, prompt: str | Chat, context_length: int, *, with_special: bool) -> list[int]:
         """A prompt may be too long to run, since that is what a caller wants to know."""
-        limit = max(2 * context_length, _LEAST_TOKENIZED)
+        limit = _TOKENIZED_CONTEXTS * context_length
         with blaming("messages" if isinstance(prompt, Chat) else "prompt"):
             try:
                 return self.tokenizer.encode(prompt, limit, with_special=with_special)
             except ContextLengthError:
                 raise ContextLengthError.of(context_length, f"more than {limit}") from None
 
-    def detokenize(self, tokens: abc.Sequence[int]) -> str:
+    def detokenize(self, tokens: abc.Sequence[int], context_length: int) -> str:
         with blaming("tokens"):
+            if len(tokens) > (limit := _TOKENIZED_CONTEXTS * context_length):
+                raise RequestError(f"tokens has {len(tokens):,} items, and the limit is {limit:,}.")
             self._require_known("tokens", tokens)
         return self.tokenizer.decode(tokens)
+
+    def _resume(self, chat: Chat, params: SamplingParams) -> Thinking:
+        """A grammar starts with the answer, so it cannot complete JSON or a call that the last message has begun."""
+        text = last_text(chat.messages) if chat.messages[-1]["role"] == "assistant" else ""
+        is_json = params.constraint is not None and params.constraint.kind == "json_schema"
+        thinking = self._reasoning.resume(text)
+        if text.strip() and thinking.phase is Phase.ANSWERING and (is_json or (chat.tools and chat.tools.required)):
+            problem = "An assistant's message cannot be continued under a JSON schema or a required call; drop either."
+            raise RequestError(problem, "messages")
+        return thinking
 
     def _encode(self, request: Request, context_length: int) -> tuple[abc.Sequence[int], int]:
         """The prompt's tokens, and how many can follow."""

@@ -21,7 +21,9 @@ class _Thinking(Model):
 
 
 class _Fields(Model):
-    chat_template_kwargs: Annotated[InstanceOf[Mapping[str, Any]] | None, expecting("a mapping")] = None
+    chat_template_kwargs: Annotated[
+        InstanceOf[Mapping[str, Any]] | None, BeforeValidator(lambda given: given or None), expecting("a mapping")
+    ] = None
     add_generation_prompt: Switch = True
     continue_final_message: Switch = False
     reasoning_effort: Annotated[_Effort | None, expecting("none, minimal, low, medium, high, xhigh or max")] = None

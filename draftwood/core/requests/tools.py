@@ -38,12 +38,15 @@ class Tools:
         return self.required or is_narrowed or any(function.strict for function in self.functions)
 
 
+FunctionName = Annotated[
+    StrictStr,
+    Field(pattern=f"^{FUNCTION_NAME.pattern}$"),
+    expecting("1 to 128 letters, digits, dots, dashes or underscores"),
+]
+
+
 class _Definition(Model):
-    name: Annotated[
-        StrictStr,
-        Field(pattern=f"^{FUNCTION_NAME.pattern}$"),
-        expecting("1 to 128 letters, digits, dots, dashes or underscores"),
-    ]
+    name: FunctionName
     parameters: Annotated[dict[Any, Any] | None, expecting("the JSON schema of an object")] = None
     strict: Switch | None = None
 

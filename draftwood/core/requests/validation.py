@@ -84,3 +84,4 @@ def _problem(text: str) -> PydanticCustomError:
 
 Switch = Annotated[StrictBool, expecting("true or false")]
 Text = Annotated[InstanceOf[str], expecting("a string")]  # Pydantic's own refuses the lone surrogates of JSON.
+Object = Annotated[InstanceOf[dict[str, Any]], expecting("an object")]

@@ -54,6 +54,8 @@ def read_lines(source: Path, model: str, defaults: Mapping[str, Any], index: Bat
             continue
         essence = [model, custom_id, call.prompt, call.fields, call.return_token_ids]
         essence += [as_response.settings, as_response.packs_reasoning] if as_response else []
+        if call.prompt_logprobs is not None or call.has_functions:  # They change the shape of the body.
+            essence += [call.prompt_logprobs, call.has_functions]
         digest = hashlib.sha256(json.dumps(essence, sort_keys=True).encode()).hexdigest()[:32]
         unnamed = replace(call, names=(), is_name_whole=False)  # A caller's own id would hide a changed request.
         response_id = ID_PREFIX + digest if as_response else unnamed.identifier(digest)

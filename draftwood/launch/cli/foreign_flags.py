@@ -27,7 +27,9 @@ _SHORT_FLAGS = {
     "-O": "--optimization-level",
 }
 _LISTS = "api_key", "allowed_origins", "served_model_name", "allowed_media_domains"
-_FLAG = re.compile(rf"(--[A-Za-z][\w-]*|{'|'.join(_SHORT_FLAGS)})(\.[\w.+-]+)?(?:(?:=|(?<=^-O)(?=\d))(.*))?", re.DOTALL)
+_FLAG = re.compile(
+    rf"(--[A-Za-z][\w-]*|{'|'.join(_SHORT_FLAGS)})(\.[\w.+-]+)?(?:(?:=|(?<=^-O)(?=\d\Z))(.*))?", re.DOTALL
+)
 _FOREIGN_SWITCH = re.compile(
     r"(?!.*_for_)(no|enable|disable|enforce|skip|show|use|sleep|collect|allow)_.*"
     r"|.*_(only|adaptive|scheduling|first|bind|disable_\w+)"

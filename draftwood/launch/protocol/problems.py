@@ -1,6 +1,9 @@
 """What went wrong with a request, before a protocol puts it into its own shape."""
 
+import contextlib
 import logging
+import re
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 
 from starlette.exceptions import HTTPException
@@ -37,3 +40,14 @@ def problem_of(error: Exception) -> Problem:
             return Problem(503, str(error))
     logger.error("A request failed.", exc_info=error)
     return Problem(500, f"The server failed with {type(error).__name__}; see its log.")
+
+
+@contextlib.contextmanager
+def renaming(theirs: Mapping[str, str]) -> Iterator[None]:
+    """The engine's refusals name the fields of chat completions. Inside, they get another protocol's names."""
+    try:
+        yield
+    except RequestError as error:
+        if (name := theirs.get(ours := error.field or "")) is None:
+            raise
+        raise type(error)(re.sub(rf"^{ours}\b(?!\[)", name, str(error)), name) from None

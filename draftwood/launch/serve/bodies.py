@@ -55,7 +55,7 @@ def error_for(scope: Scope, problem: Problem) -> dict[str, Any]:
 
 
 def read_json(body: bytes) -> dict[str, Any]:
-    if len(body) > MAX_BODY_VALUES and (count := _count_values(body)) > MAX_BODY_VALUES:
+    if len(body) > MAX_BODY_VALUES and (count := count_values(body)) > MAX_BODY_VALUES:
         raise RequestError(
             f"The request body holds over {count - 1:,} JSON values, and the limit is {MAX_BODY_VALUES:,}."
         )
@@ -115,7 +115,7 @@ def _pieces(value: Any) -> Iterator[bytes]:
     yield whole
 
 
-def _count_values(body: bytes) -> int:
+def count_values(body: bytes) -> int:
     """Each but the first follows a comma or an opening bracket outside a string."""
     plain = body.replace(b"\\\\", b"").replace(b'\\"', b"") if b"\\" in body else body
     count, is_quoted = 1, np.False_

@@ -10,9 +10,9 @@ from draftwood.core.errors import RequestError
 from draftwood.core.requests.constraints import CONSTRAINT_FIELDS
 from draftwood.core.requests.inputs import Chat, Request
 from draftwood.core.requests.sampling import SamplingParams
-from draftwood.core.requests.validation import STOP_EARLY, Model, Switch, Text, expecting
+from draftwood.core.requests.validation import STOP_EARLY, Model, Object, Switch, Text, expecting
 from draftwood.launch.protocol.anthropic.conversation import Blocks, Message, chat_messages
-from draftwood.launch.protocol.anthropic.tools import Object, Toolset
+from draftwood.launch.protocol.anthropic.tools import Toolset
 from draftwood.launch.protocol.openai.bodies import Call, without_neutral
 from draftwood.text.conversation import MAX_MESSAGES
 

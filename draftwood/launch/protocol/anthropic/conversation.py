@@ -8,8 +8,8 @@ from typing import Annotated, Any, Literal
 from pydantic import BeforeValidator, InstanceOf
 
 from draftwood.core.errors import RequestError
-from draftwood.core.requests.validation import STOP_EARLY, Model, Switch, Text, expecting
-from draftwood.launch.protocol.anthropic.tools import Object, Toolset
+from draftwood.core.requests.validation import STOP_EARLY, Model, Object, Switch, Text, expecting
+from draftwood.launch.protocol.anthropic.tools import Toolset
 from draftwood.text.conversation import MAX_MESSAGES, MAX_PARTS, MEDIA_NOTE
 
 # Claude Code starts its system prompt with this line for Anthropic's billing. It holds a hash of the whole request.
@@ -120,7 +120,6 @@ class _Conversation:
     def __init__(self, tools: Toolset) -> None:
         self._tools = tools
         self.turns: list[_Turn] = []
-        self._call_order: dict[str, int] = {}
 
     def add_system(self, blocks: Blocks, place: str) -> None:
         texts = []
@@ -142,8 +141,7 @@ class _Conversation:
                 texts.append(_Text.read(block, at).text)
             else:
                 results.append(self._result(_ToolResult.read(block, at), at))
-        # Most templates show no ids, so only its place tells which call a result answers.
-        self.turns += sorted(results, key=lambda turn: self._call_order.get(turn.answers, len(self._call_order)))
+        self.turns += results
         if self._ends_with("tool") and all(_REMINDER.match(text) or not text for text in texts):
             self.turns[-1].texts += filter(None, texts)
         else:
@@ -152,7 +150,6 @@ class _Conversation:
     def add_assistant(self, blocks: Blocks, place: str) -> None:
         if not self._ends_with("assistant"):  # Some clients keep each block of an answer as a message.
             self.turns.append(_Turn("assistant"))
-            self._call_order = {}
         turn = self.turns[-1]
         for kind, block, at in _each(blocks, place, "text", "thinking", "redacted_thinking", "tool_use"):
             if kind == "text":
@@ -161,7 +158,6 @@ class _Conversation:
                 turn.thoughts.append(_Thinking.read(block, at).thinking)
             elif kind == "tool_use":
                 turn.calls.append(_ToolUse.read(block, at))
-                self._call_order.setdefault(turn.calls[-1].id, len(self._call_order))
 
     def _ends_with(self, role: str) -> bool:
         return bool(self.turns) and self.turns[-1].role == role

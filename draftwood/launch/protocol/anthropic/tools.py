@@ -4,13 +4,11 @@ import json
 from collections.abc import Sequence
 from typing import Annotated, Any
 
-from pydantic import Field, InstanceOf, StrictStr
+from pydantic import InstanceOf
 
 from draftwood.core.errors import RequestError
-from draftwood.core.requests.tools import FUNCTION_NAME
-from draftwood.core.requests.validation import Model, Switch, Text, expecting
-
-Object = Annotated[InstanceOf[dict[str, Any]], expecting("an object")]
+from draftwood.core.requests.tools import FunctionName
+from draftwood.core.requests.validation import Model, Object, Switch, Text, expecting
 
 
 class _Kind(Model):
@@ -18,11 +16,7 @@ class _Kind(Model):
 
 
 class _Tool(Model):
-    name: Annotated[
-        StrictStr,
-        Field(pattern=f"^{FUNCTION_NAME.pattern}$"),
-        expecting("1 to 128 letters, digits, dots, dashes or underscores"),
-    ]
+    name: FunctionName
     description: Text | None = None
     input_schema: Object
     input_examples: Annotated[InstanceOf[list[Any]], expecting("a list")] | None = None
@@ -70,7 +64,9 @@ class Toolset:
         if name in self._described:
             return f"The tool {name} is available."
         self._described.add(name)
-        return f"The tool {name} is available: {json.dumps(self._known[name]['function'], ensure_ascii=False)}"
+        # It may go into a system message, where a marker such as <think> would be a token.
+        definition = json.dumps(self._known[name]["function"], ensure_ascii=False).replace("<", r"\u003c")
+        return f"The tool {name} is available: {definition}"
 
     def withdraw(self, name: str) -> str:
         self._offered.pop(name, None)

@@ -107,12 +107,8 @@ class Call:
         return prefix + (self.names[0] if self.names else digits)
 
 
-def read_body(url: Any, body: Any, defaults: Mapping[str, Any]) -> Call:
+def read_body(url: str | None, body: dict[str, Any], defaults: Mapping[str, Any]) -> Call:
     """Without a URL, the body's own keys decide. The engine refuses the fields that it does not know."""
-    if not isinstance(body, dict):
-        raise RequestError("The request body must be a JSON object.")
-    if url not in (None, CHAT, COMPLETIONS):
-        raise RequestError(f"The URL {url!r} is not supported; use {CHAT} or {COMPLETIONS}.")
     fields = without_neutral(body)
     chat = url == CHAT or (url is None and "prompt" not in fields)
     key = "messages" if chat else "prompt"
@@ -126,7 +122,8 @@ def read_body(url: Any, body: Any, defaults: Mapping[str, Any]) -> Call:
     if has_functions := chat and "functions" in fields:
         fields = functions.as_tools(fields)
     elif fields.get("function_call") in ("none", "auto"):
-        del fields["function_call"]
+        choice = fields.pop("function_call")
+        fields = {"tool_choice": choice, **fields} if "tools" in fields else fields
     if not chat:
         defaults = {"max_tokens": _COMPLETION_TOKENS, **defaults}
         if type(fields.get("logprobs")) is int:  # This route counts the alternatives here.

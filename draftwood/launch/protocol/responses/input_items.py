@@ -34,7 +34,7 @@ class _Message(Model):
     role: Annotated[
         Literal["user", "assistant", "system", "developer"], expecting("user, assistant, system or developer")
     ]
-    content: _Parts
+    content: _Parts | None = None
 
 
 class _Reasoning(Model):
@@ -61,7 +61,7 @@ class _CustomCall(_Call):
 
 
 class _Output(_OfCall):
-    output: _Parts
+    output: _Parts | None
 
 
 class _Loaded(Model):
@@ -86,7 +86,9 @@ class Conversation:
         match item.get("type") or "message":
             case "message":
                 message = _Message.read(item, place)
-                self._say(message.role, _texts(message.content, f"{place}.content"))
+                if message.content is None and message.role != "assistant":
+                    raise RequestError(f"{place}.content is missing.")
+                self._say(message.role, _texts(message.content or [], f"{place}.content"))
             case "reasoning":
                 self._think(_thought(_Reasoning.read(item, place), place))
             case "function_call":
@@ -100,7 +102,7 @@ class Conversation:
             case "function_call_output" | "custom_tool_call_output":
                 result = _Output.read(item, place)
                 note = {"type": "text", "text": MEDIA_NOTE}
-                parts = [note if part.get("type") in _MEDIA_PARTS else part for part in result.output]
+                parts = [note if part.get("type") in _MEDIA_PARTS else part for part in result.output or ()]
                 self._answer(result.call_id, _texts(parts, f"{place}.output"))
             case "tool_search_output":
                 self._toolbox.add(tools := _Loaded.read(item, place).tools, f"{place}.tools", may_repeat=True)

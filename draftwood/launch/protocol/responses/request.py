@@ -1,7 +1,6 @@
 """Reads a Responses request as a chat completion."""
 
-import contextlib
-import re
+import functools
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import Annotated, Any, Literal, Protocol
@@ -10,8 +9,9 @@ from pydantic import BeforeValidator, Field, InstanceOf
 
 from draftwood.core.errors import RequestError, blaming
 from draftwood.core.requests.sampling import MAX_TOP_LOGPROBS
-from draftwood.core.requests.validation import STOP_EARLY, Model, Switch, Text, expecting, number
+from draftwood.core.requests.validation import STOP_EARLY, Model, Object, Switch, Text, expecting, number
 from draftwood.launch.protocol.openai.bodies import CHAT, Call, read_body, without_neutral
+from draftwood.launch.protocol.problems import renaming
 from draftwood.launch.protocol.responses.input_items import Conversation, Item
 from draftwood.launch.protocol.responses.tools import Toolbox, ToolList, chat_choice
 from draftwood.text.conversation import MAX_MESSAGES
@@ -28,6 +28,7 @@ _REFUSED = {
     "conversation": "use previous_response_id, or send the earlier items",
     "messages": "this route takes them as input",
     "prompt": "send the text as instructions or input",
+    "prompt_logprobs": "a response has no place for them",
     "response_format": "this route takes it as text.format",
 }
 _THEIRS = {
@@ -37,8 +38,6 @@ _THEIRS = {
     "response_format": "text.format",
 }
 
-_Object = Annotated[InstanceOf[dict[str, Any]], expecting("an object")]
-
 
 class _Reasoning(Model):
     effort: Text | None = None
@@ -46,7 +45,7 @@ class _Reasoning(Model):
 
 class _Format(Model):
     type: Annotated[Literal["text", "json_object", "json_schema"], expecting("text, json_object or json_schema")]
-    json_schema: _Object | None = Field(None, alias="schema")
+    json_schema: Object | None = Field(None, alias="schema")
 
 
 class _Text(Model):
@@ -129,15 +128,7 @@ def read_request(body: dict[str, Any], earlier: Earlier, defaults: Mapping[str, 
     return ResponseRequest(call, toolbox, items, settings, "reasoning.encrypted_content" in own.include)
 
 
-@contextlib.contextmanager
-def in_its_words() -> Iterator[None]:
-    """The engine's refusals name the fields of chat completions."""
-    try:
-        yield
-    except RequestError as error:
-        if (theirs := _THEIRS.get(ours := error.field or "")) is None:
-            raise
-        raise type(error)(re.sub(rf"^{ours}\b(?!\[)", theirs, str(error)), theirs) from None
+in_its_words = functools.partial(renaming, _THEIRS)
 
 
 def _chat_fields(body: dict[str, Any]) -> dict[str, Any]:

@@ -94,7 +94,9 @@ class Response:
         yield from item.open()
 
     def _finish(self, result: Result) -> Iterator[Event]:
-        is_cut = result.finish_reason == "length"
+        is_cut = result.finish_reason == "length" or (
+            isinstance(self._open, CallItem) and result.finish_reason == "stop"
+        )
         if not is_cut and not isinstance(self._open, Message | CallItem):  # Agents wait for a message or a call.
             yield from self._begin(message := Message(self._digits, len(self._items)))
             yield from message.extend("")
@@ -103,7 +105,9 @@ class Response:
             yield from self._open.close(status)
         self._outcome = {"status": status, "usage": _usage(result), "speculation": result.speculation.to_dict()}
         if is_cut:
-            self._outcome["incomplete_details"] = {"reason": "max_output_tokens"}
+            self._outcome["incomplete_details"] = {
+                "reason": "max_output_tokens" if result.finish_reason == "length" else None
+            }
         else:
             self._outcome["completed_at"] = int(time.time())
 

@@ -5,10 +5,10 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Annotated, Any, Literal
 
-from pydantic import Field, InstanceOf, StrictStr
+from pydantic import InstanceOf
 
 from draftwood.core.errors import RequestError
-from draftwood.core.requests.tools import FUNCTION_NAME, MAX_TOOLS
+from draftwood.core.requests.tools import MAX_TOOLS, FunctionName
 from draftwood.core.requests.validation import STOP_EARLY, Model, Switch, Text, expecting
 
 CUSTOM_INPUT = "input"  # The one parameter of the function that stands for a custom tool.
@@ -18,15 +18,10 @@ _DEFAULT_NAMESPACE = "functions"
 
 Tool = dict[str, Any]
 ToolList = Annotated[list[InstanceOf[Tool]], STOP_EARLY, expecting("a list of tools", MAX_TOOLS)]
-_Name = Annotated[
-    StrictStr,
-    Field(pattern=f"^{FUNCTION_NAME.pattern}$"),
-    expecting("1 to 128 letters, digits, dots, dashes or underscores"),
-]
 
 
 class _Described(Model):
-    name: _Name
+    name: FunctionName
     description: Text | None = None
 
 

@@ -1,6 +1,6 @@
 """The bodies of SGLang's `/generate`."""
 
-import contextlib
+import functools
 import uuid
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
@@ -16,6 +16,7 @@ from draftwood.launch.api.prompts import is_batch
 from draftwood.launch.protocol.long_lists import mapped
 from draftwood.launch.protocol.openai.bodies import MAX_PROMPTS, Call, RequestId, without_neutral
 from draftwood.launch.protocol.openai.logprobs import value_of
+from draftwood.launch.protocol.problems import renaming
 
 _OURS = {"max_new_tokens": "max_tokens", "min_new_tokens": "min_tokens", "sampling_seed": "seed"}
 _THEIRS = {ours: theirs for theirs, ours in _OURS.items()} | {"top_logprobs": "top_logprobs_num", "prompt": "text"}
@@ -67,15 +68,7 @@ def name_answers(call: Call, requests: Sequence[Request]) -> tuple[list[str], li
     return ids, [replace(request, names=own) for request, own in zip(requests, names, strict=True)]
 
 
-@contextlib.contextmanager
-def in_its_words() -> Iterator[None]:
-    try:
-        yield
-    except RequestError as error:
-        if (theirs := _THEIRS.get(ours := error.field or "")) is None:
-            raise
-        message = str(error).replace(ours, theirs, 1) if str(error).startswith(ours) else str(error)
-        raise type(error)(message, theirs) from None
+in_its_words = functools.partial(renaming, _THEIRS)
 
 
 def response_body(call: Call, ids: Sequence[str], results: Sequence[Result]) -> Any:

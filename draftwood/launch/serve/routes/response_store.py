@@ -9,7 +9,7 @@ from typing import Any
 from draftwood.core.errors import RequestError
 from draftwood.launch.protocol.responses.input_items import Item
 from draftwood.launch.protocol.responses.response import ID_PREFIX
-from draftwood.launch.serve.bodies import MAX_BODY_BYTES, encode
+from draftwood.launch.serve.bodies import MAX_BODY_BYTES, MAX_BODY_VALUES, count_values, encode
 
 MAX_STORED_BYTES = 512 << 20
 
@@ -105,7 +105,7 @@ class Recall:
     """What one request takes from the store. That is bounded as a body is, or a few ids could stand for gigabytes."""
 
     def __init__(self, store: ResponseStore, tenant: str) -> None:
-        self._store, self._tenant, self._recalled = store, tenant, 0
+        self._store, self._tenant, self._bytes, self._values = store, tenant, 0, 0
 
     def conversation(self, response_id: str) -> list[Item]:
         if (stored := self._store.get(self._tenant, response_id)) is None:
@@ -121,9 +121,13 @@ class Recall:
         raise GoneError(f"{not_found('Item', item_id)} {_REMEDY}", "input")
 
     def _load(self, item: bytes) -> Item:
-        self._recalled += len(item)
-        if self._recalled > MAX_BODY_BYTES:
-            raise RequestError(f"The stored items of this conversation exceed the limit of {MAX_BODY_BYTES:,} bytes.")
+        self._bytes, self._values = self._bytes + len(item), self._values + count_values(item)
+        for count, limit, unit in (
+            (self._bytes, MAX_BODY_BYTES, "bytes"),
+            (self._values, MAX_BODY_VALUES, "JSON values"),
+        ):
+            if count > limit:
+                raise RequestError(f"The stored items of this conversation exceed the limit of {limit:,} {unit}.")
         return json.loads(item)
 
 

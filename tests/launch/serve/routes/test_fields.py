@@ -56,7 +56,7 @@ def rendered(server, messages=None, **fields):
 @pytest.mark.parametrize(
     ("fields", "thinks"),
     [
-        ({"verbosity": "low"}, False),
+        ({"verbosity": "low", "chat_template_kwargs": []}, False),
         ({"reasoning_effort": "high"}, True),
         ({"reasoning_effort": "none"}, False),
         ({"thinking": {"type": "enabled", "budget_tokens": 1024}}, True),
@@ -161,6 +161,45 @@ def test_the_older_functions(caller):
         chat(caller, functions=functions, tools=TOOLS)
 
 
+def test_function_call_none_also_holds_for_tools(caller):
+    assert chat(caller, tools=TOOLS, function_call="none").choices[0].message.tool_calls is None
+
+
+def test_results_are_shown_in_the_order_of_their_calls(caller):
+    calls = [{"id": name, "function": {"name": name}} for name in ("sow", "reap")]
+    first, second = ({"role": "tool", "tool_call_id": call["id"], "content": f"did {call['id']}"} for call in calls)
+    asked = [*user("a"), {"role": "assistant", "tool_calls": calls}]
+    assert rendered(caller, [*asked, second, first]) == (text := rendered(caller, [*asked, first, second]))
+    assert text.index("did sow") < text.index("did reap")
+
+
+def test_a_response_whose_call_a_stop_string_cuts_is_incomplete(caller):
+    tools = [{"type": "function", "name": "sow"}]
+    response = caller.client.responses.create(model="", input="a", tools=tools, temperature=0, extra_body={"stop": "}"})
+    assert (response.status, response.output[-1].type, response.output[-1].status) == (
+        "incomplete",
+        "function_call",
+        "incomplete",
+    )
+
+
+def test_json_that_a_message_has_begun_is_not_started_again(server):
+    messages = [*user("a"), {"role": "assistant", "content": '{"a":'}]
+    with pytest.raises(openai.BadRequestError, match="cannot be continued under a JSON schema"):
+        chat(server, messages, continue_final_message=True, response_format={"type": "json_object"})
+    assert chat(server, messages, continue_final_message=True, regex="1}").choices[0].message.content == "1}"
+    assert chat(server, user("<think> one "), continue_final_message=True).choices[0].message.content == "two three"
+
+
+def test_a_tool_that_a_system_message_defines_stays_text(server):
+    def count(description):
+        tool = {"name": "f", "description": description, "input_schema": {}}
+        system = [{"type": "tool_addition", "tool": {"type": "tool_definition", "definition": tool}}]
+        return server.json("/v1/messages/count_tokens", {"system": system, "messages": user("a")})["input_tokens"]
+
+    assert count("<think>") == count("<thonk>")
+
+
 def test_a_caller_can_name_its_request(server):
     assert (chat(server, request_id="x").id, chat(server, rid="y").id) == ("chatcmpl-x", "y")
     for rid, expected in ("z", ["z_0", "z_1"]), (["p", "q"], ["p", "q"]):
@@ -200,7 +239,10 @@ def test_tokens_are_the_tokenizers_even_past_the_context(server, model):
     assert server.json("/detokenize", {"tokens": found["tokens"]}) == {"prompt": text}
     wrong = [{}, {"prompt": 1}, {"prompt": "a", "tools": TOOLS}, {"messages": []}, {"prompt": "a" * 300_000}]
     assert {server.send("/tokenize", body)[0] for body in wrong} == {400}
-    assert {server.send("/detokenize", body)[0] for body in [{}, {"tokens": [-1]}, {"tokens": [10**30]}]} == {400}
+    assert {
+        server.send("/detokenize", body)[0]
+        for body in [{}, {"tokens": [-1]}, {"tokens": [10**30]}, {"tokens": [1] * 9999}]
+    } == {400}
 
 
 def test_the_small_routes(server, model):
