@@ -13,7 +13,7 @@ from draftwood.workers.distributed.torch_internals import process_group
 
 
 def test_no_other_module_uses_one():
-    private = re.compile(r"\b(ray|torch|dist|serve)(\.\w+)*(\.| import )_[a-zA-Z]|(from|import) vllm")
+    private = re.compile(r"\b(ray|torch|dist|serve)(\.\w+)*(\.| import )_[a-zA-Z]|(from|import) vllm\b")
     files = [file for file in Path(draftwood.__file__).parent.rglob("*.py") if not file.stem.endswith("internals")]
     assert [file.name for file in files if private.search(file.read_text())] == []
 
