@@ -97,6 +97,7 @@ def test_the_benchmark_leaves_out_the_layers_that_have_no_room():
 def test_the_benchmark_needs_no_ray_and_says_that_it_needs_a_gpu():
     absent = ["ray", "vllm", "xgrammar", "llguidance", "outlines_core", "uvicorn", "starlette", "pytest"]
     script = f"import runpy, sys; sys.modules.update(dict.fromkeys({absent})); "
+    script += "import draftwood.launch.cli.generate, draftwood.launch.batch.job; "  # Such a machine runs these too.
     script += "runpy.run_module('benchmarks.gpu_rank', run_name='__main__')"
     done = subprocess.run([sys.executable, "-c", script, "Kimi"], capture_output=True, text=True)
     assert done.returncode == 1 and done.stderr.startswith("This needs an NVIDIA GPU"), done.stderr

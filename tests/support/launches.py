@@ -24,6 +24,7 @@ from draftwood.models.registry import ModelSpec
 from draftwood.workers.target.graph_runner import GraphRunner, Limits
 from tests.support.models.full_size import KIMI, QWEN
 
+ROOT = Path(__file__).parents[2]
 DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
 BIG = {"Qwen3.5": QWEN, "Kimi": KIMI}
 TARGETS = (90, 100, 120)

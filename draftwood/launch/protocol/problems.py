@@ -6,8 +6,6 @@ import re
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 
-from starlette.exceptions import HTTPException
-
 from draftwood.core.errors import ContextLengthError, EngineError, GenerationError, QueueFullError, RequestError
 
 logger = logging.getLogger("draftwood")
@@ -28,10 +26,6 @@ def problem_of(error: Exception) -> Problem:
     match error:
         case RequestError():
             return Problem(400, str(error), error.field, TOO_LONG if isinstance(error, ContextLengthError) else None)
-        case HTTPException():
-            return Problem(
-                error.status_code, error.detail, code="invalid_api_key" if error.status_code == 401 else None
-            )
         case QueueFullError():
             return Problem(429, str(error), code="queue_full")
         case GenerationError():

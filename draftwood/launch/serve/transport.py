@@ -104,6 +104,9 @@ def json_response(value: Any, status: int = 200, headers: Any = None) -> Respons
 
 
 def http_error(scope: Scope, error: Exception) -> Response:
-    problem = problem_of(error)
+    if isinstance(error, HTTPException):
+        problem = Problem(error.status_code, error.detail, code="invalid_api_key" if error.status_code == 401 else None)
+    else:
+        problem = problem_of(error)
     headers = {"Retry-After": "1"} if problem.status == 429 else getattr(error, "headers", None)
     return json_response(error_for(scope, problem), problem.status, headers)

@@ -8,8 +8,7 @@ from triton.runtime import KernelInterface
 
 from benchmarks.gpu_kernels import targets_of
 from draftwood.kernels import cuda
-from tests.support.launches import name_of
-from tests.support.servers import ROOT
+from tests.support.launches import ROOT, name_of
 
 
 def test_each_kernel_compiles_for_each_target_within_sm120s_shared_memory_and_without_spills():

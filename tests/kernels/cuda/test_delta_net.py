@@ -20,8 +20,7 @@ from draftwood.kernels.interface import DeltaRule, DeltaStates
 from draftwood.kernels.layout import RowInput, build_batch
 from draftwood.kernels.reference import delta_net as reference
 from draftwood.kernels.reference.kernels import ReferenceKernels
-from tests.support.launches import DEVICE, SM120_SHARED_BYTES, Trace, compile_for, specializations
-from tests.support.servers import ROOT
+from tests.support.launches import DEVICE, ROOT, SM120_SHARED_BYTES, Trace, compile_for, specializations
 
 SCRATCH = 1 << 16
 CHUNKED = ["_convolve", "_invert_chunks", "_scan_chunks", "_recur"]

@@ -18,8 +18,7 @@ from draftwood.kernels.interface import Experts
 from draftwood.kernels.reference.kernels import ReferenceKernels
 from draftwood.kernels.stacks import Coding, Stack
 from tests.support import launches
-from tests.support.launches import DEVICE
-from tests.support.servers import ROOT
+from tests.support.launches import DEVICE, ROOT
 from tests.support.triton_interpreter import HAS_DOT_SCALED
 
 META, REFERENCE = torch.device("meta"), ReferenceKernels(DEVICE, torch.float32)

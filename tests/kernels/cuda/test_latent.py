@@ -20,8 +20,7 @@ from draftwood.kernels.graphs import Buffers
 from draftwood.kernels.layout import HOST, RowInput, build_batch
 from draftwood.kernels.reference.kernels import ReferenceKernels
 from tests.support.latent import MIXED, SLOTS, SMALL, attend, operands, traced
-from tests.support.launches import DEVICE, SM120_SHARED_BYTES
-from tests.support.servers import ROOT
+from tests.support.launches import DEVICE, ROOT, SM120_SHARED_BYTES
 from tests.support.trees import ragged_rows
 
 FP8 = torch.float8_e4m3fn

@@ -24,8 +24,8 @@ from draftwood.kernels.group import TorchGroup
 from draftwood.kernels.reference.kernels import ReferenceKernels
 from draftwood.workers.distributed.torch_internals import process_group
 from tests.support import launches
+from tests.support.launches import ROOT
 from tests.support.peer_to_peer import build_driver
-from tests.support.servers import ROOT
 from tests.support.triton_interpreter import mend
 
 CPU, RANKS, WIDTH = torch.device("cpu"), 3, 384

@@ -7,6 +7,7 @@ import pytest
 from draftwood.core.requests.outputs import Delta, ToolCall
 from draftwood.launch.protocol.anthropic.answer import Answer
 from draftwood.launch.protocol.anthropic.bodies import read_prompt
+from draftwood.text.conversation import plain_messages
 from tests.support.engines import user
 
 PLAN = {"name": "plan", "description": "Plans.", "input_schema": {"type": "object"}}
@@ -43,8 +44,9 @@ def test_only_the_attribution_line_leaves_the_system_prompt():
 
 def test_results_come_in_the_order_of_their_calls_and_before_the_users_words():
     blocks = [text("Stop."), result("c", None), result("b", "No.", is_error=True), result("a", [text("1"), text("2")])]
-    expected = [("tool", "1\n2"), ("tool", "Error: No."), ("tool", ""), ("user", [text("Stop.")])]
-    assert turns_of([*calling("a", "b", "c"), *user(blocks)])[2:] == expected
+    expected = [("tool", "1\n2"), ("tool", "Error: No."), ("tool", ""), ("user", "Stop.")]
+    shown = plain_messages(chat_of([*calling("a", "b", "c"), *user(blocks)]).messages, "", "")
+    assert [(message["role"], message["content"]) for message in shown[2:]] == expected
 
 
 def test_reminders_join_a_result_and_other_instructions_keep_their_place():

@@ -67,7 +67,7 @@ def test_values_are_counted_whatever_the_strings_hold():
 
     rng = random.Random(0)
     for value, count in (make(4) for _ in range(300)):
-        assert bodies._count_values(json.dumps(value).encode()) == count
+        assert bodies.count_values(json.dumps(value).encode()) == count
 
 
 def test_sglangs_stream_thins_out_as_it_grows_and_ends_whole(server):
