@@ -1,4 +1,4 @@
-"""Parses one JSON object, such as a request body or a line of a batch file."""
+"""Parses one JSON object, such as a request body, a line of a batch file or the arguments of a call."""
 
 import json
 from typing import Any
@@ -30,6 +30,16 @@ def parse_object(text: str | bytes) -> dict[str, Any]:
     if brackets > _MAX_DEPTH and nests_deeper(value, _MAX_DEPTH):
         raise too_deep
     return value
+
+
+def call_arguments(text: str) -> dict[str, Any]:
+    """Empty for a call that was cut off, so that no client runs a tool on a part of its input."""
+    try:
+        value = json.loads(text)
+        json.dumps(value, allow_nan=False)  # Python reads 1e999 as infinity, which JSON cannot spell.
+    except (ValueError, RecursionError):
+        return {}
+    return value if isinstance(value, dict) else {}
 
 
 def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:

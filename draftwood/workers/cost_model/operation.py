@@ -35,7 +35,6 @@ class Operation:
     name: str
     arguments: Mapping[str, Any]
     launches: list[Launch] = field(default_factory=list)
-    originals: dict[UntypedStorage, UntypedStorage] = field(default_factory=dict)  # Of the copies that it has made.
     buffers: set[UntypedStorage] = field(default_factory=set)  # Those that it has made.
     results: list[Tensor] = field(default_factory=list)
 
@@ -51,7 +50,7 @@ class Operation:
             len(next(each for each in given if each.untyped_storage() not in holdings)),
             self.argument(Batch),
         )
-        readers = [each for each in launches if batch and self._has(each, batch.page_table)]
+        readers = [each for each in launches if batch and batch.page_table.untyped_storage() in each.sizes]
         expanders = [each for each in readers if any(map(holdings.weights.get, each.sizes))]
         for launch in launches:
             inputs: float = tokens
@@ -69,9 +68,6 @@ class Operation:
             for launch in attending:
                 launch.flops += flops / len(attending)
         self._recur([each for each in launches if holdings.states & each.sizes.keys()], holdings, tokens)
-
-    def _has(self, launch: Launch, tensor: Tensor) -> bool:
-        return any(self.originals.get(each, each) is tensor.untyped_storage() for each in launch.sizes)
 
     def _use_weights(self, launch: Launch, holdings: Holdings, inputs: float, routing: Routing | None) -> None:
         busy = 1.0  # The share of its grid that works.
@@ -95,7 +91,7 @@ class Operation:
 
     def _normalize(self, launch: Launch, holdings: Holdings) -> None:
         norm = self.argument(Norm)
-        if norm and self._has(launch, norm.weight) and any(map(holdings.weights.get, launch.sizes)):
+        if norm and norm.weight.untyped_storage() in launch.sizes and any(map(holdings.weights.get, launch.sizes)):
             launch.repeated_bytes += launch.programs * next(tensors_in([*self.arguments.values()])).nbytes
             launch.trips += 1
 

@@ -80,8 +80,6 @@ class Tally:
         return result
 
     def _on_torch(self, function: Any, arguments: list[Any], result: Any) -> None:
-        if self._operation and function.overloadpacket is torch.ops.aten.clone:
-            self._operation.originals[result.untyped_storage()] = arguments[0].untyped_storage()
         if self._operation and "empty" in function.overloadpacket.__name__:
             self._operation.buffers.add(result.untyped_storage())
         if launch := launches.of_torch(function, arguments, result):

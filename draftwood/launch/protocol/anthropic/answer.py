@@ -1,11 +1,11 @@
 """An answer as Anthropic's message, whole or in events."""
 
-import json
 import uuid
 from collections.abc import Iterator
 from typing import Any
 
 from draftwood.core.requests.outputs import Delta, Result, ToolCall
+from draftwood.launch.protocol.json_objects import call_arguments
 
 Event = dict[str, Any]
 
@@ -26,7 +26,7 @@ class Answer:
             content.append({"type": "thinking", "thinking": result.reasoning, "signature": _SIGNATURE})
         if result.text:
             content.append({"type": "text", "text": result.text})
-        content += [self._tool_use(call, _input(call.arguments)) for call in result.tool_calls]
+        content += [self._tool_use(call, call_arguments(call.arguments)) for call in result.tool_calls]
         return self._message(content, _final_usage(result)) | self._ending(result)
 
     def events(self, delta: Delta) -> Iterator[Event]:
@@ -103,13 +103,3 @@ def _usage(prompt_tokens: int, cached_tokens: int, output_tokens: int) -> dict[s
 def _final_usage(result: Result) -> dict[str, Any]:
     details = {"output_tokens_details": {"thinking_tokens": result.choices[0].reasoning_tokens}}
     return _usage(result.prompt_tokens, result.cached_tokens, result.completion_tokens) | details
-
-
-def _input(arguments: str) -> dict[str, Any]:
-    """Empty for a call that was cut off, so that no client runs a tool on a part of its input."""
-    try:
-        value = json.loads(arguments)
-        json.dumps(value, allow_nan=False)  # Python reads 1e999 as infinity, which JSON cannot spell.
-    except (ValueError, RecursionError):
-        return {}
-    return value if isinstance(value, dict) else {}

@@ -1,12 +1,12 @@
 """The items of a response. Each grows by pieces of text, and knows its own events."""
 
-import json
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 from draftwood.core.requests.outputs import Logprob, ToolCall
-from draftwood.launch.protocol.openai.bodies import chat_logprobs
+from draftwood.launch.protocol.json_objects import call_arguments
+from draftwood.launch.protocol.openai.logprobs import chat_logprobs
 from draftwood.launch.protocol.responses.input_items import Item, packed
 from draftwood.launch.protocol.responses.tools import CUSTOM_INPUT, Declared
 
@@ -122,14 +122,6 @@ class CallItem(OutputItem):
         names = {"call_id": self.call.id, "name": self._tool.name}
         return names | {"namespace": self._tool.namespace} if self._tool.namespace else names
 
-    def _arguments(self) -> dict[str, Any]:
-        """None of a call that was cut off."""
-        try:
-            arguments = json.loads(self.text)
-        except (ValueError, RecursionError):
-            return {}
-        return arguments if isinstance(arguments, dict) else {}
-
 
 class FunctionCall(CallItem):
     prefix = "fc"
@@ -153,7 +145,7 @@ class CustomCall(CallItem):
         return self._head("custom_tool_call") | self._names() | {"input": self._input()}
 
     def _input(self) -> str:
-        arguments = self._arguments()
+        arguments = call_arguments(self.text)
         match [arguments[CUSTOM_INPUT]] if CUSTOM_INPUT in arguments else [*arguments.values()]:
             case [str(text)]:  # A model may give the parameter a name of its own.
                 return text
@@ -168,7 +160,7 @@ class ToolSearchCall(CallItem):
     prefix = "tsc"
 
     def body(self) -> Item:
-        fields = {"call_id": self.call.id, "execution": "client", "arguments": self._arguments()}
+        fields = {"call_id": self.call.id, "execution": "client", "arguments": call_arguments(self.text)}
         return self._head("tool_search_call") | fields
 
 

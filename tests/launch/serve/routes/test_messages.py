@@ -97,10 +97,15 @@ def test_thinking_text_and_calls_come_as_blocks(server):
     anthropic.types.Message.model_validate(server.json(ROUTE, AGENT))
 
 
+def accepted_so_far(server):
+    return sum(sample.value for sample in server.samples() if sample.name == "draftwood_accepted_tokens_total")
+
+
 @pytest.mark.parametrize("is_drafting", [False, True])
 def test_events_come_in_anthropics_order(server, is_drafting):
     server.engine.set_speculation(enabled=is_drafting)
-    events = events_of(server, AGENT)
+    before, events = accepted_so_far(server), events_of(server, AGENT)
+    assert (accepted_so_far(server) > before) == is_drafting
     for event in events:
         pydantic.TypeAdapter(anthropic.types.RawMessageStreamEvent).validate_python(event)
     inner = [event.get("content_block") or event.get("delta") or {} for event in events]
