@@ -7,6 +7,7 @@ from typing import Annotated, Any, Literal
 from pydantic import BeforeValidator, InstanceOf
 
 from draftwood.core.requests.inputs import Chat
+from draftwood.core.requests.notices import warn_once
 from draftwood.core.requests.tools import TOOL_FIELDS, read_tools
 from draftwood.core.requests.validation import Model, Switch, expecting
 
@@ -18,6 +19,7 @@ _Effort = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"]
 class _Thinking(Model):
     type: Annotated[Literal["enabled", "disabled", "adaptive"], expecting('"enabled", "disabled" or "adaptive"')]
     keep: Annotated[Literal["all"] | None, expecting('"all"')] = None  # Kimi's, for the thoughts of earlier turns.
+    budget_tokens: Any = None
 
 
 class _Fields(Model):
@@ -50,6 +52,8 @@ def _variables(read: _Fields) -> dict[str, Any]:
         variables["reasoning_effort"], thinks = effort, effort != "none"
     if thinking := read.thinking:
         thinks = thinking.type != "disabled"
+        if thinks and thinking.budget_tokens is not None:
+            warn_once("A request sets thinking.budget_tokens, which is not enforced; only max_tokens ends a thought.")
         variables |= {"preserve_thinking": True} if thinking.keep else {}
     if thinks is not None and not given.keys() & {*THINKING_SWITCHES}:
         variables |= dict.fromkeys(THINKING_SWITCHES, thinks)

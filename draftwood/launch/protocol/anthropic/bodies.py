@@ -9,6 +9,7 @@ from pydantic import Field, InstanceOf
 from draftwood.core.errors import RequestError
 from draftwood.core.requests.constraints import CONSTRAINT_FIELDS
 from draftwood.core.requests.inputs import Chat, Request
+from draftwood.core.requests.notices import warn_once
 from draftwood.core.requests.sampling import SamplingParams
 from draftwood.core.requests.validation import STOP_EARLY, Model, Object, Switch, Text, expecting
 from draftwood.launch.protocol.anthropic.conversation import Blocks, Message, chat_messages
@@ -34,6 +35,7 @@ class _Thinking(Model):
     type: Annotated[
         Literal["enabled", "adaptive", "between_tools", "disabled"], expecting('"enabled", "adaptive" or "disabled"')
     ]
+    budget_tokens: Any = None
 
 
 class _Format(Model):
@@ -99,6 +101,8 @@ def read_prompt(given: dict[str, Any]) -> MessagesCall:
     if given.get("n", 1) != 1:
         raise RequestError("n must be 1, since a message is one answer.", "n")
     body = _Body.read(given)
+    if unknown := given.keys() - {*_Body.model_fields, *_ENGINE_FIELDS, *_UNSUPPORTED, "cache_control"}:
+        warn_once(f"A request to /v1/messages has fields that are ignored: {sorted(unknown)!r:.300}.")
     tools = Toolset(body.tools, body.tool_choice.name)
     messages = chat_messages(body.system, body.messages, tools)
 
@@ -125,7 +129,8 @@ def _thinking(body: _Body) -> dict[str, Any]:
         edit.type.startswith("clear_thinking") and edit.keep in ("all", {"type": "all"})
         for edit in body.context_management.edits
     )
-    return {"type": "enabled" if is_on else "disabled", "keep": "all" if keeps_all else None}
+    budget = body.thinking.budget_tokens if body.thinking else None
+    return {"type": "enabled" if is_on else "disabled", "keep": "all" if keeps_all else None, "budget_tokens": budget}
 
 
 def _tool_fields(choice: _ToolChoice, tools: list[dict[str, Any]]) -> dict[str, Any]:

@@ -8,6 +8,7 @@ from typing import Annotated, Any, Literal, Protocol
 from pydantic import BeforeValidator, Field, InstanceOf
 
 from draftwood.core.errors import RequestError, blaming
+from draftwood.core.requests.notices import warn_once
 from draftwood.core.requests.sampling import MAX_TOP_LOGPROBS
 from draftwood.core.requests.validation import STOP_EARLY, Model, Object, Switch, Text, expecting, number
 from draftwood.launch.protocol.openai.bodies import CHAT, Call, read_body, without_neutral
@@ -100,6 +101,8 @@ def read_request(body: dict[str, Any], earlier: Earlier, defaults: Mapping[str, 
     tools, toolbox = own.tools, Toolbox()
     if "client_metadata" in body:  # Only Codex sends that, and it offers web search to every server unasked.
         tools = [tool for tool in tools if tool.get("type") != "web_search"]
+        if len(tools) < len(own.tools):
+            warn_once("Codex offers the hosted tool web_search, which this server lacks, so the model is not given it.")
     with blaming("tools"):
         toolbox.add(tools, "tools")
     conversation, items = Conversation(own.instructions, toolbox), []

@@ -8,6 +8,7 @@ from typing import Annotated, Any, Literal
 from pydantic import InstanceOf
 
 from draftwood.core.errors import RequestError
+from draftwood.core.requests.notices import warn_once
 from draftwood.core.requests.tools import MAX_TOOLS, FunctionName
 from draftwood.core.requests.validation import STOP_EARLY, Model, Switch, Text, expecting
 
@@ -138,6 +139,7 @@ def _custom(tool: Tool, place: str) -> dict[str, Any]:
         if grammar.syntax == "regex":
             text["pattern"], function["strict"] = f"^(?:{grammar.definition})$", True
         else:
+            warn_once("A custom tool has a Lark grammar, which the model is shown and is not held to.")
             text["description"] += f" It must follow this Lark grammar:\n{grammar.definition}"
     schema = {"type": "object", "properties": {CUSTOM_INPUT: text}, "required": [CUSTOM_INPUT]}
     return function | {"parameters": schema | {"additionalProperties": False}}
