@@ -9,6 +9,8 @@ from torch import Tensor
 
 from draftwood.core.errors import last_line
 from draftwood.kernels.interface import (
+    DeltaRule,
+    DeltaStates,
     Draw,
     Experts,
     Filters,
@@ -141,6 +143,22 @@ def _attention(given: Inputs) -> list[Tensor]:
     return [*results, kernels.attend(qkv, small, batch, unturned.repeat(3, 1), None)]
 
 
+def _delta_net(given: Inputs) -> list[Tensor]:
+    kernels, exact, ints = given.kernels, given.exact, given.ints
+    rule = DeltaRule(1, 20, 2, 40, exact(4, 120), -exact(2).abs() / 8, exact(2))
+    # A back end lays out states in its own way, so they start blank and only outputs are compared.
+    nodes = given.random(3, 120), exact(3, 1, 20), exact(3, 2, 40), exact(3, 2)
+    states, results = DeltaStates(exact(3, 2, 20, 40) * 0, given.random(3, 3, 120), 64, *nodes), []
+    prompt = [RowInput([0], 0, [0] * 6, *_TREE, state=0, snapshots=((2, 1),))]
+    for rows in prompt, [RowInput([0], 0, [0], state=state) for state in range(3)]:
+        count = len((batch := given.batch(*rows)).tokens)
+        x, gates = given.random(count, 204).tensor_split([124], dim=1)
+        results.append(kernels.normalize_gated(kernels.delta_net(x, rule, states, batch), gates, given.norm(40)))
+        kernels.advance_states(states, ints(0, 1), ints(2, -1), ints(64, 66, 65, -1).view(2, 2))
+    cache, batch = kernels.new_cache(1, 1, 24), given.batch(RowInput([0], 0, [0] * 3))
+    return [*results, kernels.attend_gated(given.random(3, 144), cache, batch, exact(3, 8) / 2, None)]
+
+
 def _sampling(given: Inputs) -> list[Tensor]:
     kernels, tensor = given.kernels, given.tensor
     masks, logits = TokenMasks(given.bytes(2, 43), given.ints(1, -1, 0)), given.exact(3, 333)
@@ -158,4 +176,10 @@ def _sampling(given: Inputs) -> list[Tensor]:
 
 
 Trial = Callable[[Inputs], list[Tensor]]
-TRIALS: dict[str, Trial] = {"linear": _linear, "experts": _experts, "attention": _attention, "sampling": _sampling}
+TRIALS: dict[str, Trial] = {
+    "linear": _linear,
+    "experts": _experts,
+    "attention": _attention,
+    "DeltaNet": _delta_net,
+    "sampling": _sampling,
+}

@@ -11,8 +11,19 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from draftwood.core.config import PAGE_SIZE
-from draftwood.kernels.cpu import library
-from draftwood.kernels.interface import Draw, Filters, KeyValues, Matrix, Norm, Penalties, QuantizedMatrix, TokenMasks
+from draftwood.kernels.cpu import delta_net, library
+from draftwood.kernels.interface import (
+    DeltaRule,
+    DeltaStates,
+    Draw,
+    Filters,
+    KeyValues,
+    Matrix,
+    Norm,
+    Penalties,
+    QuantizedMatrix,
+    TokenMasks,
+)
 from draftwood.kernels.layout import Batch
 from draftwood.kernels.reference.kernels import ReferenceKernels
 from draftwood.kernels.stacks import Stack
@@ -155,6 +166,31 @@ class CpuKernels(ReferenceKernels):
     def move(self, cache: KeyValues, sources: Tensor, destinations: Tensor) -> None:
         struct = addressof(cast(_PackedCache, cache).struct)
         self.library.move(struct, _address(sources, torch.int32), _address(destinations, torch.int32), sources.shape[0])
+
+    def attend_gated(
+        self, qkv: Tensor, cache: KeyValues, batch: Batch, rotary: Tensor, qk_norms: tuple[Norm, Norm] | None
+    ) -> Tensor:
+        (tokens, width), dim = qkv.shape, cache.head_dim
+        heads = width // (2 * dim) - cache.heads
+        ungated = torch.empty(tokens, width - heads * dim, dtype=torch.float32)
+        self.library.drop_gates(ungated.data_ptr(), _address(qkv), tokens, width, heads, dim)
+        out = self.attend(ungated, cache, batch, rotary, qk_norms)
+        self.library.apply_gates(out.data_ptr(), qkv.data_ptr(), tokens, width, heads, dim)
+        return out
+
+    def delta_net(self, x: Tensor, rule: DeltaRule, states: DeltaStates, batch: Batch) -> Tensor:
+        return delta_net.verify(self.library, x, rule, states, batch)
+
+    def advance_states(self, states: DeltaStates, sources: Tensor, destinations: Tensor, paths: Tensor) -> None:
+        delta_net.commit(self.library, states, sources, destinations, paths)
+
+    def normalize_gated(self, x: Tensor, gates: Tensor, norm: Norm) -> Tensor:
+        assert gates.dtype is torch.float32 and gates.stride(1) == 1
+        out = torch.empty(gates.shape, dtype=torch.float32)
+        self.library.normalize_gated(
+            out.data_ptr(), _address(x), *x.shape, gates.data_ptr(), gates.stride(0), _address(norm.weight), norm.eps
+        )
+        return out
 
     def mask(self, logits: Tensor, masks: TokenMasks, first_token: int) -> None:
         table, choices = _address(masks.table, torch.uint8), _address(masks.choices, torch.int32)
