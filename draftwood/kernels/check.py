@@ -148,7 +148,8 @@ def _delta_net(given: Inputs) -> list[Tensor]:
     rule = DeltaRule(1, 20, 2, 40, exact(4, 120), -exact(2).abs() / 8, exact(2))
     # A back end lays out states in its own way, so they start blank and only outputs are compared.
     nodes = given.random(3, 120), exact(3, 1, 20), exact(3, 2, 40), exact(3, 2)
-    states, results = DeltaStates(exact(3, 2, 20, 40) * 0, given.random(3, 3, 120), 64, *nodes), []
+    blank = DeltaStates(kernels.zeros((3, 2, 20, 40), torch.float32), given.random(3, 3, 120), 64, *nodes)
+    states, results = kernels.settle_states(blank, rule), []
     prompt = [RowInput([0], 0, [0] * 6, *_TREE, state=0, snapshots=((2, 1),))]
     for rows in prompt, [RowInput([0], 0, [0], state=state) for state in range(3)]:
         count = len((batch := given.batch(*rows)).tokens)

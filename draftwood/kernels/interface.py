@@ -169,7 +169,7 @@ class DeltaStates:
     node_inputs: Tensor  # [nodes, channels]
     node_keys: Tensor  # [nodes, key heads, key dim]
     node_updates: Tensor  # [nodes, value heads, value dim]
-    node_decays: Tensor  # [nodes, value heads], G
+    node_decays: Tensor  # [nodes, value heads], G in the reference
 
 
 class Kernels(Protocol):
@@ -268,6 +268,9 @@ class Kernels(Protocol):
 
         Returns [tokens, heads * value dim].
         """
+
+    def settle_states(self, states: DeltaStates, rule: DeltaRule) -> DeltaStates:
+        """Blank states in the form that the next two take. A back end orders each matrix in its own way."""
 
     def delta_net(self, x: Tensor, rule: DeltaRule, states: DeltaStates, batch: Batch) -> Tensor:
         """Move each row's state up to its root, saving its snapshots on the way, and run its tree from there.

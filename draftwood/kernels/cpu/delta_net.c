@@ -16,20 +16,20 @@
 #define VECTORS 2
 #define STRIP (VECTORS * LANES)
 #define RUN 64 /* Prompt tokens that are convolved at a time. */
+#define PREFETCHED 1024 /* Floats of a state. */
 #define NONE (-1)
 
-struct delta_states {
+struct layer {
+    const float *convolution, *decay_rates, *decay_bias;
     float *matrices, *inputs, *node_inputs, *node_keys, *node_updates, *node_decays;
     int key_heads, key_dim, value_heads, value_dim;
     int recent; /* The inputs that a state keeps: one less than the convolution's taps. */
     int first_slot;
 };
 
-struct delta_pass {
-    const float *convolution, *decay_rates, *decay_bias, *x;
-    float *out;
+struct batch {
     const int *row_starts, *states, *counts, *snapshots, *slots, *paths;
-    int x_stride, rows, depth;
+    int rows, depth;
 };
 
 /* A task takes one key head and its value heads, so no other touches these channels: queries, keys and values. */
@@ -38,7 +38,7 @@ struct head {
     struct { int first, count; } parts[3];
 };
 
-static struct head head_of(const struct delta_states *s, int number) {
+static struct head head_of(const struct layer *s, int number) {
     int group = s->value_heads / s->key_heads, keys = s->key_heads * s->key_dim, values = group * s->value_dim;
     int first = number * s->key_dim;
     return (struct head){number, group, 2 * keys + s->key_heads * values,
@@ -50,12 +50,16 @@ static void copy_channels(const struct head *head, float *to, const float *from)
         memmove(to + head->parts[i].first, from + head->parts[i].first, head->parts[i].count * sizeof(float));
 }
 
-static float *matrix_of(const struct delta_states *s, int state, int value_head) {
+static float *matrix_of(const struct layer *s, int state, int value_head) {
     return s->matrices + ((size_t)state * s->value_heads + value_head) * s->key_dim * s->value_dim;
 }
 
-static float *input_of(const struct delta_states *s, const struct head *head, int state, int index) {
+static float *input_of(const struct layer *s, const struct head *head, int state, int index) {
     return s->inputs + ((size_t)state * s->recent + index) * head->channels;
+}
+
+static float *node_input_of(const struct layer *s, const struct head *head, int slot) {
+    return s->node_inputs + (size_t)(slot - s->first_slot) * head->channels;
 }
 
 static int path_length(const int *path, int depth) {
@@ -69,15 +73,18 @@ static int path_length(const int *path, int depth) {
 struct write { const float *key; vec update[VECTORS]; float decay; };
 struct read { const float *key, *query; vec by_key[VECTORS], by_query[VECTORS]; };
 
-/* Either of `write` and `read` may be a constant NULL. The read sees what was written. */
-INLINE void sweep(float *to, const float *from, int key_dim, const struct write *write, struct read *read, int is_cold) {
+/* Either of `write` and `read` may be a constant NULL. The read sees what was written.
+ * A cold strip comes from memory, and the next one follows it there. */
+INLINE void sweep(float *to, const float *from, int key_dim, const struct write *write, struct read *read,
+                  int is_cold) {
     vec update[VECTORS], by_key[VECTORS] = {0}, by_query[VECTORS] = {0}, decay = splat(write ? write->decay : 0);
-    const float *written = write ? write->key : NULL, *key = read ? read->key : NULL, *query = read ? read->query : NULL;
+    const float *written = write ? write->key : NULL;
+    const float *key = read ? read->key : NULL, *query = read ? read->query : NULL;
     UNROLL for (int j = 0; j < VECTORS; j++) update[j] = write ? write->update[j] : splat(0);
     _Pragma("GCC unroll 2") for (size_t i = 0; i < (size_t)key_dim; i++) {
         UNROLL for (int j = 0; j < VECTORS; j++) {
             size_t at = i * STRIP + j * LANES;
-            if (is_cold && j * LANES % 16 == 0) __builtin_prefetch(from + at + 1024);
+            if (is_cold && j * LANES % 16 == 0) __builtin_prefetch(from + at + PREFETCHED);
             vec state = load(from + at);
             if (write) store(to + at, state = mul_add(splat(written[i]), update[j], state * decay));
             if (read) {
@@ -111,7 +118,7 @@ static void narrow(float *strip, const float *wide, int key_dim, int width) {
 /* A commit */
 
 /* With an empty path, it is a copy. `spare` has room for a strip. */
-static void advance_head(const struct delta_states *s, const struct head *head, int source, int destination,
+static void advance_head(const struct layer *s, const struct head *head, int source, int destination,
                          const int *path, int length, float *spare) {
     int dim = s->key_dim;
     for (int value_head = head->number * head->group; value_head < (head->number + 1) * head->group; value_head++)
@@ -121,8 +128,9 @@ static void advance_head(const struct delta_states *s, const struct head *head, 
             const float *from = widen(spare, matrix_of(s, source, value_head) + column * dim, dim, width);
             for (int i = 0; i < length; i++, from = to) {
                 size_t node = path[i] - s->first_slot, place = node * s->value_heads + value_head;
-                struct write write = write_of(s->node_keys + (node * s->key_heads + head->number) * dim,
-                                              s->node_updates + place * s->value_dim + column, width, s->node_decays[place]);
+                const float *key = s->node_keys + (node * s->key_heads + head->number) * dim;
+                const float *update = s->node_updates + place * s->value_dim + column;
+                struct write write = write_of(key, update, width, s->node_decays[place]);
                 sweep(to, from, dim, &write, NULL, i == 0);
             }
             narrow(strip, from, dim, width);
@@ -130,46 +138,52 @@ static void advance_head(const struct delta_states *s, const struct head *head, 
     for (int i = 0; i < s->recent; i++) {
         int at = length - s->recent + i;
         copy_channels(head, input_of(s, head, destination, i),
-                      at >= 0 ? s->node_inputs + (size_t)(path[at] - s->first_slot) * head->channels
-                              : input_of(s, head, source, s->recent + at));
+                      at >= 0 ? node_input_of(s, head, path[at]) : input_of(s, head, source, s->recent + at));
     }
 }
 
 struct moves {
-    const struct delta_states *states;
+    const struct layer *layer;
     const int *sources, *destinations, *paths;
     int count, depth;
 };
 
 static void advance_task(const void *argument, int begin, int end) {
     const struct moves *moves = argument;
-    float *spare = scratch(SCRATCH_TASK, moves->states->key_dim * STRIP * sizeof(float));
+    float *spare = scratch(SCRATCH_TASK, moves->layer->key_dim * STRIP * sizeof(float));
     for (int i = begin; i < end; i++) {
         int move = i % moves->count;
         if (moves->destinations[move] < 0) continue;
-        struct head head = head_of(moves->states, i / moves->count);
+        struct head head = head_of(moves->layer, i / moves->count);
         const int *path = moves->paths + (size_t)move * moves->depth;
-        advance_head(moves->states, &head, moves->sources[move], moves->destinations[move], path,
+        advance_head(moves->layer, &head, moves->sources[move], moves->destinations[move], path,
                      path_length(path, moves->depth), spare);
     }
 }
 
-void advance_states(const struct delta_states *states, const int *sources, const int *destinations, const int *paths,
+void advance_states(const struct layer *layer, const int *sources, const int *destinations, const int *paths,
                     int count, int depth) {
-    parallel_for(count * states->key_heads, advance_task, &(struct moves){states, sources, destinations, paths, count, depth});
+    struct moves moves = {layer, sources, destinations, paths, count, depth};
+    parallel_for(count * layer->key_heads, advance_task, &moves);
 }
 
 /* A pass */
 
-struct job { const struct delta_states *states; const struct delta_pass *pass; };
+struct pass {
+    const struct layer *layer;
+    struct batch batch;
+    float *out;
+    const float *x;
+    int x_stride;
+};
 
 /* One sweep, by tokens of the run. Level 0 is the row's state, and the others hold the states below tree nodes. */
 struct step { int writer, from, to, reader; };
 
-/* Consecutive tokens of one row and head: text up to `text_end`, then any nodes. The arrays are by token from `first`. */
+/* Consecutive tokens of one row and head: text up to `text_end`, then any nodes. Its arrays begin at `first`. */
 struct run {
-    const struct delta_states *states;
-    const struct delta_pass *pass;
+    const struct layer *layer;
+    const struct pass *pass;
     struct head head;
     int state, first, text_end, end;
     int width, step_count;
@@ -180,23 +194,28 @@ struct run {
     struct step *steps;
 };
 
-static const float *x_of(const struct run *run, int token) { return run->pass->x + (size_t)token * run->pass->x_stride; }
+static const float *x_of(const struct run *run, int token) {
+    return run->pass->x + (size_t)token * run->pass->x_stride;
+}
 
-/* The input so many places before the end of the run's text, from 1. */
+static const int *path_of(const struct run *run, int token) {
+    return run->pass->batch.paths + (size_t)token * run->pass->batch.depth;
+}
+
+/* The input of token `end - back`. Those from before the run are in the state. */
 static const float *text_input(const struct run *run, int end, int back) {
     if (end - back >= run->first) return x_of(run, end - back);
-    return input_of(run->states, &run->head, run->state, run->states->recent + end - back - run->first);
+    return input_of(run->layer, &run->head, run->state, run->layer->recent + end - back - run->first);
 }
 
 /* The inputs that a token's convolution sees, its own last. A node's ancestors have stored theirs already. */
 static void find_window(const struct run *run, int token, const float **window) {
-    const struct delta_states *s = run->states;
-    const int *path = run->pass->paths + (size_t)token * run->pass->depth;
-    int nodes = token < run->text_end ? 0 : path_length(path, run->pass->depth);
+    const struct layer *s = run->layer;
+    const int *path = path_of(run, token);
+    int nodes = token < run->text_end ? 0 : path_length(path, run->pass->batch.depth);
     for (int back = 0; back <= s->recent; back++)
-        window[s->recent - back] = back < nodes
-                                       ? s->node_inputs + (size_t)(path[nodes - 1 - back] - s->first_slot) * run->head.channels
-                                       : text_input(run, MIN(token + 1, run->text_end), back - nodes + 1);
+        window[s->recent - back] = back < nodes ? node_input_of(s, &run->head, path[nodes - 1 - back])
+                                                : text_input(run, MIN(token + 1, run->text_end), back - nodes + 1);
 }
 
 INLINE vec convolve_lanes(const float *const *window, const float *weights, int taps, int channels, int at, int count) {
@@ -207,8 +226,8 @@ INLINE vec convolve_lanes(const float *const *window, const float *weights, int 
 }
 
 static void convolve(const struct run *run, int token, float *out) {
-    int taps = run->states->recent + 1, channels = run->head.channels;
-    const float *window[taps], *weights = run->pass->convolution, *later = x_of(run, MIN(token + 4, run->end - 1));
+    int taps = run->layer->recent + 1, channels = run->head.channels;
+    const float *window[taps], *weights = run->layer->convolution, *later = x_of(run, MIN(token + 4, run->end - 1));
     find_window(run, token, window);
     for (int part = 0; part < 3; part++) {
         int at = run->head.parts[part].first, left = run->head.parts[part].count;
@@ -247,14 +266,15 @@ static int next_child(const struct run *run, int slot, int start) {
     return NONE;
 }
 
-/* The steps for all below `token`, which has read the state at level `from` and would write its own to `to`. */
+/* The steps for all below `token`, which has read the state at level `from` and would write its own to `to`.
+ * The root's slot is NONE. */
 static void plan_subtree(struct run *run, int token, int slot, int from, int to) {
     int child = next_child(run, slot, MAX(token + 1, run->text_end - run->first));
     if (child != NONE || slot == NONE) add_step(run, token, from, to, child);
     while (child != NONE) {
         int sibling = next_child(run, slot, child + 1);
         /* The last child may overwrite its parent's state, so a chain stays in one strip. */
-        plan_subtree(run, child, run->pass->slots[run->first + child], to, to + (sibling != NONE || to == 0));
+        plan_subtree(run, child, run->pass->batch.slots[run->first + child], to, to + (sibling != NONE || to == 0));
         if ((child = sibling) != NONE) add_step(run, NONE, to, to, child);
     }
 }
@@ -263,8 +283,8 @@ static void plan(struct run *run) {
     int text = run->text_end - run->first;
     run->step_count = 0;
     for (int token = run->text_end; token < run->end; token++) {
-        const int *path = run->pass->paths + (size_t)token * run->pass->depth;
-        int length = path_length(path, run->pass->depth);
+        const int *path = path_of(run, token);
+        int length = path_length(path, run->pass->batch.depth);
         run->parents[token - run->first] = length > 1 ? path[length - 2] : NONE;
     }
     for (int i = 0; i < text; i++) add_step(run, i - 1, 0, 0, i);
@@ -273,8 +293,9 @@ static void plan(struct run *run) {
 
 /* Takes the run through the strip at `column` of one of the group's value heads. */
 static void run_strip(const struct run *run, int member, int column) {
-    const struct delta_states *s = run->states;
-    int dim = s->key_dim, width = MIN(STRIP, s->value_dim - column), value_head = run->head.number * run->head.group + member;
+    const struct layer *s = run->layer;
+    int dim = s->key_dim, width = MIN(STRIP, s->value_dim - column);
+    int value_head = run->head.number * run->head.group + member;
     float *strip = matrix_of(s, run->state, value_head) + column * dim, *own = widen(run->levels, strip, dim, width);
     float *values = run->mixed + 2 * dim + member * s->value_dim + column;
     float *out = run->pass->out + ((size_t)run->first * s->value_heads + value_head) * s->value_dim + column;
@@ -285,8 +306,10 @@ static void run_strip(const struct run *run, int member, int column) {
         struct write write;
         struct read read;
         if (reader != NONE) read.query = run->mixed + reader * run->width, read.key = read.query + dim;
-        if (writer != NONE)
-            write = write_of(run->mixed + writer * run->width + dim, values + writer * run->width, width, run->decays[writer]);
+        if (writer != NONE) {
+            int at = writer * run->width;
+            write = write_of(run->mixed + at + dim, values + at, width, run->decays[writer]);
+        }
         if (reader == NONE) {
             if (writer != NONE) sweep(to, from, dim, &write, NULL, 0);
             continue;
@@ -307,18 +330,18 @@ static void run_strip(const struct run *run, int member, int column) {
 }
 
 static void run_value_head(const struct run *run, int member) {
-    const struct delta_states *s = run->states;
-    const struct delta_pass *pass = run->pass;
+    const struct layer *s = run->layer;
+    const struct pass *pass = run->pass;
     int value_head = run->head.number * run->head.group + member;
     for (int token = run->first; token < run->end; token++) {
         const float *gates = x_of(run, token) + run->head.channels + value_head;
-        float a = gates[0] + pass->decay_bias[value_head], softplus = a > 20 ? a : log1pf(expf(a));
-        run->decays[token - run->first] = expf(pass->decay_rates[value_head] * softplus);
+        float a = gates[0] + s->decay_bias[value_head], softplus = a > 20 ? a : log1pf(expf(a));
+        run->decays[token - run->first] = expf(s->decay_rates[value_head] * softplus);
         run->betas[token - run->first] = 1 / (1 + expf(-gates[s->value_heads]));
     }
     for (int column = 0; column < s->value_dim; column += STRIP) run_strip(run, member, column);
     for (int token = run->text_end; token < run->end; token++) {
-        size_t place = (size_t)(pass->slots[token] - s->first_slot) * s->value_heads + value_head;
+        size_t place = (size_t)(pass->batch.slots[token] - s->first_slot) * s->value_heads + value_head;
         const float *update = run->mixed + (token - run->first) * run->width + 2 * s->key_dim + member * s->value_dim;
         memcpy(s->node_updates + place * s->value_dim, update, s->value_dim * sizeof(float));
         s->node_decays[place] = run->decays[token - run->first];
@@ -326,17 +349,17 @@ static void run_value_head(const struct run *run, int member) {
 }
 
 static void run_tokens(struct run *run) {
-    const struct delta_states *s = run->states;
+    const struct layer *s = run->layer;
     const struct head *head = &run->head;
     for (int token = run->first; token < run->end; token++) {
         float *mixed = run->mixed + (token - run->first) * run->width;
-        size_t node = run->pass->slots[token] - s->first_slot;
-        if (token >= run->text_end) copy_channels(head, s->node_inputs + node * head->channels, x_of(run, token));
+        int slot = run->pass->batch.slots[token], is_node = token >= run->text_end;
+        if (is_node) copy_channels(head, node_input_of(s, head, slot), x_of(run, token));
         convolve(run, token, mixed);
         run->overlaps[token - run->first] = normalize(mixed, s->key_dim);
-        if (token >= run->text_end)
-            memcpy(s->node_keys + (node * s->key_heads + head->number) * s->key_dim, mixed + s->key_dim,
-                   s->key_dim * sizeof(float));
+        if (!is_node) continue;
+        size_t place = (size_t)(slot - s->first_slot) * s->key_heads + head->number;
+        memcpy(s->node_keys + place * s->key_dim, mixed + s->key_dim, s->key_dim * sizeof(float));
     }
     plan(run);
     for (int member = 0; member < head->group; member++) run_value_head(run, member);
@@ -344,10 +367,12 @@ static void run_tokens(struct run *run) {
         copy_channels(head, input_of(s, head, run->state, i), text_input(run, run->text_end, s->recent - i));
 }
 
-static void run_row(const struct delta_states *s, const struct delta_pass *pass, int row, int key_head) {
-    struct run run = {s, pass, head_of(s, key_head), pass->states[row], pass->row_starts[row]};
-    int text_end = run.first + pass->counts[row], end = pass->row_starts[row + 1];
-    size_t most = MIN(pass->counts[row], RUN) + end - text_end, levels = (pass->depth + 1) * s->key_dim * STRIP;
+static void run_row(const struct pass *pass, int row, int key_head) {
+    const struct layer *s = pass->layer;
+    struct run run = {s, pass, head_of(s, key_head), pass->batch.states[row], pass->batch.row_starts[row]};
+    int text_end = run.first + pass->batch.counts[row], end = pass->batch.row_starts[row + 1];
+    size_t most = MIN(pass->batch.counts[row], RUN) + end - text_end; /* Tokens in a run. */
+    size_t levels = (pass->batch.depth + 1) * s->key_dim * STRIP;
     run.width = 2 * s->key_dim + run.head.group * s->value_dim;
     size_t floats = levels + most * (run.width + 3);
     run.levels = scratch(SCRATCH_TASK, floats * sizeof(float) + most * sizeof(int) + (most + 1) * sizeof(struct step));
@@ -357,7 +382,7 @@ static void run_row(const struct delta_states *s, const struct delta_pass *pass,
     for (; run.first < end; run.first = run.end) {
         int snapshot = NONE; /* One ends the run. */
         for (run.text_end = run.first; snapshot < 0 && run.text_end < MIN(text_end, run.first + RUN);)
-            snapshot = pass->snapshots[run.text_end++];
+            snapshot = pass->batch.snapshots[run.text_end++];
         run.end = run.text_end == text_end ? end : run.text_end;
         run_tokens(&run);
         if (snapshot >= 0) advance_head(s, &run.head, run.state, snapshot, NULL, 0, run.levels);
@@ -365,11 +390,11 @@ static void run_row(const struct delta_states *s, const struct delta_pass *pass,
 }
 
 static void pass_task(const void *argument, int begin, int end) {
-    const struct job *job = argument;
+    const struct pass *pass = argument;
     /* By head and then by row, so that any range has its share of a long prompt. */
-    for (int i = begin; i < end; i++) run_row(job->states, job->pass, i % job->pass->rows, i / job->pass->rows);
+    for (int i = begin; i < end; i++) run_row(pass, i % pass->batch.rows, i / pass->batch.rows);
 }
 
-void delta_net(const struct delta_states *states, const struct delta_pass *pass) {
-    parallel_for(pass->rows * states->key_heads, pass_task, &(struct job){states, pass});
+void delta_net(const struct layer *layer, const struct batch *batch, float *out, const float *x, int x_stride) {
+    parallel_for(batch->rows * layer->key_heads, pass_task, &(struct pass){layer, *batch, out, x, x_stride});
 }

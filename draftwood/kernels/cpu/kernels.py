@@ -63,6 +63,7 @@ class CpuKernels(ReferenceKernels):
         self._lanes = library.lanes(target)
         self._arena = torch.empty(0, dtype=torch.uint8)
         self._described: tuple[Batch, library.BatchStruct] | None = None
+        self._delta_net = delta_net.DeltaNet(self.library)
 
     def pack(self, weight: Tensor, bias: Tensor | None = None, *, gated: bool = False) -> Matrix:
         halves, in_features = 2 if gated else 1, weight.shape[1]
@@ -178,11 +179,14 @@ class CpuKernels(ReferenceKernels):
         self.library.apply_gates(out.data_ptr(), qkv.data_ptr(), tokens, width, heads, dim)
         return out
 
+    def settle_states(self, states: DeltaStates, rule: DeltaRule) -> DeltaStates:
+        return delta_net.settle(states, rule)
+
     def delta_net(self, x: Tensor, rule: DeltaRule, states: DeltaStates, batch: Batch) -> Tensor:
-        return delta_net.verify(self.library, x, rule, states, batch)
+        return self._delta_net.verify(x, rule, states, batch)
 
     def advance_states(self, states: DeltaStates, sources: Tensor, destinations: Tensor, paths: Tensor) -> None:
-        delta_net.commit(self.library, states, sources, destinations, paths)
+        self._delta_net.commit(states, sources, destinations, paths)
 
     def normalize_gated(self, x: Tensor, gates: Tensor, norm: Norm) -> Tensor:
         assert gates.dtype is torch.float32 and gates.stride(1) == 1

@@ -38,7 +38,7 @@ _FUNCTIONS: dict[str, tuple[Any, list[Any]]] = {
     "attend": (None, [_P, _P, _P, _P, _I, _P, _I, _P, _P, c_float]),
     "multiply_stack": (None, [_P, _P, _P, _P, _I, _I]),
     "move": (None, [_P, _P, _P, _I]),
-    "delta_net": (None, [_P, _P]),
+    "delta_net": (None, [_P, _P, _P, _P, _I]),
     "advance_states": (None, [_P, _P, _P, _P, _I, _I]),
     "normalize_gated": (None, [_P, _P, _I, _I, _I, _P, _I, _P, c_float]),
     "drop_gates": (None, [_P, _P, _I, _I, _I, _I]),

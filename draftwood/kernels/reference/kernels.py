@@ -175,6 +175,9 @@ class ReferenceKernels(Kernels):
         self.store_latents(entries, rule, cache, batch, rotary)
         return latent.attend(queries, rule, cache, batch, rotary)
 
+    def settle_states(self, states: DeltaStates, rule: DeltaRule) -> DeltaStates:
+        return states
+
     def delta_net(self, x: Tensor, rule: DeltaRule, states: DeltaStates, batch: Batch) -> Tensor:
         return delta_net.verify(x, rule, states, batch)
 

@@ -127,7 +127,8 @@ class DeltaCache(LayerCache):
     def allocate(self, num_pages: int, num_nodes: int, num_states: int = 0) -> None:
         matrices, inputs = (self._kernels.zeros((num_states, *shape), dtype) for shape, dtype in self._of_state)
         nodes = (self._kernels.zeros((max(num_nodes, 1), *shape), dtype) for shape, dtype in self._of_node)
-        self.states = DeltaStates(matrices, inputs, num_pages * PAGE_SIZE, *nodes)
+        blank = DeltaStates(matrices, inputs, num_pages * PAGE_SIZE, *nodes)
+        self.states = self._kernels.settle_states(blank, self._rule)
 
     def verify(self, batch: Batch, x: Tensor) -> Tensor:
         return self._kernels.delta_net(x, self._rule, self.states, batch)
