@@ -1,233 +1,299 @@
-/* Attention over pages and tree paths, read where they lie, with the head norms, RoPE and the cache write before it.
+/* Attention over pages and tree paths, read where they lie.
  *
- * Keys are [page][head][dim][PAGE], so a page's scores are whole vectors and need no horizontal sum. Values are
- * [page][head][PAGE][dim], with dim padded to a multiple of PAGE. A query sums over positions in their order, whether
- * they lie in its pages or on its path, so a tree node gets the very bits that plain decoding would give it.
+ * A query's positions, first those of its pages and then those of its path, are cut into spans of a fixed length. Each
+ * span has a softmax of its own and sums its values in order, and the spans are merged in order. None of that depends
+ * on where a position lies or on the other queries, so a tree node gets the very bits that plain decoding gives it.
+ *
+ * A task is one span for one tile, which is a few queries of a row and KV head. The tasks that read the same keys and
+ * values are neighbours, so memory is read once for all of a tree's nodes and a group's heads.
  */
+#include <float.h>
+
+#include "attention_products.h"
 #include "pool.h"
-#include "simd.h"
 
-#define PAGE 16
-#define VECS (PAGE / LANES)
-#define QUERIES 6 /* That share one read of the cache. */
-
-struct cache {
-    char *keys, *values;
-    int heads, dim, format;
-    float key_scale, value_scale; /* What its entries were divided by. */
-};
+#define TILES 16             /* At most so many share one read of a span. */
+#define WAVE_BYTES (2 << 20) /* Of partials, for which a long prompt is attended in several waves. */
+#define LEAD 8               /* The pages that prefetching is ahead by. */
 
 struct batch {
     const int32_t *slots, *prefix_lengths, *paths, *row_starts, *page_table;
     int tokens, rows, depth, pages;
 };
 
-struct tile { int row, head, first, count; }; /* Queries of one row and KV head, numbered token * group + member. */
+struct tile {
+    int row, head, first, count, spans; /* Queries are numbered token * group + member. */
+    _Atomic int unfinished;             /* Whoever does its last span merges them. */
+    float *partials;                    /* [spans][count], if it has several spans */
+};
+
+struct task {
+    struct tile *tile;
+    int span, pages; /* pages: how many of the row's lie in this span */
+    int peers;       /* The tasks from this one on that read them. */
+};
 
 struct attention {
     const struct cache *cache;
     const struct batch *batch;
-    float *qkv, *out;
-    const float *rotary, *q_norm, *k_norm;
-    float eps;
-    int query_heads, rotated; /* rotated: how many of a head's first dimensions RoPE turns */
+    const struct projections *projections;
+    float *out;
+    int group, span;
+    /* The present wave. */
     struct tile *tiles;
+    struct task *tasks;
+    float *partials;
+    size_t tile_count, task_count, floats;
 };
 
-INLINE int padded_dim(const struct cache *c) { return CEIL_DIV(c->dim, PAGE) * PAGE; }
-
-INLINE char *key_page(const struct cache *c, size_t page, int head) {
-    return c->keys + (page * c->heads + head) * c->dim * PAGE * item_bytes(c->format);
-}
-INLINE char *value_at(const struct cache *c, size_t slot, int head) {
-    return c->values + ((slot / PAGE * c->heads + head) * PAGE + slot % PAGE) * padded_dim(c) * item_bytes(c->format);
-}
-INLINE float *head_of(const struct attention *a, size_t token, int head) {
-    return a->qkv + (token * (a->query_heads + 2 * a->cache->heads) + head) * a->cache->dim;
-}
-
-/* The nearest E4M3, and the even one on a tie. */
-INLINE uint8_t to_float8(float x) {
-    union { float x; uint32_t bits; } size = {fminf(fabsf(x), 448.0f)};
-    int normal = ((size.bits + 0x7ffff + (size.bits >> 20 & 1)) >> 20) - (120 << 3);
-    return (x < 0) << 7 | (size.x < 0x1p-6f ? lrintf(size.x * 512) : normal);
+/* As `maximum`, in one instruction. */
+INLINE vec larger(vec a, vec b) {
+#if LANES == 8
+    return _mm256_max_ps(a, b);
+#elif defined(__AVX512F__)
+    return _mm512_max_ps(a, b);
+#else
+    return maximum(a, b);
+#endif
 }
 
-INLINE void put(char *base, int index, float x, int format) {
-    if (format == FLOAT32) ((float *)base)[index] = x;
-    else if (format == FLOAT8) base[index] = to_float8(x);
-    else ((uint16_t *)base)[index] = _cvtss_sh(x > 65504.0f ? 65504.0f : x < -65504.0f ? -65504.0f : x, 0);
+/* The lanes combined pairwise, which takes a quarter of the time of one after another. */
+INLINE float fold(vec v, const int adds) {
+#define COMBINE(a, b) (adds ? _mm_add_ps(a, b) : _mm_max_ps(a, b))
+    union { vec whole; __m128 parts[LANES / 4]; } x = {v};
+    __m128 folded = COMBINE(x.parts[0], x.parts[1]);
+#if LANES == 16
+    folded = COMBINE(folded, COMBINE(x.parts[2], x.parts[3]));
+#endif
+    folded = COMBINE(folded, _mm_movehl_ps(folded, folded));
+    return COMBINE(folded, _mm_movehdup_ps(folded))[0];
 }
 
-static void rotate_and_store(const void *job, int begin, int end) {
-    const struct attention *a = job;
+/* 2^x for x <= 0, to two ulps and exactly 1 at 0. Zero from -127 down. */
+INLINE vec power_of_two(vec x) {
+    const float round = 12582912.0f + 127; /* Adding it leaves the nearest integer's exponent in the low bits. */
+    const float series[] = {0.00132647352f, 0.00967151753f, 0.0555073377f, 0.24022242f, 0.693146978f, 1};
+    x = larger(splat(-127), x);
+    vec shifted = x + round, r = x - (shifted - round), y = splat(series[0]);
+    UNROLL for (int i = 1; i < 6; i++) y = mul_add(y, r, splat(series[i]));
+    return y * (vec)((uvec)shifted << 23);
+}
+
+/* Turn scores, which are in bits and padded with -inf, into unnormalized weights in place. Three queries go together,
+ * since one alone would wait for its own results. If there are fewer, the last stands in for the others. */
+static void soften(const struct cache *c, float *partials, float *scores, size_t stride, int count, int length) {
+    for (int first = 0; first < count; first += 3) {
+        float *rows[3], *statistics[3];
+        vec best[3], totals[3], weights[3];
+        UNROLL for (int r = 0; r < 3; r++) {
+            int q = MIN(first + r, count - 1);
+            rows[r] = scores + q * stride, statistics[r] = partials + q * partial_floats(c) + padded_dim(c);
+            best[r] = splat(-FLT_MAX), totals[r] = splat(0);
+        }
+        for (int i = 0; i < length; i += LANES)
+            UNROLL for (int r = 0; r < 3; r++) best[r] = larger(best[r], load(rows[r] + i));
+        UNROLL for (int r = 0; r < 3; r++) best[r] = splat(statistics[r][BEST] = fold(best[r], 0));
+        for (int i = 0; i < length; i += LANES) {
+            UNROLL for (int r = 0; r < 3; r++) weights[r] = power_of_two(load(rows[r] + i) - best[r]);
+            UNROLL for (int r = 0; r < 3; r++) store(rows[r] + i, weights[r]), totals[r] += weights[r];
+        }
+        UNROLL for (int r = 0; r < 3; r++) statistics[r][TOTAL] = fold(totals[r], 1);
+    }
+}
+
+/* Merge a tile's spans into the first, and write its outputs. */
+static void finish(const struct attention *a, const struct tile *tile, float *partials) {
     const struct cache *c = a->cache;
-    int half = a->rotated / 2;
-    for (int token = begin; token < end; token++) {
-        const float *cos = a->rotary + (size_t)token * a->rotated, *sin = cos + half;
-        for (int head = 0; head < a->query_heads + c->heads; head++) {
-            int is_query = head < a->query_heads;
-            float *x = head_of(a, token, head), scale = is_query ? c->key_scale / sqrtf(c->dim) : 1.0f;
-            if (a->q_norm) rms_norm(x, x, is_query ? a->q_norm : a->k_norm, c->dim, a->eps);
-            for (int i = 0; i < half; i++) {
-                float low = x[i], high = x[half + i];
-                x[i] = (low * cos[i] - high * sin[i]) * scale;
-                x[half + i] = (high * cos[i] + low * sin[i]) * scale;
-            }
-            for (int i = a->rotated; i < c->dim; i++) x[i] *= scale;
+    size_t wide = padded_dim(c), stride = tile->count * partial_floats(c);
+    for (int q = 0, n = tile->first; q < tile->count; q++, n++) {
+        float *merged = partials + q * partial_floats(c), best = merged[wide + BEST], total = merged[wide + TOTAL];
+        for (int span = 1; span < tile->spans; span++) {
+            const float *next = merged + span * stride;
+            if (next[wide + TOTAL] == 0) break; /* This query ends before its tile does. */
+            float new_best = MAX(best, next[wide + BEST]);
+            vec kept = power_of_two(splat(best - new_best)), added = power_of_two(splat(next[wide + BEST] - new_best));
+            for (size_t i = 0; i < wide; i += LANES)
+                store(merged + i, load(merged + i) * kept + load(next + i) * added);
+            best = new_best, total = total * kept[0] + next[wide + TOTAL] * added[0];
         }
-        int slot = a->batch->slots[token];
-        for (int head = 0; head < c->heads; head++) {
-            const float *k = head_of(a, token, a->query_heads + head), *v = k + c->heads * c->dim;
-            char *keys = key_page(c, slot / PAGE, head), *values = value_at(c, slot, head);
-            for (int i = 0; i < c->dim; i++) {
-                put(keys, i * PAGE + slot % PAGE, c->format == FLOAT8 ? k[i] / c->key_scale : k[i], c->format);
-                put(values, i, c->format == FLOAT8 ? v[i] / c->value_scale : v[i], c->format);
-            }
-        }
+        size_t token = n / a->group;
+        float *out = a->out + ((token * c->heads + tile->head) * a->group + n % a->group) * c->dim;
+        float scale = c->value_scale / total;
+        for (int i = 0; i < c->dim; i += LANES) store_some(out + i, load(merged + i) * scale, c->dim - i);
     }
 }
 
-/* sums[q][0:PAGE] (+)= the sum over i < count of factors[q][i] * items[i][0:PAGE]. Both of attention's products have
- * this form. It prefetches the same items of the page at `next`, since the hardware cannot guess where that lies. */
-INLINE void accumulate(float *sums, size_t sums_stride, int resume, const float *factors, size_t factors_stride,
-                       const char *items, const char *next, size_t item_stride, int count, const int queries,
-                       const int format) {
-    vec acc[QUERIES][VECS];
-    UNROLL for (int q = 0; q < queries; q++)
-        UNROLL for (int v = 0; v < VECS; v++) acc[q][v] = resume ? load(sums + q * sums_stride + v * LANES) : splat(0);
-    for (int i = 0; i < count; i++) {
-        size_t offset = i * item_stride * item_bytes(format);
-        __builtin_prefetch(next + offset);
-        vec item[VECS];
-        UNROLL for (int v = 0; v < VECS; v++) {
-            const char *at = items + offset + v * LANES * item_bytes(format);
-            item[v] = load_as(at, format);
-        }
-        UNROLL for (int q = 0; q < queries; q++)
-            UNROLL for (int v = 0; v < VECS; v++)
-                acc[q][v] = add_product(acc[q][v], splat(factors[q * factors_stride + i]), item[v]);
-    }
-    UNROLL for (int q = 0; q < queries; q++)
-        UNROLL for (int v = 0; v < VECS; v++) store(sums + q * sums_stride + v * LANES, acc[q][v]);
-}
+/* What a token sees of a span: so many positions of its row's pages, then some slots of its path. */
+struct view {
+    int paged, on_path;
+    int *slots, *columns; /* Where the path's entries lie in the cache, and among the scores. */
+};
 
-/* Turn scores into unnormalized weights in place, and return their sum. The buffer has room to pad them. */
-static float soften(float *scores, int length) {
-    store(scores + length, splat(-INFINITY));
-    vec best = splat(-INFINITY), sum = splat(0);
-    for (int i = 0; i < length; i += LANES) best = maximum(best, load(scores + i));
-    float shift = max_lane(best);
-    for (int i = 0; i < length; i += LANES) {
-        vec weights = exp_vec(load(scores + i) - shift);
-        store(scores + i, weights);
-        sum += weights;
-    }
-    return sum_lanes(sum);
-}
-
-INLINE void attend_tile(const struct attention *a, struct tile tile, const int queries, const int format) {
-    const struct cache *c = a->cache;
+INLINE void find_view(struct view *view, const struct attention *a, size_t token, int start) {
     const struct batch *b = a->batch;
-    const int32_t *pages = b->page_table + (size_t)tile.row * b->pages;
-    int group = a->query_heads / c->heads, dim = c->dim, wide = padded_dim(c), shortest = INT32_MAX, longest = 0;
-    for (int q = 0; q < queries; q++) {
-        int length = b->prefix_lengths[(tile.first + q) / group];
-        shortest = MIN(shortest, length), longest = MAX(longest, length);
-    }
-    size_t stride = (CEIL_DIV(longest + b->depth, PAGE) + 1) * PAGE;
-    float *query = scratch(SCRATCH_TASK, queries * (2 * wide + stride) * sizeof(float));
-    float *mixed = query + queries * wide, *scores = mixed + queries * wide;
-    for (int q = 0, n = tile.first; q < queries; q++, n++)
-        memcpy(query + q * wide, head_of(a, n / group, tile.head * group + n % group), dim * sizeof(float));
-
-    for (int page = 0, last = (longest - 1) / PAGE; page <= last; page++)
-        accumulate(scores + page * PAGE, stride, 0, query, wide, key_page(c, pages[page], tile.head),
-                   key_page(c, pages[MIN(page + 1, last)], tile.head), PAGE, dim, queries, format);
-
-    int lengths[QUERIES], scored_page = -1;
-    float totals[QUERIES], path_scores[QUERIES * PAGE];
-    for (int q = 0; q < queries; q++) {
-        int token = (tile.first + q) / group, length = b->prefix_lengths[token];
-        const int32_t *path = b->paths + (size_t)token * b->depth;
-        for (int i = 0; i < b->depth; i++) {
-            if (path[i] < 0) continue;
-            if (path[i] / PAGE != scored_page) { /* A tree's nodes are neighbours, so one page serves most. */
-                const char *keys = key_page(c, scored_page = path[i] / PAGE, tile.head);
-                accumulate(path_scores, PAGE, 0, query, wide, keys, keys, PAGE, dim, queries, format);
-            }
-            scores[q * stride + length++] = path_scores[q * PAGE + path[i] % PAGE];
-        }
-        totals[q] = soften(scores + q * stride, lengths[q] = length);
-    }
-
-    /* The positions that all queries share, then each one's own. */
-    memset(mixed, 0, queries * wide * sizeof(float));
-    for (int page = 0, last = (shortest - 1) / PAGE; page <= last; page++) {
-        const char *values = value_at(c, (size_t)pages[page] * PAGE, tile.head);
-        const char *next = value_at(c, (size_t)pages[MIN(page + 1, last)] * PAGE, tile.head);
-        for (int i = 0; i < wide; i += PAGE)
-            accumulate(mixed + i, wide, 1, scores + page * PAGE, stride, values + i * item_bytes(format),
-                       next + i * item_bytes(format), wide, MIN(PAGE, shortest - page * PAGE), queries, format);
-    }
-    for (int q = 0, n = tile.first; q < queries; q++, n++) {
-        size_t token = n / group;
-        int prefix = b->prefix_lengths[token];
-        const int32_t *path = b->paths + token * b->depth;
-        for (int at = shortest; at < lengths[q]; at++) {
-            while (at >= prefix && *path < 0) path++;
-            int slot = at < prefix ? pages[at / PAGE] * PAGE + at % PAGE : *path++;
-            for (int i = 0; i < wide; i += PAGE) {
-                const char *values = value_at(c, slot, tile.head) + i * item_bytes(format);
-                accumulate(mixed + q * wide + i, 0, 1, scores + q * stride + at, 0, values, values, 0, 1, 1, format);
-            }
-        }
-        float *out = a->out + (token * a->query_heads + tile.head * group + n % group) * dim;
-        for (int i = 0; i < dim; i++) out[i] = mixed[q * wide + i] / totals[q] * c->value_scale;
-    }
+    int at = b->prefix_lengths[token] - start, on_path = 0;
+    view->paged = MAX(0, MIN(at, a->span));
+    for (const int32_t *slot = b->paths + token * b->depth, *end = slot + b->depth; slot < end && at < a->span; slot++)
+        if (*slot >= 0 && at++ >= 0) view->slots[on_path++] = *slot;
+    view->on_path = on_path;
 }
 
-static void attend_tiles(const void *job, int begin, int end) {
+/* Add the pages that the paths lie in to `count` pages of keys, and return the new count. A tree's nodes are
+ * neighbours, so those are few. */
+INLINE int list_path_pages(const struct cache *c, int head, const struct view *views, int tokens, const char **keys,
+                           int count) {
+    for (int t = 0, first = count; t < tokens; t++)
+        for (int i = 0; i < views[t].on_path; i++) {
+            size_t slot = views[t].slots[i];
+            int page = first;
+            keys[count] = key_at(c, slot - slot % PAGE, head);
+            while (keys[page] != keys[count]) page++;
+            count += page == count, views[t].columns[i] = page * PAGE + slot % PAGE;
+        }
+    return count;
+}
+
+/* Put the path's scores straight after those of the row's pages, and pad them to `length`. */
+INLINE void line_up(float *scores, const struct view *view, int length) {
+    int at = view->paged;
+    float aside[LONGEST_SPAN];
+    for (int i = 0; i < view->on_path; i++) aside[i] = scores[view->columns[i]];
+    for (int i = 0; i < view->on_path; i++) scores[at++] = aside[i];
+    for (; at < CEIL_DIV(length, LANES) * LANES; at += LANES) store(scores + at, splat(-INFINITY));
+}
+
+/* List the values that a token sees after the positions that its whole tile shares, and return their count. */
+INLINE int list_own_values(const struct cache *c, int head, const struct view *view, const char *const *pages,
+                           int shared, const char **list) {
+    size_t count = 0, value_bytes = padded_dim(c) * item_bytes(c->format);
+    for (int at = shared; at < view->paged; at++) list[count++] = pages[at / PAGE] + at % PAGE * value_bytes;
+    for (int i = 0; i < view->on_path; i++) list[count++] = value_at(c, view->slots[i], head);
+    return count;
+}
+
+/* A tile can have so many pages of keys in a span, with one more for padding. */
+INLINE int most_pages(const struct attention *a) { return a->span / PAGE + QUERIES * a->batch->depth + 1; }
+
+static void attend_span(const struct attention *a, const struct task *task, struct prefetcher *prefetcher,
+                        float *memory) {
+    const struct cache cache = *a->cache, *c = &cache; /* A copy, which the compiler knows that no store changes. */
+    struct tile *tile = task->tile;
+    int count = tile->count, wide = padded_dim(c);
+    float *queries = memory, *partials = queries + QUERIES * wide, *scores = partials + QUERIES * partial_floats(c);
+    if (tile->spans > 1) partials = tile->partials + task->span * count * partial_floats(c);
+
+    struct view views[QUERIES], *view_of[QUERIES]; /* By token, and by query. */
+    int room[QUERIES][2][a->batch->depth + 1], tokens = 0, shared = a->span, paged = 0, longest = 0;
+    float scale = c->key_scale * 1.44269504f / sqrtf(c->dim); /* With log2 e, for scores in bits. */
+    for (int q = 0, token = tile->first / a->group, member = tile->first % a->group; q < count; q++) {
+        const struct projections *p = a->projections;
+        rotate_head(queries + q * wide, p, token, tile->head * a->group + member, p->q_norm, scale);
+        if (!q || !member) {
+            struct view *view = views + tokens;
+            view->slots = room[tokens][0], view->columns = room[tokens][1], tokens++;
+            find_view(view, a, token, task->span * a->span);
+            shared = MIN(shared, view->paged), paged = MAX(paged, view->paged);
+            longest = MAX(longest, view->paged + view->on_path);
+        }
+        view_of[q] = views + tokens - 1;
+        if (++member == a->group) member = 0, token++;
+    }
+
+    const char *keys[most_pages(a)];
+    memcpy(keys, prefetcher->pages, CEIL_DIV(paged, PAGE) * sizeof *keys);
+    int pages = list_path_pages(c, tile->head, views, tokens, keys, CEIL_DIV(paged, PAGE));
+    size_t stride = (MAX(pages, CEIL_DIV(longest, PAGE)) + 1) * PAGE;
+    score_pages(a->cache, scores, stride, queries, count, keys, pages, prefetcher);
+    for (int q = 0; q < count; q++) line_up(scores + q * stride, view_of[q], longest);
+    soften(a->cache, partials, scores, stride, count, longest);
+
+    const char *const *values = prefetcher->pages + task->pages, *own[LONGEST_SPAN];
+    mix_pages(a->cache, partials, scores, stride, count, values, shared, prefetcher);
+    for (int q = 0, n = 0; q < count; q++) {
+        if (!q || view_of[q] != view_of[q - 1]) n = list_own_values(c, tile->head, view_of[q], values, shared, own);
+        if (n) mix_slots(a->cache, partials + q * partial_floats(c), scores + q * stride + shared, own, n);
+    }
+    if (tile->spans == 1) finish(a, tile, partials);
+    else if (--tile->unfinished == 0) finish(a, tile, tile->partials);
+}
+
+/* List a task's pages of keys, then of values, and return how many that makes. It also touches each, so that their
+ * misses in the TLB overlap. That makes up for most of what huge pages would gain. */
+INLINE int list_pages(const struct attention *a, const struct task *task, const char **list) {
+    const struct cache c = *a->cache;
+    const int32_t *pages = a->batch->page_table + (size_t)task->tile->row * a->batch->pages;
+    pages += task->span * (a->span / PAGE);
+    for (int i = 0, count = task->pages, head = task->tile->head; i < count; i++) {
+        size_t offset = page_offset(&c, pages[i], head);
+        __builtin_prefetch(list[i] = c.keys + offset, 0, 2);
+        __builtin_prefetch(list[count + i] = c.values + offset, 0, 2);
+    }
+    return 2 * task->pages;
+}
+
+static void attend_spans(const void *job, int begin, int end) {
     const struct attention *a = job;
-    for (int i = begin; i < end; i++) switch (a->tiles[i].count) {
-#define CASE(queries)                                                                        \
-    case queries:                                                                            \
-        if (a->cache->format == FLOAT32) attend_tile(a, a->tiles[i], queries, FLOAT32);      \
-        else if (a->cache->format == FLOAT16) attend_tile(a, a->tiles[i], queries, FLOAT16); \
-        else attend_tile(a, a->tiles[i], queries, FLOAT8);                                   \
-        break;
-        CASE(1) CASE(2) CASE(3) CASE(4) CASE(5) CASE(6)
+    size_t floats = QUERIES * (padded_dim(a->cache) + partial_floats(a->cache) + most_pages(a) * PAGE);
+    float *memory = scratch(SCRATCH_TASK, floats * sizeof(float));
+    struct prefetcher p = {.page_bytes = PAGE * padded_dim(a->cache) * item_bytes(a->cache->format)};
+    for (int i = begin; i < end;) {
+        int next = MIN(end, i + a->tasks[i].peers);
+        p.page = MAX(0, p.page - p.present), p.slowdown = 31 - __builtin_clz(next - i);
+        p.count = p.present = list_pages(a, a->tasks + i, p.pages);
+        if (next < end) p.count += list_pages(a, a->tasks + next, p.pages + p.present);
+        for (; p.page < MIN(LEAD, p.count); p.page++, p.offset = 0)
+            for (int at = 0; at < p.page_bytes; at += 64) __builtin_prefetch(p.pages[p.page] + at);
+        for (; i < next; i++) attend_span(a, a->tasks + i, &p, memory);
     }
 }
 
-void attend(const struct cache *c, const struct batch *b, float *out, float *qkv, int query_heads,
+/* Add to the wave the queries from `first` to `end`, which fill at most TILES. */
+static void plan(struct attention *a, int row, int head, int first, int end) {
+    const struct batch *b = a->batch;
+    struct tile *tiles = a->tiles + a->tile_count;
+    int count = CEIL_DIV(end - first, QUERIES), most_spans = 0, longest = 0;
+    for (int t = 0; t < count; t++) {
+        int size = CEIL_DIV(end - first, count - t), prefix = 0; /* Even sizes, since a low tile is slow. */
+        for (int token = first / a->group; token * a->group < first + size; token++)
+            prefix = MAX(prefix, b->prefix_lengths[token]);
+        int spans = MAX(1, CEIL_DIV(prefix + b->depth, a->span));
+        tiles[t] = (struct tile){row, head, first, size, spans, spans, a->partials + a->floats};
+        if (spans > 1) a->floats += spans * size * partial_floats(a->cache);
+        most_spans = MAX(most_spans, spans), longest = MAX(longest, prefix), first += size;
+    }
+    a->tile_count += count;
+    for (int span = 0; span < most_spans; span++) {
+        int peers = 0, pages = CEIL_DIV(MAX(0, MIN(a->span, longest - span * a->span)), PAGE);
+        for (int t = 0; t < count; t++) peers += span < tiles[t].spans;
+        for (int t = 0; t < count; t++)
+            if (span < tiles[t].spans) a->tasks[a->task_count++] = (struct task){tiles + t, span, pages, peers--};
+    }
+}
+
+static void run_wave(struct attention *a) {
+    parallel_for(a->task_count, attend_spans, a);
+    a->tile_count = a->task_count = a->floats = 0;
+}
+
+void attend(const struct cache *c, const struct batch *b, float *out, const float *qkv, int query_heads,
             const float *rotary, int rotated, const float *q_norm, const float *k_norm, float eps) {
-    int group = query_heads / c->heads, count = 0;
-    struct tile *tiles = scratch(SCRATCH_JOB, (b->tokens * group / QUERIES + b->rows) * c->heads * sizeof *tiles);
-    for (int head = 0; head < c->heads; head++)
-        for (int row = 0; row < b->rows; row++)
-            for (int n = b->row_starts[row] * group, end = b->row_starts[row + 1] * group; n < end; n += QUERIES)
-                tiles[count++] = (struct tile){row, head, n, MIN(QUERIES, end - n)};
-    struct attention a = {c, b, qkv, out, rotary, q_norm, k_norm, eps, query_heads, rotated, tiles};
-    parallel_for(b->tokens, rotate_and_store, &a);
-    parallel_for(count, attend_tiles, &a);
-}
+    struct projections p = {qkv, rotary, q_norm, k_norm, eps, b->tokens, query_heads + 2 * c->heads, c->dim, rotated};
+    store_entries(c, &p, b->slots);
+    if (!query_heads) return;
 
-void move(const struct cache *c, const int32_t *sources, const int32_t *destinations, int count) {
-    size_t size = item_bytes(c->format);
-    for (int n = 0; n < count; n++) {
-        int from = sources[n], to = destinations[n];
-        if (to < 0) continue;
-        for (int head = 0; head < c->heads; head++) {
-            memcpy(value_at(c, to, head), value_at(c, from, head), c->dim * size);
-            const char *source = key_page(c, from / PAGE, head) + from % PAGE * size;
-            char *destination = key_page(c, to / PAGE, head) + to % PAGE * size;
-            if (c->format == FLOAT32)
-                for (int i = 0; i < c->dim; i++) ((float *)destination)[i * PAGE] = ((float *)source)[i * PAGE];
-            else if (c->format == FLOAT16)
-                for (int i = 0; i < c->dim; i++) ((short *)destination)[i * PAGE] = ((short *)source)[i * PAGE];
-            else
-                for (int i = 0; i < c->dim; i++) destination[i * PAGE] = source[i * PAGE];
-        }
-    }
+    /* Two spans of keys and values should fit in the second-level cache. */
+    int group = query_heads / c->heads, span = c->dim <= 64 ? LONGEST_SPAN : LONGEST_SPAN / 2;
+    /* A wave ends with the plan that takes it past `most` tasks. */
+    size_t task_bytes = QUERIES * partial_floats(c) * sizeof(float), most = WAVE_BYTES / task_bytes;
+    size_t room = most + TILES * ((b->pages * PAGE + b->depth) / span + 1);
+    char *partials = scratch(SCRATCH_JOB, room * (task_bytes + sizeof(struct tile) + sizeof(struct task)));
+    struct tile *tiles = (struct tile *)(partials + room * task_bytes);
+    struct attention a = {c, b, &p, out, group, span, tiles, (struct task *)(tiles + room), (float *)partials, 0, 0, 0};
+    for (int row = 0; row < b->rows; row++)
+        for (int head = 0, end = b->row_starts[row + 1] * group; head < c->heads; head++)
+            for (int n = b->row_starts[row] * group; n < end; n += TILES * QUERIES) {
+                plan(&a, row, head, n, MIN(end, n + TILES * QUERIES));
+                if (a.task_count > most) run_wave(&a);
+            }
+    run_wave(&a);
 }

@@ -136,8 +136,8 @@ class CpuKernels(ReferenceKernels):
         self, num_pages: int, heads: int, head_dim: int, fp8_scales: tuple[float, float] | None = None
     ) -> KeyValues:
         dtype, scales = torch.float8_e4m3fn if fp8_scales else self.cache_dtype, fp8_scales or (1, 1)
-        keys = self.zeros((num_pages, heads, head_dim, PAGE_SIZE), dtype)
-        values = self.zeros((num_pages, heads, PAGE_SIZE, _padded(head_dim)), dtype)
+        entries = self.zeros((num_pages, heads, PAGE_SIZE * (head_dim + _padded(head_dim))), dtype)
+        keys, values = entries.tensor_split([PAGE_SIZE * head_dim], dim=2)
         struct = library.CacheStruct(keys.data_ptr(), values.data_ptr(), heads, head_dim, _FORMATS[dtype], *scales)
         return _PackedCache(keys, values, heads, head_dim, scales, struct)
 
