@@ -208,6 +208,18 @@ class CpuKernels(ReferenceKernels):
         self.library.penalize(_address(logits), *logits.shape, *tables, *nodes, _address(short, torch.int32))
         return logits
 
+    def choose(self, logits: Tensor, draw: Draw, masks: TokenMasks | None, first_token: int) -> tuple[Tensor, Tensor]:
+        assert draw.token_ids is None
+        if masks:
+            self.mask(logits, masks, first_token)
+        rows, width = logits.shape
+        best, tokens = torch.empty(rows, 1, dtype=torch.float32), torch.empty(rows, 1, dtype=torch.int32)
+        terms = _address(draw.scales), _address(draw.noise_scales), _address(draw.keys, torch.int64)
+        self.library.choose_tokens(
+            best.data_ptr(), tokens.data_ptr(), _address(logits), rows, width, *terms, first_token
+        )
+        return best, tokens
+
     def top_scores(self, logits: Tensor, draw: Draw, first_token: int, k: int) -> tuple[Tensor, Tensor, Tensor]:
         rows, width = logits.shape
         k = min(k, width)

@@ -44,6 +44,7 @@ _FUNCTIONS: dict[str, tuple[Any, list[Any]]] = {
     "drop_gates": (None, [_P, _P, _I, _I, _I, _I]),
     "apply_gates": (None, [_P, _P, _I, _I, _I, _I]),
     "mask_logits": (None, [_P, _I, _I, _P, _I, _P, _I]),
+    "choose_tokens": (None, [_P, _P, _P, _I, _I, _P, _P, _P, _I]),
     "top_scores": (None, [_P, _P, _P, _P, _I, _I, _P, _P, _P, _P, _I, _I]),
     "penalize": (None, [_P, _I, _I, _P, _P, _P, _P, _P, _I, _P]),
     "truncate_logits": (None, [_P, _I, _I, _P, _P, _P, _P]),

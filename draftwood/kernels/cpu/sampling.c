@@ -70,14 +70,21 @@ INLINE uvec mix(uvec x) {
     return x ^ (x >> 16);
 }
 
-/* The generator of noise.py. */
-INLINE vec gumbel(uint64_t key, uvec tokens) {
+/* The generator of noise.py, in two halves. */
+INLINE vec uniform(uint64_t key, uvec tokens) {
     uvec bits = mix(mix(tokens ^ (uint32_t)key) ^ (uint32_t)(key >> 32));
-    vec u = (__builtin_convertvector((ivec)(bits >> 1), vec) + 0.5f) * 0x1p-31f;
+    return (__builtin_convertvector((ivec)(bits >> 1), vec) + 0.5f) * 0x1p-31f;
+}
+INLINE vec gumbel(vec u) {
     u = choose(u < 1.0f, u, splat(1 - 0x1p-24f));
     /* -log1p(-u): the second factor undoes the rounding of 1 - u. */
     vec rest = 1.0f - u;
     return -log_vec(choose(rest == 1.0f, u, log_vec(rest) * (u / (rest - 1.0f))));
+}
+
+/* More than gumbel(u), which is below -ln u. Read as an integer, a float lies on a chord below its logarithm. */
+INLINE vec gumbel_bound(vec u) {
+    return mul_add(__builtin_convertvector(0x3f800000 - (ivec)u, vec), splat(0.693147181f * 0x1p-23f), splat(0.001f));
 }
 
 struct ranking {
@@ -103,7 +110,7 @@ static void rank_rows(const void *job, int begin, int end) {
             if (noise_scale) {
                 uvec ids = lane_numbers() + (uint32_t)(r->first_token + i);
                 if (r->token_ids) ids = (uvec)load_some((const float *)r->token_ids + i, width - i, 0);
-                v += gumbel(r->keys[row], ids) * noise_scale;
+                v += gumbel(uniform(r->keys[row], ids)) * noise_scale;
             }
             store(scores + i, v);
             if (found == k && !any(v > best[k - 1])) continue;
@@ -125,6 +132,51 @@ void top_scores(float *best, int32_t *tokens, float *log_totals, const float *lo
                 int first_token, int k) {
     struct ranking r = {logits, scales, noise_scales, keys, token_ids, best, log_totals, tokens, width, first_token, k};
     parallel_for(rows, rank_rows, &r);
+}
+
+#define BLOCK (4 * LANES)
+
+/* The first of `top_scores`. Few tokens can beat the best so far, and only those get their exact noise. */
+INLINE void choose_in_row(const struct ranking *r, size_t row, const int is_noisy) {
+    const float *logits = r->logits + row * r->width;
+    float scale = r->scales[row], noise_scale = r->noise_scales[row], best = -INFINITY, last[BLOCK];
+    int width = r->width, chosen = 0;
+    uint64_t key = r->keys[row];
+    uvec tokens = lane_numbers() + (uint32_t)r->first_token;
+    for (int first = 0; first < width; first += BLOCK) {
+        const float *block = logits + first;
+        if (first + BLOCK > width) {
+            for (int i = 0; i < BLOCK; i++) last[i] = first + i < width ? block[i] : -INFINITY;
+            block = last;
+        }
+        vec scores[BLOCK / LANES], u[BLOCK / LANES], most = splat(-INFINITY);
+        UNROLL for (int v = 0; v < BLOCK / LANES; v++, tokens += LANES) {
+            vec bound = scores[v] = load(block + v * LANES) * scale;
+            if (is_noisy) bound += gumbel_bound(u[v] = uniform(key, tokens)) * noise_scale;
+            most = maximum(bound, most);
+        }
+        if (!any(most > best)) continue;
+        UNROLL for (int v = 0; v < BLOCK / LANES; v++) {
+            vec exact = is_noisy ? scores[v] + gumbel(u[v]) * noise_scale : scores[v];
+            for (int lane = 0; any(exact > best); lane++)
+                if (exact[lane] > best) best = exact[lane], chosen = first + v * LANES + lane;
+        }
+    }
+    r->best[row] = best, r->tokens[row] = r->first_token + chosen;
+}
+
+static void choose_in_rows(const void *job, int begin, int end) {
+    const struct ranking *r = job;
+    for (int row = begin; row < end; row++)
+        if (r->noise_scales[row]) choose_in_row(r, row, 1);
+        else choose_in_row(r, row, 0);
+}
+
+/* No noise scale is negative. */
+void choose_tokens(float *best, int32_t *tokens, const float *logits, int rows, int width, const float *scales,
+                   const float *noise_scales, const int64_t *keys, int first_token) {
+    struct ranking r = {logits, scales, noise_scales, keys, NULL, best, NULL, tokens, width, first_token, 1};
+    parallel_for(rows, choose_in_rows, &r);
 }
 
 /* The tokens that a row still keeps, by rising id. A rank is an integer that orders as the logit does. */
