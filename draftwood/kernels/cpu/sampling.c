@@ -70,17 +70,18 @@ INLINE uvec mix(uvec x) {
     return x ^ (x >> 16);
 }
 
-/* The generator of noise.py, in two halves. */
+/* The generator of noise.py, in three steps. */
 INLINE vec uniform(uint64_t key, uvec tokens) {
     uvec bits = mix(mix(tokens ^ (uint32_t)key) ^ (uint32_t)(key >> 32));
     return (__builtin_convertvector((ivec)(bits >> 1), vec) + 0.5f) * 0x1p-31f;
 }
-INLINE vec gumbel(vec u) {
+INLINE vec exponential(vec u) {
     u = choose(u < 1.0f, u, splat(1 - 0x1p-24f));
     /* -log1p(-u): the second factor undoes the rounding of 1 - u. */
     vec rest = 1.0f - u;
-    return -log_vec(choose(rest == 1.0f, u, log_vec(rest) * (u / (rest - 1.0f))));
+    return choose(rest == 1.0f, u, log_vec(rest) * (u / (rest - 1.0f)));
 }
+INLINE vec gumbel(vec u) { return -log_vec(exponential(u)); }
 
 /* More than gumbel(u), which is below -ln u. Read as an integer, a float lies on a chord below its logarithm. */
 INLINE vec gumbel_bound(vec u) {
@@ -96,24 +97,44 @@ struct ranking {
     int width, first_token, k;
 };
 
+#define CHUNK 64 /* Vectors */
+
+/* A row's scores, padded with -inf to whole vectors. The noise is made in short loops over a chunk, since the steps of
+ * one long loop would wait for each other. */
+static void score_row(const struct ranking *r, size_t row, float *scores) {
+    const float *logits = r->logits + row * r->width;
+    float scale = r->scales[row], noise_scale = r->noise_scales[row];
+    int width = r->width, whole = width / LANES * LANES;
+    for (int i = 0; i < whole; i += LANES) store(scores + i, load(logits + i) * scale);
+    store(scores + whole, load_some(logits + whole, width - whole, -INFINITY) * scale);
+    for (int first = 0; noise_scale && first < width; first += CHUNK * LANES) {
+        vec noise[CHUNK];
+        int count = MIN(CHUNK, CEIL_DIV(width - first, LANES));
+        for (int v = 0, i = first; v < count; v++, i += LANES) {
+            uvec ids = lane_numbers() + (uint32_t)(r->first_token + i);
+            if (r->token_ids) ids = (uvec)load_some((const float *)r->token_ids + i, width - i, 0);
+            noise[v] = uniform(r->keys[row], ids);
+        }
+        for (int v = 0; v < count; v++) noise[v] = exponential(noise[v]);
+        for (int v = 0, i = first; v < count; v++, i += LANES)
+            store(scores + i, load(scores + i) - log_vec(noise[v]) * noise_scale);
+    }
+}
+
 static void rank_rows(const void *job, int begin, int end) {
     const struct ranking *r = job;
     int width = r->width, k = r->k;
     float *scores = scratch(SCRATCH_TASK, (width + LANES) * sizeof(float));
     for (size_t row = begin; row < (size_t)end; row++) {
-        float *best = r->best + row * k, scale = r->scales[row], noise_scale = r->noise_scales[row];
+        float *best = r->best + row * k;
         int32_t *tokens = r->tokens + row * k;
         for (int j = 0; j < k; j++) best[j] = -INFINITY, tokens[j] = r->first_token + j;
-        int found = 0;
-        for (int i = 0; i < width; i += LANES) {
-            vec v = load_some(r->logits + row * width + i, width - i, -INFINITY) * scale;
-            if (noise_scale) {
-                uvec ids = lane_numbers() + (uint32_t)(r->first_token + i);
-                if (r->token_ids) ids = (uvec)load_some((const float *)r->token_ids + i, width - i, 0);
-                v += gumbel(uniform(r->keys[row], ids)) * noise_scale;
+        score_row(r, row, scores);
+        for (int i = 0, found = 0; i < width; i += LANES) {
+            if (found == k) {
+                vec least = splat(best[k - 1]);
+                while (i < width && !any(load(scores + i) > least)) i += LANES;
             }
-            store(scores + i, v);
-            if (found == k && !any(v > best[k - 1])) continue;
             for (int at = i; at < MIN(width, i + LANES); at++) {
                 if (found == k && !(scores[at] > best[k - 1])) continue;
                 int j = found < k ? found++ : k - 1;
@@ -121,8 +142,8 @@ static void rank_rows(const void *job, int begin, int end) {
                 best[j] = scores[at], tokens[j] = r->first_token + at;
             }
         }
-        vec total = splat(0);
-        for (int i = 0; i < width; i += LANES) total += exp_vec(load(scores + i) - best[0]);
+        vec total = splat(0), shift = splat(best[0]);
+        for (int i = 0; i < width; i += LANES) total += exp_vec(load(scores + i) - shift);
         r->log_totals[row] = best[0] == -INFINITY ? -INFINITY : best[0] + logf(sum_lanes(total));
     }
 }
