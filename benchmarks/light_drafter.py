@@ -1,7 +1,7 @@
 """The accept length that a light drafter keeps, on SmolLM2-360M's own answers: python -m benchmarks.light_drafter
 
 Each drafter is replayed on the same recorded answers, without n-grams, starting from a head that has seen no text.
-SmolLM2 has no experts, so a drafter's MLPs stand in for them. It runs on a CPU, which rounds weights as a GPU does.
+SmolLM2 has no experts, so a drafter's MLPs stand in for them. It runs on a CPU.
 """
 
 import argparse
@@ -16,14 +16,12 @@ from benchmarks.gpu_step import print_table
 from draftwood.core.config import EngineConfig
 from draftwood.drafters.light.compression import Compression
 from draftwood.drafters.light.text_rows import TextRows
-from draftwood.drafters.light.weights import LightWeights
 from draftwood.drafters.training.recordings import Recordings
-from draftwood.kernels.layout import HOST
-from draftwood.kernels.quantize import quantize
 from draftwood.kernels.stacks import Coding
 from draftwood.launch.cli.bench.workload import ask, load_tasks
 from draftwood.launch.cli.distill.recording import Prompts, record
 from draftwood.launch.cli.offline import Offline
+from draftwood.models.loading.rounded import RoundedWeights
 
 DRAFTERS = {"STANDALONE": "HuggingFaceTB/SmolLM2-135M-Instruct", "EAGLE3": None, "DDTREE": None}  # None: the bundled.
 OTHER_SCRIPTS = [
@@ -43,12 +41,12 @@ OTHER_SCRIPTS = [
 
 
 def mlps_in_4_bits():
-    def matrix(weights, module, shape, others=LightWeights.matrix):
+    def matrix(weights, module, shape, others=RoundedWeights.matrix):
         if ".mlp." not in module:
             return others(weights, module, shape)
-        return quantize(weights._source.matrix(module, shape), Coding.INT4, HOST)
+        return weights._kernels.quantize(weights._source.matrix(module, shape), Coding.INT4)
 
-    return mock.patch.object(LightWeights, "matrix", matrix)
+    return mock.patch.object(RoundedWeights, "matrix", matrix)
 
 
 def no_refills():
@@ -58,8 +56,8 @@ def no_refills():
 # Whether it quantizes, and what else is changed. The first two matter only to a drafter with a whole vocabulary.
 VARIANTS = {
     "cut head, never refilled": (False, no_refills),
-    "cut head (a CPU's default)": (False, contextlib.nullcontext),
-    "8 bits (a GPU's default)": (True, contextlib.nullcontext),
+    "cut head": (False, contextlib.nullcontext),
+    "8 bits (the default)": (True, contextlib.nullcontext),
     "MLPs in 4 bits": (True, mlps_in_4_bits),
 }
 

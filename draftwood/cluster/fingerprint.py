@@ -5,6 +5,7 @@ from pathlib import Path
 
 from draftwood.core.config import EngineConfig
 from draftwood.models.loading.checkpoint import Checkpoint
+from draftwood.models.registry import ModelSpec
 
 _SETTINGS = "load_format", "dtype", "kv_cache_dtype", "reasoning_parser", "tool_call_parser"
 _FILES = "*config.json", "*token*", "vocab.*", "merges.txt", "chat_template.*", "*.safetensors"
@@ -15,8 +16,11 @@ def fingerprint(config: EngineConfig, model: Checkpoint, tokenizer: Checkpoint, 
     """It downloads no weights."""
     contents = [*map(_contents, dict.fromkeys([model, tokenizer]))]
     facts = [*(getattr(config, name) for name in _SETTINGS), contents, template]
-    if config.template_defaults:  # Only if set, so that outputs from before the setting existed still resume.
+    # These count only if set, so that outputs from before the settings existed still resume.
+    if config.template_defaults:
         facts.append(config.default_chat_template_kwargs)
+    if config.quantization != "auto" and ModelSpec.read(model, "auto", "auto").quantized(config.quantization).rounding:
+        facts.append(config.quantization)
     return hashlib.sha256(ascii(facts).encode()).hexdigest()
 
 

@@ -1,5 +1,6 @@
 """Settles every default and finds every mistake that can be found before weights load."""
 
+import logging
 from dataclasses import replace
 from pathlib import Path
 
@@ -16,6 +17,8 @@ from draftwood.models.loading.checkpoint import Checkpoint
 from draftwood.models.registry import ModelSpec
 from draftwood.text.tokenizer import has_tokenizer, require_trust
 from draftwood.workers.resolved_config import ResolvedConfig
+
+logger = logging.getLogger("draftwood")
 
 # On a CPU a longer chunk is no faster per token, and stalls the other streams for longer.
 _PREFILL_SIZES = {"cpu": 256, "cuda": 4096}
@@ -34,7 +37,9 @@ def resolve(
 
     load_format = "hollow" if hollow else config.load_format
     target = ModelSpec.read(Checkpoint.locate(config.model, config.revision), config.dtype, load_format)
-    architecture = target.architecture
+    target, architecture = target.quantized(config.quantization), target.architecture
+    if device == "cpu" and config.quantization == "fp8" and target.rounding:
+        logger.warning("On a CPU, FP8 weights are slower than 16-bit ones. --quantization int8 is faster than both.")
     if config.tp_size > architecture.max_tp_size:
         raise ConfigError(
             f"--tp-size {config.tp_size} would leave a rank of {config.model} without an attention head; "

@@ -82,6 +82,11 @@ class EngineConfig:
         "Type of the weights. `auto` is the checkpoint's 16-bit type; `float32` is for exact comparisons.",
         choices="auto bfloat16 float16 float32",
     )
+    quantization: str = _setting(
+        "auto",
+        "Round 16-bit weights as they load. `auto` keeps the checkpoint's own, and `fp8` is for GPUs.",
+        choices="auto int8 int4 fp8",
+    )
     kernel_backend: str = _setting(
         "auto",
         "`reference` is plain torch, `triton` takes none of vLLM's kernels, and `marlin` also tries Marlin on SM120.",

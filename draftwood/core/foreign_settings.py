@@ -38,7 +38,7 @@ WITHOUT_EFFECT = """
     max_long_partial_prefills prefix_caching_hash_algo swap_space kv_offloading_size kv_offloading_backend
     api_server_count
 
-    quantization speculative_draft_model_quantization modelopt_quant speculative_attention_mode speculative_adaptive
+    speculative_draft_model_quantization modelopt_quant speculative_attention_mode speculative_adaptive
     speculative_adaptive_config speculative_ngram_max_bfs_breadth speculative_ngram_min_bfs_breadth language_model_only
     enable_auto_tool_choice tokenizer_worker_num enable_tokenizer_batch_encode disable_tokenizer_batch_decode
     model_loader_extra_config weight_loader_disable_mmap weight_loader_drop_cache_after_load
@@ -53,7 +53,14 @@ WITHOUT_EFFECT = """
     mm_processor_kwargs mm_shm_cache_max_object_size_mb media_io_kwargs skip_mm_profiling disable_chunked_mm_input
     allowed_local_media_path allowed_media_domains
 """.split()  # noqa: SIM905
+# They name a checkpoint's format, which we read from the checkpoint.
+_QUANTIZATION_METHODS = """
+    None none modelopt modelopt_fp4 modelopt_fp8 modelopt_mixed modelopt_mxfp8 petit_nvfp4 nvfp4 mxfp4 mxfp8
+    compressed-tensors compressed_tensors awq awq_marlin gptq gptq_marlin marlin moe_wna16 w8a8_int8 w8a8_fp8 w4afp8
+    fbgemm_fp8 quark auto-round inc bitsandbytes gguf experts_int8 torchao
+""".split()  # noqa: SIM905
 _NEUTRAL_VALUES = {
+    "quantization": _QUANTIZATION_METHODS,
     **dict.fromkeys(["pp_size", "pipeline_parallel_size", "prefill_context_parallel_size", "nnodes"], ("1",)),
     **dict.fromkeys(["node_rank", "base_gpu_id", "seed"], ("0",)),
     **dict.fromkeys(["speculative_accept_threshold_single", "speculative_accept_threshold_acc"], ("1", "1.0")),

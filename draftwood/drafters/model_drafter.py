@@ -63,8 +63,11 @@ class ModelDrafter(Drafter):
             self._kernels, requests, *self._vocabulary, self._text_rows, spec.shares_noise, spec.depth
         )
         self._depth = DepthPolicy(self._spec.depth, self._grows and self._kernels.is_asynchronous)
+        self._allocate_caches(num_pages + 1, self._pages.spare * self._row_scratch)
+
+    def _allocate_caches(self, num_pages: int, num_nodes: int) -> None:
         for cache in self._caches:
-            cache.allocate(num_pages + 1, self._pages.spare * self._row_scratch)
+            cache.allocate(num_pages, num_nodes)
 
     def capture(self, rows: int) -> None:
         if not self._kernels.captures or not (most := min(rows, GRAPH_TOKENS // self._pass_tokens)):

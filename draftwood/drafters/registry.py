@@ -57,7 +57,7 @@ def choose_drafter(config: EngineConfig, target: ModelSpec, device: str, prefill
     if spec is None:
         return NgramSpec(**_shape("NGRAM", config, device))
     if not config.disable_light_drafter:
-        spec = replace(spec, compression=_compression(config, target, device))
+        spec = replace(spec, compression=_compression(config, target))
     if config.disable_ngram_merge:
         return spec
     ngrams = _shape("NGRAM", replace(config, speculative_num_draft_tokens=spec.tree_size), device)
@@ -65,9 +65,8 @@ def choose_drafter(config: EngineConfig, target: ModelSpec, device: str, prefill
     return MergedSpec(**ngrams, taps=spec.taps, dtype=spec.dtype, model=spec)
 
 
-def _compression(config: EngineConfig, target: ModelSpec, device: str) -> Compression:
-    """Only Triton's kernels unpack weights in registers. The others are slower on quantized ones than on 16 bits."""
-    compression = Compression(quantizes=device == "cuda" and config.kernel_backend != "reference")
+def _compression(config: EngineConfig, target: ModelSpec) -> Compression:
+    compression = Compression()
     if target.load_format == "hollow" or target.architecture.vocab_size <= compression.common_tokens:
         return compression
     tokenizer = Checkpoint.locate(config.tokenizer_path) if config.tokenizer_path else target.checkpoint

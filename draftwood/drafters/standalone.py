@@ -15,9 +15,8 @@ from draftwood.core.messages.step import Budget, StepPlan
 from draftwood.core.request_table import RequestTable, Spans
 from draftwood.drafters.base import Drafter, DrafterSpec, DraftRows
 from draftwood.drafters.batches import NodeBatches, TextFacts, blank_text, lay_out_text, text_batch
-from draftwood.drafters.light.compression import Compression
+from draftwood.drafters.light.compression import Compression, light_loader
 from draftwood.drafters.light.head import Head
-from draftwood.drafters.light.weights import open_loader
 from draftwood.drafters.model_drafter import GRAPH_TOKENS, ModelDrafter
 from draftwood.drafters.trees.growth import grow
 from draftwood.drafters.trees.ranking import Search
@@ -51,7 +50,7 @@ class StandaloneDrafter(ModelDrafter):
         # Two models may pad one vocabulary to different sizes.
         self._vocab_size = min(spec.target_vocab_size, arch.vocab_size)
         self._head: Head | None = None
-        if (light := spec.compression) and (light.quantizes or light.head_tokens(self._vocab_size)):
+        if (light := spec.compression) and (light.quantizes_on(kernels) or light.head_tokens(self._vocab_size)):
             self._model, self._head, self.weight_bytes = _load_lightly(spec.model, kernels, light, self._vocab_size)
             columns, text_rows = self._head.token_ids, self._head.text_rows
         else:
@@ -64,6 +63,9 @@ class StandaloneDrafter(ModelDrafter):
     def allocate(self, requests: RequestTable, num_pages: int) -> None:
         super().allocate(requests, num_pages)
         self._filled = np.zeros(num_pages, np.int32)  # How many of each page's first positions have entries.
+
+    def _allocate_caches(self, num_pages: int, num_nodes: int) -> None:
+        self._model.allocate(num_pages, num_nodes)
 
     def follow(self, plan: StepPlan) -> None:
         super().follow(plan)
@@ -138,7 +140,7 @@ class StandaloneDrafter(ModelDrafter):
 def _load_lightly(spec: ModelSpec, kernels: Kernels, light: Compression, vocab_size: int) -> tuple[Model, Head, int]:
     """The model is built as if tied, so that it loads no head beside the light one."""
     arch, weights = spec.architecture, spec.open_weights(kernels.device)
-    loader = open_loader(weights, kernels, light)
+    loader = light_loader(weights, kernels, light)
     model = dataclasses.replace(arch, tied=True).build(loader)
     head = Head(loader, light, arch.read_head(weights)[:vocab_size], arch.norm(loader, "model.norm"))
     if isinstance(weights, StoredWeights):

@@ -11,8 +11,8 @@ from torch import Tensor
 from draftwood.core.errors import ConfigError
 from draftwood.drafters.base import DrafterSpec
 from draftwood.drafters.formats import DraftFormat
+from draftwood.drafters.light.compression import light_loader
 from draftwood.drafters.light.head import Head
-from draftwood.drafters.light.weights import open_loader
 from draftwood.kernels.interface import Kernels, Norm
 from draftwood.kernels.layout import HOST
 from draftwood.models.architectures.llama import LlamaArchitecture
@@ -44,7 +44,7 @@ class TappedSpec(DrafterSpec):
     def loading(self, kernels: Kernels) -> Iterator[Loader]:
         """Whole or refused: by the end, every tensor must have found its place."""
         try:
-            yield open_loader(weights := self.open_weights(kernels.device), kernels, self.compression)
+            yield light_loader(weights := self.open_weights(kernels.device), kernels, self.compression)
             if isinstance(weights, StoredWeights):
                 weights.require_all_read(but=_UNUSED_TENSORS)
         except ConfigError as error:
@@ -66,7 +66,7 @@ class Vocabulary:
         embedding = own("embed_tokens.weight", layers.vocab_size, may_borrow=True)
         head = own("lm_head.weight", size, spec.format.may_borrow_head)
         borrowed = spec.target.open_weights(loader.kernels.device)
-        self._embedding = loader.pack(target.read_embedding(borrowed) if embedding is None else embedding)
+        self._embedding = loader.table(target.read_embedding(borrowed) if embedding is None else embedding)
         tied = self._embedding if target.tied and embedding is None and head is None and token_ids is None else None
         if head is None:
             head = target.read_head(borrowed)[slice(None) if token_ids is None else torch.from_numpy(token_ids)]

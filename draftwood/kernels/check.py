@@ -113,6 +113,25 @@ def _linear(given: Inputs) -> list[Tensor]:
     ]
 
 
+def _integers(given: Inputs) -> list[Tensor]:
+    """What gets rounded is whole numbers, with the largest code in each group, so rounding changes nothing."""
+    kernels, results = given.kernels, []
+    for coding in Coding.INT8, Coding.INT4:
+        parts, bias = [given.stack(coding, 1, 35, 72) for _ in range(2)], given.random(70)
+        for gated, rows in (False, 7), (True, 1):
+            matrix = kernels.pack_integers(parts, bias, gated=gated) or QuantizedMatrix(
+                (*parts,), kernels.vector(bias), gated
+            )
+            x = (given.random(rows, 72) * 30).round().clamp(-127, 127)
+            x[:, ::32] = 127
+            results.append(kernels.linear(x, matrix))
+        most = 127 if coding is Coding.INT8 else 8
+        weights = (given.exact(1, 5, 72) * most / 3).round().clamp(1 - most, most - 1)
+        weights[..., ::32] = -most
+        results.append(kernels.quantize(Stack.plain(weights), coding).unpack())
+    return results
+
+
 def _experts(given: Inputs) -> list[Tensor]:
     results = []
     for coding in Coding:
@@ -179,6 +198,7 @@ def _sampling(given: Inputs) -> list[Tensor]:
 Trial = Callable[[Inputs], list[Tensor]]
 TRIALS: dict[str, Trial] = {
     "linear": _linear,
+    "integers": _integers,
     "experts": _experts,
     "attention": _attention,
     "DeltaNet": _delta_net,

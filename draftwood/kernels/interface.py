@@ -1,14 +1,16 @@
 """The operations of a kernel back end, and their operands. No operation reads a tensor's value on the host."""
 
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, Protocol
 
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
 from draftwood.kernels.layout import Batch
 from draftwood.kernels.moments import Moment
-from draftwood.kernels.stacks import Stack
+from draftwood.kernels.stacks import Coding, Stack
 
 
 @dataclass(frozen=True, slots=True)
@@ -67,6 +69,24 @@ class KeyValues:
     heads: int
     head_dim: int
     scales: tuple[float, float]  # What its keys and its values were divided by.
+
+
+@dataclass(frozen=True, slots=True)
+class DenseLayer:
+    """Attention and then a gated MLP, on a lone rank. Its norms have one epsilon."""
+
+    attention_norm: Norm
+    qkv: Matrix | QuantizedMatrix
+    qk_norms: tuple[Norm, Norm] | None
+    cache: KeyValues
+    out: Matrix | QuantizedMatrix
+    mlp_norm: Norm
+    gate_up: Matrix | QuantizedMatrix
+    down: Matrix | QuantizedMatrix
+
+
+# From some layers' numbers, the residual stream before them, the batch and its rotary angles, to the stream after them.
+FusedLayers = Callable[[range, Tensor, Batch, Tensor], Tensor]
 
 
 @dataclass(frozen=True, slots=True)
@@ -184,6 +204,8 @@ class Kernels(Protocol):
     graph_nodes: int = 0  # The most nodes below a root that a recurrent model's graphs can have.
     compiles_by_shape: bool = False  # If so, only the calls that a model makes can prove it right.
     is_asynchronous: bool = False  # Operations return before the device has run them.
+    multiplies_integers: bool = False  # It can round inputs to 8 bits, and take integer dot products with them.
+    gains_by_quantizing: bool = False  # The matrices that `quantize` makes are faster than 16-bit ones.
 
     def now(self) -> Moment:
         """When the device has run all that it was given so far."""
@@ -202,6 +224,18 @@ class Kernels(Protocol):
 
     def keep(self, stack: Stack) -> Stack:
         """Take matrices onto the device as they are. It may keep their memory."""
+
+    def quantize(self, stack: Stack, coding: Coding, home: torch.device | None = None) -> Stack:
+        """Round matrices to FP8, INT8 or INT4, in the blocks that suit this back end. They go to `home`, if given."""
+
+    def pack_integers(self, parts: Sequence[Stack], bias: Tensor | None, *, gated: bool = False) -> Matrix | None:
+        """The parts' rows as a matrix that rounds its inputs to 8 bits, if this back end can make one of them."""
+
+    def pack_integer_experts(self, experts: Experts) -> Any:
+        """As `pack_integers`, in place of `settle_experts`."""
+
+    def write_rows(self, matrix: Matrix | QuantizedMatrix, rows: NDArray, stack: Stack) -> None:
+        """Replace rows of a matrix that `pack_integers` or `keep` made of one stack, with the host's in that format."""
 
     def linear(
         self, x: Tensor, matrix: Matrix | QuantizedMatrix, norm: Norm | None = None, residual: Tensor | None = None
@@ -257,6 +291,9 @@ class Kernels(Protocol):
         self, qkv: Tensor, cache: KeyValues, batch: Batch, rotary: Tensor, qk_norms: tuple[Norm, Norm] | None
     ) -> Tensor:
         """As `attend`, but each head's queries are followed by as many gates, whose sigmoids scale its output."""
+
+    def fuse_layers(self, layers: Sequence[DenseLayer]) -> FusedLayers | None:
+        """A faster way to the bits that `linear` and `attend` give, if there is one. The caller keeps the layers."""
 
     def store_latents(self, entries: Tensor, rule: LatentRule, cache: Tensor, batch: Batch, rotary: Tensor) -> None:
         """Normalize each token's latent, rotate the key that follows it, and write both to a cache [slots, widths]."""

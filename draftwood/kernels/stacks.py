@@ -1,12 +1,13 @@
 """Matrices that stay as a checkpoint stores them, quantized or not, and their products in plain torch."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from enum import IntEnum
 
 import torch
 import torch.nn.functional as F
+from numpy.typing import NDArray
 from torch import Tensor
 
 _MAX_UNPACKED = 2**25  # Values held unpacked at once.
@@ -55,6 +56,10 @@ class Stack:
         scales, multipliers = (None if each is None else change(each) for each in (self.scales, self.multipliers))
         return Stack(self.coding, self.columns, change(self.codes), scales, multipliers, self.block)
 
+    def take(self, rows: NDArray) -> "Stack":
+        """For a stack in which no two rows share a scale."""
+        return self.map(lambda tensor: tensor[:, torch.from_numpy(rows)])
+
     def cut(self, rows: slice, columns: slice) -> "Stack":
         """Where the cut starts inside a block, the blocks get smaller. No value changes."""
         spans = range(self.rows)[rows], range(self.columns)[columns]
@@ -82,6 +87,18 @@ class Stack:
             rows, columns = (torch.arange(size, device=values.device) for size in values.shape[1:])
             values = values * scales[:, rows // self.block[0]][:, :, columns // self.block[1]]
         return values
+
+
+def can_join(stacks: Sequence[Stack]) -> bool:
+    """Whether they are quantized alike, and no two rows share a scale."""
+    forms = {(each.coding, each.block, *(tensor.dtype for tensor in each.tensors)) for each in stacks}
+    return len(forms) == 1 and len(stacks[0].tensors) == 2 and stacks[0].block[0] == 1
+
+
+def join(stacks: Sequence[Stack]) -> Stack:
+    """Their rows, one below the other."""
+    codes, scales = (torch.cat(each, dim=1) for each in zip(*(stack.tensors for stack in stacks), strict=True))
+    return replace(stacks[0], codes=codes, scales=scales)
 
 
 def multiply(x: Tensor, stack: Stack, choices: Tensor | None) -> Tensor:

@@ -1,5 +1,6 @@
 """A model's description, and the stack of pre-norm layers that every family is."""
 
+import itertools
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -8,7 +9,7 @@ from typing import Protocol
 import torch
 from torch import Tensor
 
-from draftwood.kernels.interface import Norm
+from draftwood.kernels.interface import DenseLayer, FusedLayers, Norm
 from draftwood.kernels.layout import Batch
 from draftwood.models.layers.caches import LayerCache
 from draftwood.models.layers.linear import Loader, VocabularyTable
@@ -77,6 +78,10 @@ class Architecture:
         """An MTP head's has the index `num_layers`."""
         raise NotImplementedError
 
+    def as_dense(self, mixer: Mixer, mlp: Mlp) -> DenseLayer | None:
+        """A layer as kernels can fuse it, if it is of that kind."""
+        return None
+
     def norm(self, loader: Loader, name: str, width: int | None = None) -> Norm:
         return loader.norm(name, width or self.hidden_size, self.eps, zero_centred=self.zero_centred)
 
@@ -95,7 +100,8 @@ class Architecture:
 class Model:
     def __init__(self, arch: Architecture, loader: Loader) -> None:
         hidden = self.hidden_size = arch.hidden_size
-        self._group = loader.group
+        self._arch, self._kernels, self._group = arch, loader.kernels, loader.group
+        self._fused: FusedLayers | None = None
         self.overlaps_from = math.inf  # A pass of so many tokens overlaps its all-reduces. All ranks must agree on it.
         self._embedding = VocabularyTable(loader, "model.embed_tokens", arch.vocab_size, hidden)
         self._layers = []
@@ -109,6 +115,15 @@ class Model:
         )
         self.caches, self.final_tap = [mixer.cache for mixer, _ in self._layers], arch.num_layers
 
+    def allocate(self, num_pages: int, num_nodes: int, num_states: int = 0) -> None:
+        """New caches. See `LayerCache.allocate`."""
+        self._fused = None
+        for cache in self.caches:
+            cache.allocate(num_pages, num_nodes, num_states)
+        dense = [*filter(None, itertools.starmap(self._arch.as_dense, self._layers))]
+        if self._group.size == 1 and len(dense) == len(self._layers):
+            self._fused = self._kernels.fuse_layers(dense)
+
     def forward(self, batch: Batch, taps: Sequence[int] = ()) -> tuple[Tensor, Tensor | None]:
         """This rank's logits for `batch.outputs`, and hidden states [tokens, taps, width] if any are asked for.
 
@@ -116,12 +131,9 @@ class Model:
         """
         angles = self._rotary(batch.positions)
         x = self._embedding.embed(batch.tokens)
-        tapped = {}
-        overlaps = len(x) >= self.overlaps_from
-        for index, (mixer, _) in enumerate(self._layers):
-            if index in taps:
-                tapped[index] = x
-            x = self.finish_layer(index, mixer(x, batch, angles), overlaps=overlaps)
+        tapped, run = {}, self._fused or self._run_layers
+        for first, end in itertools.pairwise(sorted({0, *taps, self.final_tap})):
+            tapped[first], x = x, run(range(first, end), x, batch, angles)
         tapped[self.final_tap] = x
         logits = self.logits(x.index_select(0, batch.outputs))
         return logits, torch.stack([tapped[tap] for tap in taps], dim=1) if taps else None
@@ -129,6 +141,12 @@ class Model:
     def logits(self, final: Tensor) -> Tensor:
         """This rank's, from hidden states [rows, width] at the final tap."""
         return self.head.logits(final, self._norm)
+
+    def _run_layers(self, numbers: range, x: Tensor, batch: Batch, angles: Tensor) -> Tensor:
+        overlaps = len(x) >= self.overlaps_from
+        for index in numbers:
+            x = self.finish_layer(index, self._layers[index][0](x, batch, angles), overlaps=overlaps)
+        return x
 
     def finish_layer(self, index: int, term: Tensor, *, overlaps: bool) -> Tensor:
         """From this rank's term of a mixer's output, which may be overwritten, to the next residual stream.

@@ -1,7 +1,7 @@
 """From a checkpoint's config to a model on one rank."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 
@@ -14,9 +14,10 @@ from draftwood.models.architectures.llama import Config, read_llama
 from draftwood.models.architectures.qwen import read_qwen2, read_qwen3, read_qwen3_moe
 from draftwood.models.architectures.qwen3_5 import read_qwen3_5, read_qwen3_5_moe
 from draftwood.models.base import Architecture, Model
-from draftwood.models.layers.linear import Loader
+from draftwood.models.layers.rounding import open_loader
 from draftwood.models.loading.checkpoint import Checkpoint
 from draftwood.models.loading.quantization import Quantization, read_quantization
+from draftwood.models.loading.rounded import ROUNDINGS, Rounding
 from draftwood.models.loading.stored import SafetensorsWeights, StoredWeights
 from draftwood.models.loading.weights import DummyWeights, HollowWeights, Naming, Weights
 
@@ -50,6 +51,7 @@ class ModelSpec:
     load_format: str  # As the setting, or "hollow" for shapes alone.
     quantization: Quantization
     naming: Naming
+    rounding: Rounding | None = None
 
     @staticmethod
     def read(checkpoint: Checkpoint, dtype: str, load_format: str) -> "ModelSpec":
@@ -68,6 +70,10 @@ class ModelSpec:
         if dtype == "auto":
             dtype = "float16" if config.get("dtype", config.get("torch_dtype")) == "float16" else "bfloat16"
         return ModelSpec(checkpoint, architecture, getattr(torch, dtype), load_format, quantization, naming)
+
+    def quantized(self, setting: str) -> "ModelSpec":
+        """With a value of `--quantization`. Launch lines also give `fp8` to say what a checkpoint is already."""
+        return self if setting == "fp8" and self.quantization.rules else replace(self, rounding=ROUNDINGS.get(setting))
 
     def fetch(self) -> None:
         """Download the weights, and check that every file is there and whole."""
@@ -88,10 +94,9 @@ class ModelSpec:
         report: Callable[[float], object] = lambda _: None,
     ) -> tuple[Model, int]:
         """This rank's shard, and the bytes of its matrices."""
-        loader = Loader(self.open_weights(kernels.device), kernels, group, fp8_cache, report)
+        loader = open_loader(weights := self.open_weights(kernels.device), kernels, group, self.rounding)
+        loader.fp8_cache, loader.report = fp8_cache, report
         model, mtp = self.architecture.build(loader), self.architecture.mtp
-        if isinstance(loader.weights, StoredWeights):
-            loader.weights.require_all_read(
-                but="|".join([SPARE_TENSORS, _OTHER_PARTS, *([mtp.tensors] if mtp else [])])
-            )
+        if isinstance(weights, StoredWeights):
+            weights.require_all_read(but="|".join([SPARE_TENSORS, _OTHER_PARTS, *([mtp.tensors] if mtp else [])]))
         return model, loader.loaded_bytes

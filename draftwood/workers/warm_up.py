@@ -137,8 +137,7 @@ def warm_up_rank(resolved: ResolvedConfig, model: Model, guard: Guard, group: Gr
     working_bytes = peak.bytes() + 2 * WINDOW_BYTES["cuda"] * bool(taps)  # The window, and a backlog from it.
     kernels.end_tuning()
     del runner
-    for cache in model.caches:
-        cache.allocate(1, 0, 1)
+    model.allocate(1, 0, 1)
     torch.cuda.empty_cache()
     return working_bytes
 

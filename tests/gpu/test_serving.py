@@ -11,7 +11,7 @@ import torch
 
 from draftwood.kernels.graphs import Graph
 from tests.support.drafters import Scripted
-from tests.support.engines import accepted, assert_drains, run_command, tokens_of
+from tests.support.engines import accepted, assert_drains, run_command, start, tokens_of
 from tests.support.models.checkpoints import FAMILIES, oracle, oracle_greedy, random_prompts, write_model
 from tests.support.models.oracles import write_random_drafter
 from tests.support.models.quantized import CASES, by_definition, write_quantized
@@ -85,6 +85,30 @@ def test_a_prompts_logprobs(serve, family, tmp_path):
 def test_each_quantized_format(serve, form, tmp_path):
     prompts = PROMPTS + random_prompts([3, 4, 5, 6])  # Ten tokens are too few to tell transformers' largest error.
     assert_serves(serve, *write_quantized(tmp_path, form, by_definition, **SMOOTH), prompts)
+
+
+@pytest.mark.parametrize("quantization", ["fp8", "int8", "int4"])
+def test_weights_that_are_rounded_as_they_load(serve, quantization, tmp_path):
+    """The reference rounds them alike, so the two differ as little as they do in 16 bits."""
+    model = write_model(tmp_path, "qwen3_moe", **SMOOTH)
+
+    def logprobs(engine):
+        return torch.tensor(
+            [e.logprob for e in engine.generate(PROMPTS[-1], prompt_logprobs=0, max_tokens=2).prompt_logprobs[1:]]
+        )
+
+    with (
+        serve(model, quantization=quantization) as engine,
+        start(model, quantization=quantization, dtype="bfloat16", kernel_backend="reference") as plain,
+    ):
+        found, expected = logprobs(engine), logprobs(plain)
+    with torch.no_grad():
+        tokens = torch.tensor([PROMPTS[-1]])
+        exact, theirs = (
+            each(tokens).logits.float().log_softmax(dim=2)
+            for each in (oracle(model), copy.deepcopy(oracle(model)).bfloat16())
+        )
+    assert (found - expected).abs().max() <= 3 * (theirs - exact).abs().max()
 
 
 @pytest.mark.ray

@@ -27,6 +27,24 @@ def test_a_kernel_that_disagrees_is_replaced(monkeypatch):
     assert "disagrees with the reference in attention" in warning
 
 
+@needs_tuned
+@pytest.mark.parametrize(
+    ("capability", "description", "expected"),
+    [
+        ("AVX512", "AuthenticAMD avx512_vnni avx512_bf16", "avx512-bf16"),
+        ("AVX512", "GenuineIntel avx512_vnni avx512_bf16 avx_vnni", "avx512-vnni"),
+        ("AVX512", "GenuineIntel", "avx512"),
+        ("AVX2", "GenuineIntel avx_vnni", "avx2-vnni"),
+        ("AVX2", "AuthenticAMD avx512_vnni avx512_bf16", "avx2"),
+    ],
+)
+def test_each_processor_gets_its_fastest_build(capability, description, expected, monkeypatch):
+    monkeypatch.setattr("torch.backends.cpu.get_cpu_capability", lambda: capability)
+    flags = "fma avx2 f16c avx512f avx512dq avx512bw avx512vl"
+    monkeypatch.setattr("pathlib.Path.read_text", lambda _: f"{description} {flags}")
+    assert library.supported_targets()[0] == expected
+
+
 def test_another_processor_gets_the_reference(monkeypatch):
     monkeypatch.setattr("platform.machine", lambda: "aarch64")
     kernels, warning = choose()
@@ -36,4 +54,4 @@ def test_another_processor_gets_the_reference(monkeypatch):
 
 @needs_tuned
 def test_the_avx512_build_compiles_on_any_x86_machine():
-    assert library.load("avx512").mailbox_bytes() > 0
+    assert library.load("avx512-bf16").mailbox_bytes() > 0

@@ -6,12 +6,11 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from draftwood.kernels.cpu import library
 from draftwood.kernels.cpu.kernels import CpuKernels
 from draftwood.kernels.layout import RowInput, build_batch, slot_of
+from tests.support.builds import TUNED
 
 CPU = torch.device("cpu")
-TUNED = [*library.supported_targets(), *(["avx2x2"] if library.supported_targets() else [])]
 PAGES, SCRATCH_PAGES, NODES = 80, 6, 36
 CACHES = {"float32": torch.float32, "float16": torch.float16, "fp8": torch.float8_e4m3fn}
 

@@ -8,13 +8,13 @@ import torch
 import torch.nn.functional as F
 
 from draftwood.kernels.check import error_of
-from draftwood.kernels.cpu import library
 from draftwood.kernels.cpu.kernels import CpuKernels
 from draftwood.kernels.interface import DeltaRule, Norm
 from draftwood.kernels.layout import RowInput, build_batch
 from draftwood.kernels.reference.kernels import ReferenceKernels
 from draftwood.models.layers.caches import DeltaCache
 from tests.support import trees
+from tests.support.builds import TUNED
 from tests.support.drafters import Scripted
 from tests.support.engines import accepted, start
 from tests.support.models.checkpoints import random_prompts
@@ -23,7 +23,6 @@ CPU = torch.device("cpu")
 REFERENCE = ReferenceKernels(CPU, torch.float32)
 SCRATCH = 16
 
-TUNED = [*library.supported_targets(), *(["avx2x2"] if library.supported_targets() else [])]
 
 pytestmark = pytest.mark.skipif(not TUNED, reason="the C kernels do not run here")
 backends = pytest.mark.parametrize("backend", TUNED)

@@ -10,18 +10,17 @@ from transformers import MinPLogitsWarper, TemperatureLogitsWarper, TopKLogitsWa
 
 from draftwood.core.messages.step import Sampling
 from draftwood.kernels.check import disagreements
-from draftwood.kernels.cpu import library
 from draftwood.kernels.cpu.kernels import CpuKernels
 from draftwood.kernels.interface import Norm, TokenMasks
 from draftwood.kernels.layout import RowInput, build_batch
 from draftwood.kernels.reference.kernels import ReferenceKernels
 from draftwood.kernels.sampling.noise import gumbel
 from tests.support import trees as plain_trees
+from tests.support.builds import EVERY, TUNED
 from tests.support.sampling import build_draw, build_filters
 from tests.support.trees import random_candidates
 
 CPU = torch.device("cpu")
-TUNED = [*library.supported_targets(), *(["avx2x2"] if library.supported_targets() else [])]
 backends = pytest.mark.parametrize("backend", ["reference", *TUNED])
 tuned = pytest.mark.parametrize("backend", TUNED)
 dtypes = pytest.mark.parametrize("dtype", [torch.float32, torch.float16, torch.bfloat16], ids=str)
@@ -34,40 +33,6 @@ def seeded():
 
 def make(backend, dtype=torch.float32):
     return ReferenceKernels(CPU, dtype) if backend == "reference" else CpuKernels(backend, dtype, threads=3)
-
-
-@backends
-@dtypes
-@pytest.mark.parametrize(("out", "width"), [(1, 1), (5, 7), (48, 64), (203, 131), (40, 6000)])
-def test_linear(backend, dtype, out, width):
-    kernels = make(backend, dtype)
-    weight, bias, gain = (torch.randn(shape).to(dtype).float() for shape in ((2 * out, width), 2 * out, width))
-    plain, gated = kernels.pack(weight, bias), kernels.pack(weight, bias, gated=True)
-    for rows in [0, *range(1, 15), 25, 130]:
-        x, residual = torch.randn(rows, width) / width**0.5, torch.randn(rows, 2 * out)
-        expected = F.linear(x, weight, bias) + residual
-        torch.testing.assert_close(kernels.linear(x, plain, None, residual), expected, atol=1e-4, rtol=1e-4)
-        gate, up = F.linear(F.rms_norm(x, [width], gain / width**0.5, 1e-6), weight, bias).chunk(2, dim=1)
-        found = kernels.linear(x, gated, Norm(gain / width**0.5, 1e-6))
-        torch.testing.assert_close(found, F.silu(gate) * up, atol=1e-4, rtol=1e-4)
-
-
-@backends
-@dtypes
-def test_embedding_reads_its_shard_and_zeros_elsewhere(backend, dtype):
-    kernels, weight = make(backend, dtype), torch.randn(70, 9).to(dtype)
-    found = kernels.embed(torch.arange(90, dtype=torch.int32), kernels.pack(weight), 10)
-    assert torch.equal(found, F.pad(weight.float(), (0, 0, 10, 10)))
-
-
-@tuned
-@dtypes
-def test_a_row_gets_the_same_bits_in_any_batch(backend, dtype):
-    kernels, x, norm = make(backend, dtype), torch.randn(40, 77), Norm(torch.randn(77), 1e-5)
-    matrix = kernels.pack(torch.randn(300, 77), gated=True)
-    whole = kernels.linear(x, matrix, norm)
-    for rows in range(1, 20):
-        assert torch.equal(kernels.linear(x[7 : 7 + rows], matrix, norm), whole[7 : 7 + rows])
 
 
 class Scene:
@@ -204,7 +169,7 @@ def test_masks_equal_unpacked_bits(backend, first, width):
     assert torch.equal(logits, expected)
 
 
-@pytest.mark.parametrize("backend", TUNED)
+@pytest.mark.parametrize("backend", EVERY)
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float16, torch.bfloat16])
 def test_every_build_passes_the_start_up_check(backend, dtype):
     assert disagreements(CpuKernels(backend, dtype, 2)) == []

@@ -36,3 +36,17 @@ def test_the_size_of_the_pieces_changes_nothing(coding, piece, monkeypatch):
     whole = quantize(Stack.plain(source.unpack()), coding, HOST)
     monkeypatch.setattr("draftwood.kernels.quantize._PIECE", piece)
     assert torch.equal(quantize(source, coding, HOST).unpack(), whole.unpack())
+
+
+def test_int4_fits_better_than_a_scale_from_the_largest_value():
+    groups = torch.randn(1, 200, 32, generator=torch.Generator().manual_seed(0))
+    scales = groups.gather(2, groups.abs().argmax(dim=2, keepdim=True)) / -8
+    simple = (groups / scales).round().clamp(-8, 7) * scales
+    assert (quantize(Stack.plain(groups), Coding.INT4, HOST).unpack() - groups).norm() < 0.97 * (simple - groups).norm()
+
+
+def test_fp8_keeps_three_bits_of_mantissa_in_any_shard():
+    values = weights(70)
+    whole = quantize(Stack.plain(values), Coding.FP8, HOST).unpack()
+    assert ((whole - values).abs() <= values.abs() / 16 + values.abs().amax(dim=2, keepdim=True) / 1e5).all()
+    assert (quantize(Stack.plain(values[..., :20]), Coding.FP8, HOST).unpack() == whole[..., :20]).float().mean() > 0.99

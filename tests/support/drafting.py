@@ -25,7 +25,8 @@ class Request:
 
 
 def load_drafter(target, path, **settings):
-    offline = Offline(EngineConfig(model=target, device="cpu", dtype="float32", **settings))
+    """With its weights as they are stored."""
+    offline = Offline(EngineConfig(model=target, device="cpu", dtype="float32", disable_light_drafter=True, **settings))
     spec = offline.drafter(speculative_draft_model_path=path)
     drafter = spec.load(offline.kernels())
     drafter.allocate(RequestTable(3, 128), 24)

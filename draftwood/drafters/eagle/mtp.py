@@ -8,12 +8,12 @@ from torch import Tensor
 from draftwood.drafters.base import Drafter, DrafterSpec
 from draftwood.drafters.eagle.features import FeatureDrafter
 from draftwood.drafters.eagle.pairing import FoldedPairing, Pairing, PairWeights
-from draftwood.drafters.light.compression import Compression
+from draftwood.drafters.light.compression import Compression, light_loader
 from draftwood.drafters.light.head import Head
-from draftwood.drafters.light.weights import open_loader
 from draftwood.kernels.interface import Kernels
 from draftwood.kernels.layout import Batch
 from draftwood.models.layers.linear import Loader
+from draftwood.models.layers.rounding import RoundingLoader
 from draftwood.models.loading.stored import StoredWeights
 from draftwood.models.registry import SPARE_TENSORS, ModelSpec
 
@@ -24,7 +24,7 @@ class MtpSpec(DrafterSpec):
 
     def load(self, kernels: Kernels) -> Drafter:
         weights, names = self.target.open_weights(kernels.device), self.target.architecture.mtp
-        model = Mtp(self.target, loader := open_loader(weights, kernels, self.compression), self.compression)
+        model = Mtp(self.target, loader := light_loader(weights, kernels, self.compression), self.compression)
         if names and isinstance(weights, StoredWeights):
             elsewhere, copies = rf"^(?!.*{re.escape(names.layer)}\.)", r"(embed_tokens|shared_head\.head)\.weight$"
             weights.require_all_read(but=f"{elsewhere}|{copies}|{SPARE_TENSORS}")
@@ -55,9 +55,8 @@ class Mtp:
             arch.norm(loader, names.token_norm),
             arch.norm(loader, names.hidden_norm),
         )
-        self._pair = (
-            FoldedPairing(loader, pair, compression) if compression and compression.quantizes else Pairing(loader, pair)
-        )
+        folds = isinstance(loader, RoundingLoader) and not loader.kernels.multiplies_integers
+        self._pair = FoldedPairing(loader, pair) if folds else Pairing(loader, pair)
         tied = self._pair.embedding if arch.tied and isinstance(self._pair, Pairing) else None
         self.head = Head(loader, compression, arch.read_head(weights), self._final_norm, tied=tied)
         self.token_ids, self.caches = self.head.token_ids, [self._attention.cache]

@@ -6,9 +6,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from draftwood.drafters.light.compression import Compression
-from draftwood.drafters.light.weights import pack_lightly
 from draftwood.kernels.interface import Norm
+from draftwood.kernels.stacks import Coding, Stack
 from draftwood.models.layers.linear import Loader
 
 _PIECE = 2**24  # Values of the embedding that are projected at once.
@@ -24,7 +23,7 @@ class PairWeights(NamedTuple):
 class Pairing:
     def __init__(self, loader: Loader, weights: PairWeights) -> None:
         self._kernels, self._token_norm, self._feature_norm = loader.kernels, weights.token_norm, weights.feature_norm
-        self.embedding, self._projection = loader.pack(weights.embedding), loader.pack(weights.projection)
+        self.embedding, self._projection = loader.table(weights.embedding), loader.pack(weights.projection)
 
     def __call__(self, tokens: Tensor, features: Tensor) -> Tensor:
         kernels = self._kernels
@@ -40,10 +39,12 @@ class FoldedPairing:
     which is too much for a CPU.
     """
 
-    def __init__(self, loader: Loader, weights: PairWeights, compression: Compression) -> None:
+    def __init__(self, loader: Loader, weights: PairWeights) -> None:
         kernels, norm, width = loader.kernels, weights.token_norm, len(weights.projection)
         self._kernels, self._norm = kernels, weights.feature_norm
-        self._projection = pack_lightly(loader, compression, weights.projection[:, width:])
+        self._projection = loader.linear(
+            [kernels.quantize(Stack.plain(weights.projection[:, width:]), Coding.INT8)], None
+        )
         self._table = torch.empty(weights.embedding.shape, dtype=kernels.activation_dtype, device=kernels.device)
         loader.loaded_bytes += self._table.nbytes
         half, height = kernels.vector(weights.projection[:, :width]), _PIECE // width

@@ -1,14 +1,12 @@
 """The rows of a cut-down head that follow the requests' text, so that it can draft in any language."""
 
+from collections.abc import Callable
 from typing import NamedTuple
 
 import numpy as np
-import torch
 from numpy.typing import NDArray
 
 from draftwood.core.messages.step import StepPlan
-from draftwood.kernels.layout import upload
-from draftwood.kernels.stacks import Stack
 
 
 class Refill(NamedTuple):
@@ -25,14 +23,15 @@ class TextRows:
     to go, the least recently used first.
     """
 
-    def __init__(self, whole: Stack, rows: Stack, token_ids: NDArray) -> None:
-        """`whole` is on the host. `rows` are the head's last, and it keeps their `token_ids` up to date."""
-        self._whole = [] if whole.codes.is_meta else whole.tensors  # A hollow head has no values to copy.
-        self._rows, self._first = rows, len(token_ids) - rows.rows
+    def __init__(
+        self, token_ids: NDArray, first: int, vocab_size: int, write: Callable[[NDArray, NDArray], None]
+    ) -> None:
+        """Its rows are the head's from `first` on, whose `token_ids` it keeps up to date. `write` gives them tokens."""
+        self._first, self._write_weights = first, write
         self._tokens, self._first_tokens = token_ids[self._first :], token_ids[self._first :].copy()
-        self._is_rare = np.ones(whole.rows + 1, bool)  # The last is for all that the head cannot give.
+        self._is_rare = np.ones(vocab_size + 1, bool)  # The last is for all that the head cannot give.
         self._is_rare[token_ids[: self._first]] = self._is_rare[-1] = False
-        self._row_of = np.full(whole.rows, -1)
+        self._row_of = np.full(vocab_size, -1)
 
     def allocate(self, slots: int) -> None:
         """Forgets all earlier text."""
@@ -82,9 +81,4 @@ class TextRows:
     def _write(self, rows: NDArray, tokens: NDArray) -> None:
         self._row_of[self._tokens[rows]] = -1
         self._tokens[rows], self._row_of[tokens] = tokens, rows
-        device = self._rows.codes.device
-        places, picks = upload(rows, np.int64, device), torch.from_numpy(tokens)
-        for own, whole in zip(self._rows.tensors, self._whole, strict=False):
-            picked = whole[0].index_select(0, picks)
-            picked = picked.pin_memory() if device.type == "cuda" else picked
-            own[0].index_copy_(0, places, picked.to(device, non_blocking=True))
+        self._write_weights(rows, tokens)

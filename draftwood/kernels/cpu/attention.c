@@ -9,17 +9,13 @@
  */
 #include <float.h>
 
+#include "attention.h"
 #include "attention_products.h"
 #include "pool.h"
 
 #define TILES 16             /* At most so many share one read of a span. */
 #define WAVE_BYTES (2 << 20) /* Of partials, for which a long prompt is attended in several waves. */
 #define LEAD 8               /* The pages that prefetching is ahead by. */
-
-struct batch {
-    const int32_t *slots, *prefix_lengths, *paths, *row_starts, *page_table;
-    int tokens, rows, depth, pages;
-};
 
 struct tile {
     int row, head, first, count, spans; /* Queries are numbered token * group + member. */

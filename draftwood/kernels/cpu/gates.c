@@ -1,4 +1,4 @@
-/* The gates on the outputs of DeltaNet's heads and of gated attention's. */
+/* The gates of MLPs that are not packed, and those on the outputs of DeltaNet's heads and of gated attention's. */
 #include "pool.h"
 #include "simd.h"
 
@@ -49,4 +49,12 @@ void drop_gates(float *out, const float *qkv, int tokens, int width, int heads, 
 /* Multiplies attention's output by the sigmoids of those gates. */
 void apply_gates(float *out, const float *qkv, int tokens, int width, int heads, int dim) {
     gate(&(struct gating){out, out, qkv + dim, NULL, heads, dim, width, 2 * dim}, tokens);
+}
+
+/* out = silu(gates) * values */
+void gate_values(float *out, const float *gates, const float *values, int count) {
+    for (int i = 0; i < count; i += LANES) {
+        vec g = load_some(gates + i, count - i, 0);
+        store_some(out + i, g / (1.0f + exp_vec(-g)) * load_some(values + i, count - i, 0), count - i);
+    }
 }

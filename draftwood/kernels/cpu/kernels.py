@@ -1,40 +1,45 @@
-"""The `Kernels` interface on the C library. Weights stay as stored, and all arithmetic is float32."""
+"""The `Kernels` interface on the C library. Activations are float32 between its operations."""
 
-import contextlib
-import mmap
+from collections.abc import Sequence
 from ctypes import addressof
 from dataclasses import dataclass
-from typing import cast
+from typing import Any, cast
 
 import torch
-import torch.nn.functional as F
+from numpy.typing import NDArray
 from torch import Tensor
 
 from draftwood.core.config import PAGE_SIZE
 from draftwood.kernels.cpu import delta_net, library
+from draftwood.kernels.cpu.library import FORMATS
+from draftwood.kernels.cpu.panels import IntegerMatrix, PackedMatrix, Packer, takes_integers
 from draftwood.kernels.interface import (
     DeltaRule,
     DeltaStates,
+    DenseLayer,
     Draw,
+    Experts,
     Filters,
+    FusedLayers,
     KeyValues,
     Matrix,
     Norm,
     Penalties,
     QuantizedMatrix,
+    SharedExpert,
     TokenMasks,
 )
 from draftwood.kernels.layout import Batch
+from draftwood.kernels.quantize import GROUP, REACHES
 from draftwood.kernels.reference.kernels import ReferenceKernels
-from draftwood.kernels.stacks import Stack
-
-_FORMATS = {torch.float32: 0, torch.float16: 1, torch.bfloat16: 2, torch.float8_e4m3fn: 3, torch.uint8: 3}
-_ARENA_BYTES = 256 << 20
+from draftwood.kernels.stacks import Coding, Stack
 
 
 @dataclass(frozen=True, slots=True)
-class _PackedMatrix(Matrix):
-    struct: library.MatrixStruct
+class _IntegerExperts:
+    gate_up: IntegerMatrix
+    down: IntegerMatrix
+    shared: SharedExpert | None
 
 
 @dataclass(frozen=True, slots=True)
@@ -53,6 +58,8 @@ def _address(tensor: Tensor, dtype: torch.dtype = torch.float32) -> int:
 
 
 class CpuKernels(ReferenceKernels):
+    multiplies_integers = gains_by_quantizing = True
+
     def __init__(self, target: str, dtype: torch.dtype, threads: int) -> None:
         super().__init__(torch.device("cpu"), dtype)
         self.name = target
@@ -60,34 +67,44 @@ class CpuKernels(ReferenceKernels):
         self.library.set_threads(threads)
         # Keys and values are small enough for float16, which keeps three more bits of them than bfloat16.
         self.cache_dtype = torch.float32 if dtype is torch.float32 else torch.float16
-        self._lanes = library.lanes(target)
-        self._arena = torch.empty(0, dtype=torch.uint8)
+        self._packer = Packer(target)
         self._described: tuple[Batch, library.BatchStruct] | None = None
         self._delta_net = delta_net.DeltaNet(self.library)
 
     def pack(self, weight: Tensor, bias: Tensor | None = None, *, gated: bool = False) -> Matrix:
-        halves, in_features = 2 if gated else 1, weight.shape[1]
-        out_features, per_panel = len(weight) // halves, 2 * self._lanes // halves
-        panels = -(-out_features // per_panel)
-        packed = self._allocate(panels * in_features * 2 * self._lanes * self.dtype.itemsize).view(self.dtype)
-        if bias is not None:
-            bias = F.pad(self.vector(bias).view(halves, -1), (0, panels * per_panel - out_features))
-            bias = bias.view(halves, panels, per_panel).transpose(0, 1).contiguous()
-        struct = library.MatrixStruct(
-            packed.data_ptr(),
-            None if bias is None else bias.data_ptr(),
-            out_features,
-            in_features,
-            gated,
-            _FORMATS[self.dtype],
-        )
-        weight = weight.to(self.dtype).contiguous()
-        self.library.pack(addressof(struct), weight.data_ptr())
-        return _PackedMatrix(packed, bias, out_features, in_features, gated, struct)
+        return self._packer.floats(weight.to(self.dtype), None if bias is None else self.vector(bias), gated)
+
+    def quantize(self, stack: Stack, coding: Coding, home: torch.device | None = None) -> Stack:
+        if coding is Coding.FP8:
+            return super().quantize(stack, coding, home)
+        values = (stack.codes if stack.coding is Coding.PLAIN else stack.unpack()).contiguous()
+        (count, rows, columns), reaches = values.shape, torch.tensor(REACHES, dtype=torch.float32)
+        codes = torch.empty(count, rows, -(-columns // coding.per_item), dtype=torch.uint8)
+        scales = torch.empty(count, rows, -(-columns // GROUP), dtype=torch.bfloat16)
+        source = values.data_ptr(), count * rows, columns, FORMATS[values.dtype]
+        self.library.quantize(codes.data_ptr(), scales.data_ptr(), *source, coding, _address(reaches), len(reaches))
+        return Stack(coding, columns, codes, scales, None, (1, GROUP))
+
+    def pack_integers(self, parts: Sequence[Stack], bias: Tensor | None, *, gated: bool = False) -> Matrix | None:
+        if not all(map(takes_integers, parts)):
+            return None
+        return self._packer.integers(parts, None if bias is None else self.vector(bias), gated)
+
+    def pack_integer_experts(self, experts: Experts) -> Any:
+        if not all(map(takes_integers, (experts.gate, experts.up, experts.down))):
+            return None
+        gate_up = self._packer.integers([experts.gate, experts.up], None, gated=True)
+        return _IntegerExperts(gate_up, self._packer.integers([experts.down], None, gated=False), experts.shared)
+
+    def write_rows(self, matrix: Matrix | QuantizedMatrix, rows: NDArray, stack: Stack) -> None:
+        if isinstance(matrix, IntegerMatrix):
+            matrix.write_rows(torch.from_numpy(rows), stack)
+        else:
+            super().write_rows(matrix, rows, stack)
 
     def embed(self, tokens: Tensor, table: Matrix, first_token: int) -> Tensor:
         out = torch.empty(tokens.shape[0], table.in_features, dtype=torch.float32)
-        struct = addressof(cast(_PackedMatrix, table).struct)
+        struct = addressof(cast(PackedMatrix, table).struct)
         self.library.embed(struct, out.data_ptr(), _address(tokens, torch.int32), tokens.shape[0], first_token)
         return out
 
@@ -101,7 +118,7 @@ class CpuKernels(ReferenceKernels):
         assert width == matrix.in_features
         out = torch.empty(rows, matrix.out_features, dtype=torch.float32)
         self.library.linear(
-            addressof(cast(_PackedMatrix, matrix).struct),
+            addressof(cast(PackedMatrix, matrix).struct),
             out.data_ptr(),
             _address(x),
             rows,
@@ -114,7 +131,7 @@ class CpuKernels(ReferenceKernels):
     def keep(self, stack: Stack) -> Stack:
         kept = super().keep(stack)
         tensors = kept.codes, kept.scales, kept.multipliers
-        formats = [0 if tensor is None else _FORMATS[tensor.dtype] for tensor in tensors[:2]]
+        formats = [0 if tensor is None else FORMATS[tensor.dtype] for tensor in tensors[:2]]
         addresses = [None if tensor is None else tensor.data_ptr() for tensor in tensors]
         struct = library.StackStruct(
             *addresses, *kept.codes.shape[:2], kept.columns, kept.coding, *formats, *kept.block
@@ -129,6 +146,22 @@ class CpuKernels(ReferenceKernels):
             self.library.multiply_stack(addressof(stack.struct), out.data_ptr(), _address(x), chosen, len(out), repeats)
         return out
 
+    def gate(self, gates: Tensor, values: Tensor) -> Tensor:
+        """Torch rounds the last few of a tensor's values in another way, which would depend on the batch."""
+        gates, values, out = gates.contiguous(), values.contiguous(), torch.empty(gates.shape, dtype=torch.float32)
+        self.library.gate_values(out.data_ptr(), _address(gates), _address(values), out.numel())
+        return out
+
+    def run_experts(self, x: Tensor, experts: Any, choices: Tensor) -> Tensor:
+        if not isinstance(experts, _IntegerExperts):
+            return super().run_experts(x, experts, choices)
+        for matrix in experts.gate_up, experts.down:
+            out, repeats = torch.empty(len(choices), matrix.out_features, dtype=torch.float32), len(choices) // len(x)
+            chosen = _address(choices, torch.int32), len(choices), repeats
+            self.library.multiply_integers(addressof(matrix.struct), out.data_ptr(), _address(x), *chosen)
+            x = out
+        return x
+
     def cache_bytes_per_token(self, heads: int, head_dim: int, fp8: bool = False) -> int:
         return heads * (head_dim + _padded(head_dim)) * (1 if fp8 else self.cache_dtype.itemsize)
 
@@ -138,7 +171,7 @@ class CpuKernels(ReferenceKernels):
         dtype, scales = torch.float8_e4m3fn if fp8_scales else self.cache_dtype, fp8_scales or (1, 1)
         entries = self.zeros((num_pages, heads, PAGE_SIZE * (head_dim + _padded(head_dim))), dtype)
         keys, values = entries.tensor_split([PAGE_SIZE * head_dim], dim=2)
-        struct = library.CacheStruct(keys.data_ptr(), values.data_ptr(), heads, head_dim, _FORMATS[dtype], *scales)
+        struct = library.CacheStruct(keys.data_ptr(), values.data_ptr(), heads, head_dim, FORMATS[dtype], *scales)
         return _PackedCache(keys, values, heads, head_dim, scales, struct)
 
     def store(self, kv: Tensor, cache: KeyValues, batch: Batch, rotary: Tensor, k_norm: Norm | None) -> None:
@@ -163,6 +196,26 @@ class CpuKernels(ReferenceKernels):
             qk_norms[0].eps if qk_norms else 0.0,
         )
         return out
+
+    def fuse_layers(self, layers: Sequence[DenseLayer]) -> FusedLayers | None:
+        structs = (library.LayerStruct * len(layers))()
+        for index, layer in enumerate(layers):
+            parts: list[Any] = [layer.qkv, layer.out, layer.gate_up, layer.down, layer.cache]
+            if any(isinstance(part, QuantizedMatrix) for part in parts):
+                return None
+            norms = layer.attention_norm, *(layer.qk_norms or (None, None)), layer.mlp_norm
+            gains = (norm and norm.weight.data_ptr() for norm in norms)
+            structs[index] = library.LayerStruct(
+                *(addressof(part.struct) for part in parts), *gains, layer.mlp_norm.eps
+            )
+
+        def run(numbers: range, x: Tensor, batch: Batch, rotary: Tensor) -> Tensor:
+            out, first = torch.empty_like(x), addressof(structs[numbers.start])
+            inputs = _address(x), _address(rotary), rotary.shape[1]
+            self.library.run_layers(first, len(numbers), addressof(self._describe(batch)), out.data_ptr(), *inputs)
+            return out
+
+        return run
 
     def move(self, cache: KeyValues, sources: Tensor, destinations: Tensor) -> None:
         struct = addressof(cast(_PackedCache, cache).struct)
@@ -260,16 +313,6 @@ class CpuKernels(ReferenceKernels):
             struct = library.BatchStruct(*(_address(t, torch.int32) for t in tensors), tokens, rows, depth, pages)
             self._described = (batch, struct)
         return self._described[1]
-
-    def _allocate(self, size: int) -> Tensor:
-        """Zeroed bytes for weights. They lie in the order of use, on huge pages, so a pass is one long stream."""
-        if size > len(self._arena):
-            memory = mmap.mmap(-1, max(size, _ARENA_BYTES), flags=mmap.MAP_PRIVATE)
-            with contextlib.suppress(OSError):  # The kernel may be built without them.
-                memory.madvise(mmap.MADV_HUGEPAGE)
-            self._arena = torch.frombuffer(memory, dtype=torch.uint8)
-        block, self._arena = self._arena[:size], self._arena[-(-size // 64) * 64 :]
-        return block
 
 
 def _padded(head_dim: int) -> int:

@@ -14,7 +14,7 @@ import sys
 import tempfile
 from ctypes import c_double, c_float, c_int, c_size_t, c_void_p
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
@@ -22,12 +22,28 @@ from draftwood.core.environment import cache_folder
 
 _SOURCES = Path(__file__).parent
 _FLAGS = ["-std=gnu11", "-O3", "-ffp-contract=off", "-fno-strict-aliasing", "-fno-math-errno", "-shared", "-fPIC"]
-_AVX2 = ["-mavx2", "-mfma", "-mf16c"]
-_TARGETS = {  # name: (lanes, flags)
-    "avx512": (16, [*_AVX2, "-mavx512f", "-mavx512dq", "-mavx512bw", "-mavx512vl"]),
-    "avx2": (8, _AVX2),
-    "avx2x2": (16, [*_AVX2, "-Wno-psabi"]),  # AVX-512's tiling on AVX2 instructions, for tests.
+
+
+class Build(NamedTuple):
+    lanes: int
+    extensions: tuple[str, ...]  # As gcc names them.
+
+    @property
+    def pairs_bfloat16(self) -> bool:
+        return "avx512bf16" in self.extensions
+
+
+_AVX2 = "avx2", "fma", "f16c"
+_AVX512 = *_AVX2, "avx512f", "avx512dq", "avx512bw", "avx512vl"
+BUILDS = {  # The fastest first.
+    "avx512-bf16": Build(16, (*_AVX512, "avx512vnni", "avx512bf16")),
+    "avx512-vnni": Build(16, (*_AVX512, "avx512vnni")),
+    "avx512": Build(16, _AVX512),
+    "avx2-vnni": Build(8, (*_AVX2, "avxvnni")),
+    "avx2": Build(8, _AVX2),
+    "avx2x2": Build(16, _AVX2),  # AVX-512's tiling on AVX2 instructions, for tests.
 }
+FORMATS = {torch.float32: 0, torch.float16: 1, torch.bfloat16: 2, torch.float8_e4m3fn: 3, torch.uint8: 3}
 
 _P, _I = c_void_p, c_int
 _FUNCTIONS: dict[str, tuple[Any, list[Any]]] = {
@@ -35,12 +51,16 @@ _FUNCTIONS: dict[str, tuple[Any, list[Any]]] = {
     "pack": (None, [_P, _P]),
     "embed": (None, [_P, _P, _P, _I, _I]),
     "linear": (None, [_P, _P, _P, _I, _P, c_float, _P]),
+    "run_layers": (None, [_P, _I, _P, _P, _P, _P, _I]),
+    "multiply_integers": (None, [_P, _P, _P, _P, _I, _I]),
+    "quantize": (None, [_P, _P, _P, _I, _I, _I, _I, _P, _I]),
     "attend": (None, [_P, _P, _P, _P, _I, _P, _I, _P, _P, c_float]),
     "multiply_stack": (None, [_P, _P, _P, _P, _I, _I]),
     "move": (None, [_P, _P, _P, _I]),
     "delta_net": (None, [_P, _P, _P, _P, _I]),
     "advance_states": (None, [_P, _P, _P, _P, _I, _I]),
     "normalize_gated": (None, [_P, _P, _I, _I, _I, _P, _I, _P, c_float]),
+    "gate_values": (None, [_P, _P, _P, _I]),
     "drop_gates": (None, [_P, _P, _I, _I, _I, _I]),
     "apply_gates": (None, [_P, _P, _I, _I, _I, _I]),
     "mask_logits": (None, [_P, _I, _I, _P, _I, _P, _I]),
@@ -59,7 +79,10 @@ class UnavailableError(Exception):
 
 
 class MatrixStruct(ctypes.Structure):
-    _fields_ = (("weight", _P), ("bias", _P), ("out_features", _I), ("in_features", _I), ("gated", _I), ("format", _I))
+    _fields_ = (
+        *((name, _P) for name in ("weight", "bias")),
+        *((name, _I) for name in ("count", "out_features", "in_features", "gated", "coding", "format")),
+    )
 
 
 class CacheStruct(ctypes.Structure):
@@ -71,6 +94,14 @@ class CacheStruct(ctypes.Structure):
         ("format", _I),
         ("key_scale", c_float),
         ("value_scale", c_float),
+    )
+
+
+class LayerStruct(ctypes.Structure):
+    _fields_ = (
+        *((name, _P) for name in ("qkv", "out", "gate_up", "down", "cache")),
+        *((name, _P) for name in ("attention_norm", "q_norm", "k_norm", "mlp_norm")),
+        ("eps", c_float),
     )
 
 
@@ -93,16 +124,19 @@ def supported_targets() -> list[str]:
     """The builds that this machine can run, fastest first."""
     if sys.platform != "linux" or platform.machine() != "x86_64":
         return []
-    return {"AVX512": ["avx512", "avx2"], "AVX2": ["avx2"]}.get(torch.backends.cpu.get_cpu_capability(), [])
-
-
-def lanes(target: str) -> int:
-    return _TARGETS[target][0]
+    # Torch knows what the system allows, and ATEN_CPU_CAPABILITY lowers that.
+    lanes = {"AVX512": 16, "AVX2": 8}.get(torch.backends.cpu.get_cpu_capability(), 0)
+    words = {*Path("/proc/cpuinfo").read_text().replace("_", "").split()}
+    if "AuthenticAMD" not in words:  # Intel's bfloat16 dot products have half the speed of its float32 arithmetic.
+        words.discard("avx512bf16")
+    usable = (name for name, build in BUILDS.items() if build.lanes <= lanes and words.issuperset(build.extensions))
+    return [name for name in usable if name != "avx2x2"]
 
 
 @functools.cache
 def load(target: str) -> ctypes.CDLL:
-    flags = [*_FLAGS, f"-DLANES={lanes(target)}", *_TARGETS[target][1]]
+    build = BUILDS[target]
+    flags = [*_FLAGS, "-Wno-psabi", f"-DLANES={build.lanes}", *(f"-m{name}" for name in build.extensions)]
     digest = hashlib.sha256(repr((flags, platform.libc_ver())).encode())
     for source in sorted(_SOURCES.glob("*.[ch]")):
         digest.update(source.read_bytes())

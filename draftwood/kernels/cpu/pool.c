@@ -1,8 +1,10 @@
 /* A thread pool for two processes that take turns on the same cores.
  *
  * OpenMP's workers spin for milliseconds after a region, which the drafter would pay for after each of the verifier's
- * passes, and a region waits for every thread. Here workers spin only across the gaps within a pass, and work is
- * claimed in shrinking ranges, so one that is asleep or descheduled is never waited for unless it holds a range.
+ * passes, and a region waits for every thread. Here workers spin only across the gaps within a pass.
+ *
+ * Each thread works through a share of its own, so that it reads one long stream, and then takes from the ends of the
+ * others'. So a thread that is asleep or descheduled is never waited for, unless it holds a range.
  */
 #define _GNU_SOURCE
 #include "pool.h"
@@ -19,6 +21,7 @@
 #include "simd.h"
 
 #define SPIN_SECONDS 200e-6
+#define MOST_THREADS 512
 
 static double now(void) {
     struct timespec t;
@@ -48,33 +51,39 @@ int signal_wait(struct signal *signal, uint32_t seen, double seconds) {
     return 1;
 }
 
+struct range { int begin, end; };
+
 static struct {
-    _Alignas(64) _Atomic int unclaimed, unfinished;
+    _Alignas(64) _Atomic int unfinished;
     void (*task)(const void *, int, int);
     const void *job;
-    int count;
     _Alignas(64) struct signal started, finished;
     _Alignas(64) pthread_mutex_t busy;
     _Atomic int threads;
     int spawned;
+    struct { _Alignas(64) _Atomic struct range unclaimed; } shares[MOST_THREADS];
 } pool = {.busy = PTHREAD_MUTEX_INITIALIZER, .threads = 1};
 
-static void work(void) {
-    for (int left = pool.unclaimed; left > 0;) {
-        int size = CEIL_DIV(left, 2 * pool.threads);
-        if (!atomic_compare_exchange_weak(&pool.unclaimed, &left, left - size)) continue;
-        /* The job cannot end before this range does, so its fields are stable from here on. */
-        int begin = pool.count - left;
-        pool.task(pool.job, begin, begin + size);
-        if ((pool.unfinished -= size) == 0) signal_raise(&pool.finished);
-        left = pool.unclaimed;
+static void work(int thread) {
+    int done = 0;
+    for (int i = 0, threads = pool.threads; i < threads; i++) {
+        _Atomic struct range *share = &pool.shares[(thread + i) % threads].unclaimed;
+        for (struct range left = *share; left.begin < left.end;) {
+            int size = CEIL_DIV(left.end - left.begin, 3), cut = i ? left.end - size : left.begin + size;
+            struct range front = {left.begin, cut}, back = {cut, left.end}, own = i ? back : front;
+            if (!atomic_compare_exchange_weak(share, &left, i ? front : back)) continue;
+            /* The job cannot end before this range does, so its fields are stable from here on. */
+            pool.task(pool.job, own.begin, own.end);
+            done += size, left = *share;
+        }
     }
+    if (done && (pool.unfinished -= done) == 0) signal_raise(&pool.finished);
 }
 
 static void *worker(void *number) {
     for (;;) {
         uint32_t seen = pool.started.value;
-        if ((intptr_t)number < pool.threads) work();
+        if ((intptr_t)number < pool.threads) work((intptr_t)number);
         signal_wait(&pool.started, seen, INFINITY);
     }
     return NULL;
@@ -82,7 +91,7 @@ static void *worker(void *number) {
 
 void set_threads(int threads) {
     pthread_mutex_lock(&pool.busy);
-    for (pthread_t id; pool.spawned + 1 < threads; pool.spawned++) {
+    for (pthread_t id; pool.spawned + 1 < MIN(threads, MOST_THREADS); pool.spawned++) {
         if (pthread_create(&id, NULL, worker, (void *)(intptr_t)(pool.spawned + 1))) break;
         pthread_detach(id);
     }
@@ -97,19 +106,22 @@ void parallel_for(int count, void (*task)(const void *, int, int), const void *j
         return;
     }
     uint32_t seen = pool.finished.value;
-    pool.task = task, pool.job = job, pool.count = count;
+    pool.task = task, pool.job = job;
     pool.unfinished = count;
-    pool.unclaimed = count;
+    for (int64_t i = 0, threads = pool.threads; i < threads; i++) {
+        struct range share = {CEIL_DIV(count * i, threads), CEIL_DIV(count * (i + 1), threads)};
+        atomic_store_explicit(&pool.shares[i].unclaimed, share, memory_order_release);
+    }
     signal_raise(&pool.started);
-    work();
+    work(0);
     signal_wait(&pool.finished, seen, INFINITY);
     pthread_mutex_unlock(&pool.busy);
 }
 
-static pthread_key_t scratch_keys[2]; /* Their destructor frees a thread's blocks when it ends. */
+static pthread_key_t scratch_keys[SCRATCH_USES]; /* Their destructor frees a thread's blocks when it ends. */
 
 __attribute__((constructor)) static void create_scratch_keys(void) {
-    for (int use = 0; use < 2; use++) pthread_key_create(&scratch_keys[use], free);
+    for (int use = 0; use < SCRATCH_USES; use++) pthread_key_create(&scratch_keys[use], free);
 }
 
 void *scratch(enum scratch_use use, size_t bytes) {

@@ -8,7 +8,7 @@
 void parallel_for(int count, void (*task)(const void *job, int begin, int end), const void *job);
 
 /* Memory of the calling thread that lasts until its next call with the same `use`. */
-enum scratch_use { SCRATCH_JOB, SCRATCH_TASK };
+enum scratch_use { SCRATCH_PASS, SCRATCH_JOB, SCRATCH_TASK, SCRATCH_USES };
 void *scratch(enum scratch_use use, size_t bytes);
 
 /* A counter that threads or processes can wait on. */

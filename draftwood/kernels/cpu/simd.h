@@ -15,7 +15,10 @@
 #define MAX(a, b) ((a) > (b) ? (a) : (b))
 #define CEIL_DIV(a, b) (((a) + (b) - 1) / (b))
 
+#define GROUP 32 /* Integers that share a scale. */
+
 enum format { FLOAT32, FLOAT16, BFLOAT16, FLOAT8 }; /* The last is E4M3. */
+enum coding { PLAIN, FP8, INT8, NVFP4, INT4 };
 
 typedef float vec __attribute__((vector_size(4 * LANES)));
 typedef int32_t ivec __attribute__((vector_size(4 * LANES)));

@@ -3,12 +3,10 @@
  * A task unpacks a few rows into the first-level cache and multiplies them with every input that chose their matrix,
  * so each weight is read from memory once however many tokens use it.
  */
+#include "matrix.h"
 #include "pool.h"
-#include "simd.h"
 
 #define ROWS 4
-
-enum coding { PLAIN, FP8, INT8, NVFP4, INT4 };
 
 struct stack {
     const char *codes, *scales;
@@ -109,15 +107,9 @@ static void multiply_strips(const void *job, int begin, int end) {
 
 /* out[i] = matrix choices[i], or the first, times x[i / repeats], for i below `count`. */
 void multiply_stack(const struct stack *s, float *out, const float *x, const int32_t *choices, int count, int repeats) {
-    int *starts = scratch(SCRATCH_JOB, (2 * s->count + 1 + count) * sizeof(int)), used = 0;
+    int *starts = scratch(SCRATCH_JOB, (2 * s->count + 1 + count) * sizeof(int));
     int *chosen = starts + s->count + 1, *order = chosen + s->count;
-    memset(starts, 0, (s->count + 1) * sizeof(int));
-    for (int i = 0; i < count; i++) starts[choices ? choices[i] : 0]++;
-    for (int matrix = 0; matrix <= s->count; matrix++) {
-        if (starts[matrix]) chosen[used++] = matrix;
-        if (matrix) starts[matrix] += starts[matrix - 1];
-    }
-    for (int i = count - 1; i >= 0; i--) order[--starts[choices ? choices[i] : 0]] = i;
+    int used = sort_by_choice(starts, chosen, order, choices, count, s->count);
     struct products p = {s, x, out, chosen, starts, order, repeats, CEIL_DIV(s->rows, ROWS)};
     parallel_for(used * p.strips, multiply_strips, &p);
 }

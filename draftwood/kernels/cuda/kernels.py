@@ -45,7 +45,7 @@ _FirstPass = Callable[..., tuple[Tensor, Tensor]]
 class TritonKernels(ReferenceKernels):
     name = "triton"
     graph_nodes = delta_net.MAX_NODES
-    compiles_by_shape = True
+    compiles_by_shape = gains_by_quantizing = True
 
     def __init__(self, device: torch.device, dtype: torch.dtype) -> None:
         super().__init__(device, dtype)

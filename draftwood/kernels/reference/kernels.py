@@ -1,10 +1,13 @@
 """The reference back end. The tuned ones subclass it, so that what they lack still runs."""
 
 import mmap
+from collections.abc import Sequence
 from typing import Any
 
+import numpy as np
 import torch
 import torch.nn.functional as F
+from numpy.typing import NDArray
 from torch import Tensor
 
 from draftwood.core.config import PAGE_SIZE
@@ -15,9 +18,11 @@ from draftwood.kernels.interface import (
     ONE_USE,
     DeltaRule,
     DeltaStates,
+    DenseLayer,
     Draw,
     Experts,
     Filters,
+    FusedLayers,
     Kernels,
     KeyValues,
     LatentRule,
@@ -28,8 +33,9 @@ from draftwood.kernels.interface import (
     Routing,
     TokenMasks,
 )
-from draftwood.kernels.layout import Batch
+from draftwood.kernels.layout import Batch, upload
 from draftwood.kernels.moments import CudaMoment, Moment
+from draftwood.kernels.quantize import quantize
 from draftwood.kernels.reference import attention, delta_net, latent, routing
 from draftwood.kernels.sampling.noise import gumbel
 from draftwood.kernels.stacks import Coding, Stack
@@ -66,6 +72,22 @@ class ReferenceKernels(Kernels):
         dtype = self.dtype if stack.coding is Coding.PLAIN else None
         return stack.map(lambda tensor: tensor.to(self.device, dtype).contiguous())
 
+    def quantize(self, stack: Stack, coding: Coding, home: torch.device | None = None) -> Stack:
+        return quantize(stack, coding, self.device, home)
+
+    def pack_integers(self, parts: Sequence[Stack], bias: Tensor | None, *, gated: bool = False) -> Matrix | None:
+        return None
+
+    def pack_integer_experts(self, experts: Experts) -> Any:
+        return None
+
+    def write_rows(self, matrix: Matrix | QuantizedMatrix, rows: NDArray, stack: Stack) -> None:
+        assert isinstance(matrix, QuantizedMatrix)
+        places = upload(rows, np.int64, self.device)
+        for own, new in zip(matrix.parts[0].tensors, stack.tensors, strict=True):
+            new = new.pin_memory() if self.device.type == "cuda" else new
+            own.index_copy_(1, places, new.to(self.device, non_blocking=True))
+
     def settle_experts(self, experts: Experts, per_token: int) -> Any:
         return experts
 
@@ -98,10 +120,11 @@ class ReferenceKernels(Kernels):
         else:
             y = torch.cat([self.multiply(x, part) for part in matrix.parts], dim=1)
             y = y if matrix.bias is None else y + matrix.bias
-        if matrix.gated:
-            gate, up = y.chunk(2, dim=-1)
-            y = F.silu(gate) * up
+        y = self.gate(*y.chunk(2, dim=-1)) if matrix.gated else y
         return y if residual is None else y + residual
+
+    def gate(self, gates: Tensor, values: Tensor) -> Tensor:
+        return F.silu(gates) * values
 
     def multiply(self, x: Tensor, stack: Stack, choices: Tensor | None = None) -> Tensor:
         return stacks.multiply(x, stack, choices)
@@ -119,14 +142,20 @@ class ReferenceKernels(Kernels):
     def mix_experts(
         self, x: Tensor, experts: Any, choices: Tensor, weights: Tensor, residual: Tensor | None = None
     ) -> Tensor:
-        flat, per_token = choices.flatten(), choices.shape[1]
-        inner = F.silu(self.multiply(x, experts.gate, flat)) * self.multiply(x, experts.up, flat)
-        outputs = self.multiply(inner, experts.down, flat).unflatten(0, choices.shape)
+        per_token, outputs = (
+            choices.shape[1],
+            self.run_experts(x, experts, choices.flatten()).unflatten(0, choices.shape),
+        )
         y = (outputs * weights[:, :per_token, None]).sum(dim=1)
         if experts.shared:
             shared = self.linear(self.linear(x, experts.shared.gate_up), experts.shared.down)
             y += shared * weights[:, per_token:] if weights.shape[1] > per_token else shared
         return (y if residual is None else y + residual).to(x.dtype)
+
+    def run_experts(self, x: Tensor, experts: Any, choices: Tensor) -> Tensor:
+        """The output of each of the flat choices."""
+        inner = self.gate(self.multiply(x, experts.gate, choices), self.multiply(x, experts.up, choices))
+        return self.multiply(inner, experts.down, choices)
 
     def normalize(self, x: Tensor, norm: Norm) -> Tensor:
         if x.dtype is not norm.weight.dtype:
@@ -164,6 +193,9 @@ class ReferenceKernels(Kernels):
         q, gates, kv = attention.split_gates(qkv, cache)
         mixed = self.attend(torch.cat([q.flatten(1), kv], dim=1), cache, batch, rotary, qk_norms)
         return mixed * gates.flatten(1).sigmoid()
+
+    def fuse_layers(self, layers: Sequence[DenseLayer]) -> FusedLayers | None:
+        return None
 
     def store_latents(self, entries: Tensor, rule: LatentRule, cache: Tensor, batch: Batch, rotary: Tensor) -> None:
         latents, keys = entries.tensor_split([rule.rank], dim=1)

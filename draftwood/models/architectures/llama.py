@@ -7,13 +7,13 @@ from typing import Any
 from torch import Tensor
 
 from draftwood.core.errors import ConfigError
+from draftwood.kernels.interface import DenseLayer
 from draftwood.kernels.layout import Batch
-from draftwood.models.base import Architecture, Mlp, PagedMixer
+from draftwood.models.base import Architecture, Mixer, Mlp, PagedMixer
 from draftwood.models.layers.caches import AttentionCache
 from draftwood.models.layers.linear import ColumnLinear, GatedMlp, Loader, RowLinear
 from draftwood.models.layers.rope import read_rope
 from draftwood.models.layers.sharding import length, scaled, share_heads
-from draftwood.models.loading.stored import StoredWeights
 
 Config = Mapping[str, Any]
 
@@ -36,6 +36,11 @@ class LlamaArchitecture(Architecture):
     def mlp(self, loader: Loader, layer: str, index: int = 0) -> Mlp:
         norm = self.norm(loader, f"{layer}.post_attention_layernorm")
         return GatedMlp(loader, f"{layer}.mlp", self.hidden_size, self.mlp_width, norm, bias=self.mlp_bias)
+
+    def as_dense(self, mixer: Mixer, mlp: Mlp) -> DenseLayer | None:
+        if isinstance(mixer, Attention) and isinstance(mlp, GatedMlp) and not self.gated:
+            return mixer.with_mlp(mlp)
+        return None
 
 
 def read_llama(config: Config, *, partial_rope: bool = False) -> LlamaArchitecture:
@@ -98,6 +103,11 @@ class Attention:
         qkv = self._qkv(residual if inputs is None else inputs)
         return self._out(self.cache.verify(batch, qkv, angles, self._qk_norms, gated=self._gated), residual)
 
+    def with_mlp(self, mlp: GatedMlp) -> DenseLayer:
+        assert self._qkv.norm and mlp.gate_up.norm
+        attention = self._qkv.norm, self._qkv.matrix, self._qk_norms, self.cache.entries, self._out.matrix
+        return DenseLayer(*attention, mlp.gate_up.norm, mlp.gate_up.matrix, mlp.down.matrix)
+
     def remember(self, residual: Tensor, batch: Batch, angles: Tensor) -> None:
         self.store(self._qkv(residual)[:, -self._kv_width :].contiguous(), batch, angles)
 
@@ -108,6 +118,6 @@ class Attention:
 def _cache_scale(loader: Loader, attention: str, part: str) -> float:
     """What the checkpoint was calibrated to divide its keys or values by, in an FP8 cache."""
     for name in f"{attention}.{part}_proj.{part}_scale", f"{attention}.{part}_scale":
-        if isinstance(loader.weights, StoredWeights) and loader.weights.has(name):
+        if loader.weights.has(name):
             return scale if (scale := loader.weights.scalar(name).item()) > 0 else 1.0
     return 1.0

@@ -57,7 +57,7 @@ def total_costs(caches: Sequence[LayerCache]) -> CacheCosts:
 class AttentionCache(LayerCache):
     """Paged keys and values. Nodes are held aside in scratch slots."""
 
-    _entries: KeyValues
+    entries: KeyValues
 
     def __init__(self, kernels: Kernels, heads: int, head_dim: int, fp8_scales: tuple[float, float] | None) -> None:
         self._kernels, self._form = kernels, (heads, head_dim, fp8_scales)
@@ -65,25 +65,25 @@ class AttentionCache(LayerCache):
         self.costs = CacheCosts(size, size, 0)
 
     def allocate(self, num_pages: int, num_nodes: int, num_states: int = 0) -> None:
-        self._entries = self._kernels.new_cache(num_pages + pages_for(num_nodes), *self._form)
+        self.entries = self._kernels.new_cache(num_pages + pages_for(num_nodes), *self._form)
 
     def verify(
         self, batch: Batch, qkv: Tensor, rotary: Tensor, qk_norms: tuple[Norm, Norm] | None, *, gated: bool = False
     ) -> Tensor:
         attend = self._kernels.attend_gated if gated else self._kernels.attend
-        return attend(qkv, self._entries, batch, rotary, qk_norms)
+        return attend(qkv, self.entries, batch, rotary, qk_norms)
 
     def store(self, batch: Batch, kv: Tensor, rotary: Tensor, k_norm: Norm | None) -> None:
-        self._kernels.store(kv, self._entries, batch, rotary, k_norm)
+        self._kernels.store(kv, self.entries, batch, rotary, k_norm)
 
     def commit(self, paths: AcceptedPaths) -> None:
-        self._kernels.move(self._entries, paths.sources, paths.destinations)
+        self._kernels.move(self.entries, paths.sources, paths.destinations)
 
 
 class LatentCache(LayerCache):
     """One entry a token for all heads: its latent, then its rotated key. Every rank holds them all."""
 
-    _entries: Tensor
+    entries: Tensor
 
     def __init__(self, kernels: Kernels, rule: LatentRule, width: int, fp8: bool) -> None:
         self._kernels, self._rule, self._width = kernels, rule, width
@@ -91,16 +91,16 @@ class LatentCache(LayerCache):
         self.costs = CacheCosts(width * self._dtype.itemsize, width * self._dtype.itemsize, 0)
 
     def allocate(self, num_pages: int, num_nodes: int, num_states: int = 0) -> None:
-        self._entries = self._kernels.zeros((num_pages * PAGE_SIZE + num_nodes, self._width), self._dtype)
+        self.entries = self._kernels.zeros((num_pages * PAGE_SIZE + num_nodes, self._width), self._dtype)
 
     def store(self, batch: Batch, entries: Tensor, rotary: Tensor) -> None:
-        self._kernels.store_latents(entries, self._rule, self._entries, batch, rotary)
+        self._kernels.store_latents(entries, self._rule, self.entries, batch, rotary)
 
     def verify(self, batch: Batch, queries: Tensor, entries: Tensor, rotary: Tensor) -> Tensor:
-        return self._kernels.attend_latents(queries, entries, self._rule, self._entries, batch, rotary)
+        return self._kernels.attend_latents(queries, entries, self._rule, self.entries, batch, rotary)
 
     def commit(self, paths: AcceptedPaths) -> None:
-        self._kernels.move_latents(self._entries, paths.sources, paths.destinations)
+        self._kernels.move_latents(self.entries, paths.sources, paths.destinations)
 
 
 class DeltaCache(LayerCache):

@@ -40,7 +40,7 @@ class MixtureOfExperts:
             loader.keep(weights.experts(f"{name}.experts", "down_proj", count, (hidden, width), ALL, part)),
             shared,
         )
-        self._experts = loader.kernels.settle_experts(experts, shape.routing.per_token)
+        self._experts = loader.settle_experts(experts, shape.routing.per_token)
 
     def __call__(self, residual: Tensor) -> Tensor:
         """The residual has the same bits on every rank, so all choose the same experts."""

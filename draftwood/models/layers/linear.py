@@ -2,13 +2,14 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 from draftwood.kernels.group import Group
-from draftwood.kernels.interface import Kernels, Matrix, Norm, QuantizedMatrix
+from draftwood.kernels.interface import Experts, Kernels, Matrix, Norm, QuantizedMatrix
 from draftwood.kernels.stacks import Coding, Stack
 from draftwood.models.layers.sharding import length, share_blocks
 from draftwood.models.loading.weights import ALL, Weights
@@ -53,6 +54,17 @@ class Loader:
         kept = tuple(self.keep(part.map(torch.clone)) for part in parts)
         return QuantizedMatrix(kept, None if bias is None else self.kernels.vector(bias), gated)
 
+    def head(self, weight: Tensor) -> Matrix | QuantizedMatrix:
+        """For a head that is not read with `Weights.matrix`."""
+        return self.pack(weight)
+
+    def table(self, weight: Tensor) -> Matrix:
+        """For an embedding, which may be the head too."""
+        return self.pack(weight)
+
+    def settle_experts(self, experts: Experts, per_token: int) -> Any:
+        return self.kernels.settle_experts(experts, per_token)
+
     def keep(self, stack: Stack) -> Stack:
         """For a stack that is no view of a file."""
         stack = self.kernels.keep(stack)
@@ -81,10 +93,10 @@ class ColumnLinear:
         biases = (
             torch.cat([weights.read(f"{name}.bias", [width], rows) for name, width, rows in parts]) if bias else None
         )
-        self._kernels, self._norm, self.matrix = loader.kernels, norm, loader.linear(stacks, biases, gated=gated)
+        self._kernels, self.norm, self.matrix = loader.kernels, norm, loader.linear(stacks, biases, gated=gated)
 
     def __call__(self, x: Tensor) -> Tensor:
-        return self._kernels.linear(x, self.matrix, self._norm)
+        return self._kernels.linear(x, self.matrix, self.norm)
 
 
 class RowLinear:
@@ -125,7 +137,7 @@ class VocabularyTable:
         self.narrowest = min(self._widths)
         weights, shape = loader.weights, (vocab_size, hidden)
         self._matrix = (
-            loader.pack(weights.unpacked(name, shape, self.tokens))
+            loader.table(weights.unpacked(name, shape, self.tokens))
             if embeds
             else loader.linear([weights.matrix(name, shape).cut(self.tokens, ALL)], None)
         )

@@ -43,7 +43,7 @@ class StoredWeights(Weights):
         return tensor
 
     def scalar(self, name: str) -> Tensor:
-        """Float32 [1]. Writers differ on whether it has a dimension."""
+        """Writers differ on whether it has a dimension."""
         if (tensor := self._take(name)).numel() != 1:
             raise self._misfit(name, f"has shape {list(tensor.shape)}, and must be one number")
         return tensor.reshape(1).float()

@@ -46,6 +46,10 @@ class Weights:
     def tensor(self, name: str, shape: Sequence[int]) -> Tensor:
         raise NotImplementedError
 
+    def scalar(self, name: str) -> Tensor:
+        """Float32 [1], for an optional tensor that is there."""
+        raise NotImplementedError
+
     def matrix(self, module: str, shape: Shape) -> Stack:
         """A linear layer's weights, in whichever format it has."""
         raise NotImplementedError

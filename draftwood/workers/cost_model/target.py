@@ -14,7 +14,7 @@ from draftwood.core.messages.step import Admission, Row, Sampling, StepPlan
 from draftwood.core.request_table import RequestTable
 from draftwood.kernels.graphs import sizes_up_to
 from draftwood.models.base import Model
-from draftwood.models.layers.linear import Loader
+from draftwood.models.layers.rounding import open_loader
 from draftwood.models.registry import ModelSpec
 from draftwood.workers.cost_model.hardware import Hardware
 from draftwood.workers.cost_model.holdings import Holdings
@@ -93,8 +93,8 @@ class TargetCosts:
     def _build(self, layers: int) -> tuple[Model, list[object]]:
         """The first layers, and what tells their kinds apart: the sizes of their weights and of their caches."""
         tally, sizes = self._tally, [0]
-        loader = Loader(self._spec.open_weights(), tally.kernels, tally.group, self._fp8_cache)
-        loader.report = lambda _: sizes.append(loader.loaded_bytes)
+        loader = open_loader(self._spec.open_weights(), tally.kernels, tally.group, self._spec.rounding)
+        loader.fp8_cache, loader.report = self._fp8_cache, lambda _: sizes.append(loader.loaded_bytes)
         model = replace(self._spec.architecture, num_layers=layers).build(loader)
         return model, [*zip(np.diff(sizes).tolist(), (cache.costs for cache in model.caches), strict=True)]
 

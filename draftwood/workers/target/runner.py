@@ -76,8 +76,7 @@ class StepRunner:
         self._first_scratch_slot, self._max_nodes = size.num_pages * PAGE_SIZE, max_nodes
         self._is_recurrent = size.num_states > 0
         self._uncommitted: Tensor | None = None
-        for cache in model.caches:
-            cache.allocate(size.num_pages, max_nodes, size.num_states)
+        model.allocate(size.num_pages, max_nodes, size.num_states)
 
     def follow(self, plan: StepPlan) -> StepRows:
         """Takes in what a plan changes. The previous step may still be running, and unread."""

@@ -9,14 +9,12 @@ import torch
 import torch.nn.functional as F
 
 from draftwood.core.messages.step import Admission, Sampling, StepPlan
-from draftwood.drafters.light.compression import Compression, read_added_tokens
+from draftwood.drafters.light.compression import Compression, light_loader, read_added_tokens
 from draftwood.drafters.light.head import Head
 from draftwood.kernels.choose import choose_kernels
-from draftwood.kernels.group import Group
 from draftwood.kernels.interface import Norm
 from draftwood.kernels.layout import HOST
 from draftwood.kernels.sampling.penalties import MovablePenaltyState, PenaltyState
-from draftwood.models.layers.linear import Loader
 from draftwood.models.loading.checkpoint import Checkpoint
 from draftwood.models.loading.weights import Weights
 from tests.support.compression import small
@@ -27,7 +25,8 @@ FIXED = {*range(39), 257}
 
 def load(backend="reference", quantizes=False):
     kernels = choose_kernels(HOST, torch.float32, 1, backend)
-    head = Head(Loader(Weights(), kernels, Group()), small(quantizes=quantizes), WEIGHT, Norm(torch.ones(56), 1e-6))
+    light = small(quantizes=quantizes)
+    head = Head(light_loader(Weights(), kernels, light), light, WEIGHT, Norm(torch.ones(56), 1e-6))
     head.text_rows.allocate(3)
     return head, kernels
 

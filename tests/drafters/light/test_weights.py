@@ -5,15 +5,17 @@ import torch
 
 from draftwood import ConfigError, EngineConfig
 from draftwood.core.request_table import RequestTable
-from draftwood.drafters.light.compression import Compression
-from draftwood.drafters.light.weights import LightWeights
+from draftwood.drafters.light.compression import ROUNDING, Compression, light_loader
 from draftwood.drafters.registry import choose_drafter
+from draftwood.kernels.choose import choose_kernels
 from draftwood.kernels.layout import HOST
 from draftwood.kernels.quantize import quantize
 from draftwood.kernels.reference.kernels import ReferenceKernels
 from draftwood.kernels.stacks import Coding
+from draftwood.models.layers.rounding import RoundingLoader
 from draftwood.models.loading.checkpoint import Checkpoint
 from draftwood.models.loading.quantization import read_quantization
+from draftwood.models.loading.rounded import RoundedWeights
 from draftwood.models.loading.weights import ALL, DummyWeights
 from draftwood.models.registry import ModelSpec
 from tests.support.compression import small
@@ -22,6 +24,10 @@ from tests.support.models.quantizers import CONFIGS
 from tests.support.models.releases import WITH_MTP, read_checkpoint, write_checkpoint
 
 EXPERTS = "model.layers.1.mlp.experts", "up_proj", 4, (40, 64)
+
+
+def lightly(source):
+    return RoundedWeights(source, ReferenceKernels(HOST, torch.float32), ROUNDING)
 
 
 def choose(model, device="cuda", load_format="auto", **settings):
@@ -39,20 +45,20 @@ def test_experts_are_read_a_band_at_a_time(config, monkeypatch):
         return stack
 
     monkeypatch.setattr(source, "experts", noted)
-    monkeypatch.setattr("draftwood.drafters.light.weights._BAND", 2000)
-    found = LightWeights(source, HOST).experts(*EXPERTS, slice(3, 40), ALL)
+    monkeypatch.setattr("draftwood.models.loading.rounded._BAND", 2000)
+    found = lightly(source).experts(*EXPERTS, slice(3, 40), ALL)
     assert found.coding is Coding.INT4 and torch.equal(found.unpack(), expected.unpack()) and max(sizes) <= 2000
 
 
 @pytest.mark.parametrize("form", ["modelopt", "int4"])
 def test_experts_in_4_bits_stay_as_they_are(form):
     source = DummyWeights(read_quantization(CONFIGS[form]))
-    stored, found = (each.experts(*EXPERTS, ALL, ALL) for each in (source, LightWeights(source, HOST)))
+    stored, found = (each.experts(*EXPERTS, ALL, ALL) for each in (source, lightly(source)))
     assert found.coding is stored.coding and torch.equal(found.codes, stored.codes)
 
 
 def test_the_projection_of_the_targets_hidden_states_keeps_its_bits():
-    weights = LightWeights(DummyWeights(), HOST)
+    weights = lightly(DummyWeights())
     assert [weights.matrix(name, (8, 8)).coding for name in ("fc", "midlayer.mlp.up_proj")] == [
         Coding.PLAIN,
         Coding.INT8,
@@ -70,14 +76,16 @@ def test_quantized_drafters_keep_their_logits(kind, releases, tiny, random_draft
     spec, drafter = load_drafter(*((releases[kind], None) if kind in WITH_MTP else (tiny, random_drafters[kind])))
     expected = root_logits(spec, drafter)
 
-    def errors():
-        light = replace(spec, compression=Compression(quantizes=True)).load(ReferenceKernels(HOST, torch.float32))
+    def errors(backend="reference"):
+        kernels = choose_kernels(HOST, torch.float32, 1, backend)
+        light = replace(spec, compression=Compression(quantizes=True)).load(kernels)
         light.allocate(RequestTable(3, 128), 24)
         return (root_logits(spec, light) - expected).norm(dim=1) / expected.norm(dim=1)
 
-    assert 0.001 < errors().median() < (0.15 if kind in ("qwen3_5_moe", "deepseek_v3") else 0.03)
-    monkeypatch.setattr("draftwood.drafters.light.weights.quantize", lambda stack, *_: stack)
-    monkeypatch.setattr("draftwood.drafters.light.weights._joined", lambda stacks: stacks[0])
+    for backend in "reference", "auto":
+        assert 0.001 < errors(backend).median() < (0.15 if kind in ("qwen3_5_moe", "deepseek_v3") else 0.03)
+    monkeypatch.setattr(ReferenceKernels, "quantize", lambda _, stack, *__: stack)
+    monkeypatch.setattr("draftwood.models.loading.rounded.join", lambda stacks: stacks[0])
     assert errors().max() < 1e-4
 
 
@@ -93,11 +101,12 @@ def test_hollow_and_dummy_weights_take_as_much_as_stored_ones(kind, releases, ti
     assert sizes["hollow"] < 0.8 * replace(spec, compression=None).load(kernels).weight_bytes
 
 
-def test_only_a_gpu_quantizes_and_one_setting_turns_all_off(releases):
+def test_it_is_quantized_where_that_is_faster_and_one_setting_turns_all_off(releases):
     model = releases["qwen3_5"]
-    assert choose(model).compression.quantizes
-    assert not choose(model, "cpu").compression.quantizes
-    assert not choose(model, kernel_backend="reference").compression.quantizes
+    for backend in "auto", "reference":
+        kernels = choose_kernels(HOST, torch.float32, 1, backend)
+        loader = light_loader(DummyWeights(), kernels, choose(model, "cpu").compression)
+        assert isinstance(loader, RoundingLoader) == (kernels.name != "reference")
     assert choose(model, disable_light_drafter=True).compression is None
 
 

@@ -28,7 +28,7 @@ def spec_of(model):
 
 
 def tensors_of(model):
-    held = (getattr(cache, "states", None) or cache._entries for cache in model.caches)
+    held = (getattr(cache, "states", None) or cache.entries for cache in model.caches)
     names = "keys", "values", "matrices", "inputs"
     return [
         t

@@ -55,6 +55,7 @@ def run_trials(offline: Offline, kernels: Kernels) -> bool:
     with tempfile.TemporaryDirectory(prefix="draftwood-") as folder:
         _write_shortened(offline.target.checkpoint, Path(folder))
         spec = ModelSpec.read(Checkpoint.locate(folder), offline.config.dtype, "dummy")
+        spec = spec.quantized(offline.config.quantization)
         is_well = _try_kernels(spec, kernels, offline.config.tp_size)
         torch.cuda.empty_cache()  # The engine's ranks need that memory.
         drafter = _write_drafter(spec, Path(folder, "drafter"))

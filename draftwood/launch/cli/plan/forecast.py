@@ -64,9 +64,9 @@ def forecast(config: EngineConfig, machine: Machine) -> Forecast:
         if rank is not None:
             workers.append(Worker(rank, device, *_shard(resolved.target, rank, config.tp_size, config.fp8_cache)))
         elif resolved.drafter:
-            drafter = resolved.drafter.load(
-                ReferenceKernels(torch.device("meta"), resolved.drafter.dtype or torch.float32)
-            )
+            kernels = ReferenceKernels(torch.device("meta"), resolved.drafter.dtype or torch.float32)
+            kernels.gains_by_quantizing = config.kernel_backend != "reference"
+            drafter = resolved.drafter.load(kernels)
             workers.append(Worker(None, device, drafter.weight_bytes, drafter.cache_costs))
     try:
         return Forecast(resolved, workers, size_cache(resolved, [_loaded(w, workers, machine) for w in workers]))

@@ -1,0 +1,255 @@
+/* Matrix products on 8- and 4-bit weights, with inputs that are rounded to 8 bits for each token and group.
+ *
+ * A panel is [groups][words][PANEL] of 32-bit words, each group followed by its [PANEL] scales. A word holds one
+ * output's codes for four inputs, or eight in 4 bits. A group's weights are unpacked into registers once and then meet
+ * every row, whose sums stay in the first-level cache, so one loop serves any number of rows.
+ *
+ * A group's dot product is exact, and the groups are added in order. So all builds and batches give the same bits.
+ */
+#include "matrix.h"
+#include "pool.h"
+
+#define WORDS (GROUP / 4)
+#define HELD (LANES == 16 ? 2 : 1) /* Vectors of a panel whose weights fit in registers. */
+#define TILE_ROWS 4                /* Whose chains of dot products are interleaved. */
+#define BLOCK_ROWS 128             /* Whose sums stay in the first-level cache. */
+#define AHEAD 4096                 /* Bytes by which prefetching leads. */
+
+#if defined(__AVX512VNNI__) || defined(__AVXVNNI__)
+#define HAS_VNNI 1
+#else
+#define HAS_VNNI 0
+#endif
+
+struct rounded { /* One token's group of inputs. */
+    int32_t words[WORDS];
+    float scale;
+    int32_t offset; /* Cancels the constant that makes the weights' codes unsigned. */
+};
+
+struct block { /* Rows that meet one matrix: `rows` places from `first` on. */
+    int matrix, first, rows;
+};
+
+struct products {
+    const struct matrix *matrix;
+    const float *x, *norm, *residual;
+    float *out;
+    float eps;
+    struct rounded *inputs; /* [block][groups][rows of that block] */
+    const struct block *blocks;
+    const int *order, *block_of; /* For each place: its output, and its block. */
+    int repeats;
+};
+
+INLINE int group_count(const struct matrix *m) { return CEIL_DIV(m->in_features, GROUP); }
+INLINE size_t code_bytes(int coding) { return PANEL * GROUP / (coding == INT4 ? 2 : 1); }
+INLINE size_t group_bytes(const struct matrix *m) { return code_bytes(m->coding) + PANEL * item_bytes(m->format); }
+
+#if LANES == 16 && defined(__AVX512F__)
+#define LANEWISE(name, a, b) (ivec) _mm512_##name((__m512i)(a), (__m512i)(b))
+#elif LANES == 8
+#define LANEWISE(name, a, b) (ivec) _mm256_##name((__m256i)(a), (__m256i)(b))
+#else
+#define LANEWISE(name, a, b)                                                                       \
+    ({                                                                                             \
+        union { ivec whole; __m256i half[2]; } left = {a}, right = {b};                            \
+        for (int h = 0; h < 2; h++) left.half[h] = _mm256_##name(left.half[h], right.half[h]);     \
+        left.whole;                                                                                \
+    })
+#endif
+
+INLINE ivec splat_word(int32_t word) { return (ivec){0} + word; }
+
+#if HAS_VNNI
+/* sum + the products of a lane's four unsigned `codes` and signed `inputs` */
+INLINE ivec add_dots(ivec sum, ivec codes, ivec inputs) {
+    __asm__(
+#if LANES == 8
+        "%{vex%} "
+#endif
+        "vpdpbusd %2, %1, %0"
+        : "+v"(sum)
+        : "v"(codes), "v"(inputs));
+    return sum;
+}
+#else
+typedef int8_t bytes __attribute__((vector_size(4 * LANES)));
+
+INLINE ivec add_pairs(ivec shorts) { return LANEWISE(madd_epi16, shorts, splat_word(0x10001)); }
+
+/* Each byte of x, negated where that of `signs` is negative. It may be anything where that is zero. */
+INLINE ivec with_signs(ivec x, ivec signs) {
+#ifdef __AVX512F__
+    return (ivec)((bytes)signs < 0 & -(bytes)x | (bytes)signs >= 0 & (bytes)x);
+#else
+    return LANEWISE(sign_epi8, x, signs);
+#endif
+}
+#endif
+
+/* Without VNNI, two products of a whole byte would overflow 16 bits, so a weight gives its sign to the input. */
+INLINE int is_signed(int coding) { return !HAS_VNNI && coding == INT8; }
+
+/* sums[rows][2] += one group's weights [HELD][WORDS] times its inputs */
+INLINE void add_tile(vec *sums, const struct rounded *x, const ivec *weights, const vec *scales, const int rows,
+                     const int coding) {
+    ivec dots[TILE_ROWS][HELD];
+    UNROLL for (int r = 0; r < rows; r++)
+        UNROLL for (int v = 0; v < HELD; v++) dots[r][v] = splat_word(HAS_VNNI ? x[r].offset : 0);
+    UNROLL for (int word = 0; word < WORDS; word++)
+        UNROLL for (int r = 0; r < rows; r++) {
+            ivec inputs = splat_word(x[r].words[word]);
+            UNROLL for (int v = 0; v < HELD; v++) {
+                ivec codes = weights[v * WORDS + word], *dot = &dots[r][v];
+#if HAS_VNNI
+                *dot = add_dots(*dot, codes, inputs);
+#else
+                if (coding == INT4) /* A whole group's products of nibbles fit in 16 bits. */
+                    *dot = LANEWISE(add_epi16, *dot, LANEWISE(maddubs_epi16, codes, inputs));
+                else *dot += add_pairs(LANEWISE(maddubs_epi16, with_signs(codes, codes), with_signs(inputs, codes)));
+                __asm__("" : "+g"(x) : "X"(*dot)); /* Or gcc computes all the products first, and spills them. */
+#endif
+            }
+        }
+    UNROLL for (int r = 0; r < rows; r++)
+        UNROLL for (int v = 0; v < HELD; v++) {
+#if !HAS_VNNI
+            if (coding == INT4) dots[r][v] = add_pairs(dots[r][v]) + x[r].offset;
+#endif
+            vec dot = __builtin_convertvector(dots[r][v], vec) * x[r].scale;
+            sums[2 * r + v] = mul_add(dot, scales[v], sums[2 * r + v]);
+        }
+}
+
+INLINE void unpack(ivec *weights, const char *codes, const int coding) {
+    UNROLL for (int word = 0; word < WORDS; word++) {
+        uvec stored = (uvec)load(codes + (coding == INT4 ? word / 2 : word) * PANEL * 4);
+        if (coding == INT4) stored = stored >> 4 * (word % 2) & 0x0f0f0f0f;
+        weights[word] = (ivec)(is_signed(coding) ? stored ^ 0x80808080 : stored);
+    }
+}
+
+/* sums[rows][2] = x [groups][rows] times a panel */
+INLINE void multiply(vec *sums, const struct rounded *x, const struct matrix *m, const char *panel, int rows,
+                     const int coding) {
+    size_t stride = group_bytes(m), scale_bytes = LANES * item_bytes(m->format);
+    int format = m->format;
+    memset(sums, 0, 2 * rows * sizeof(vec));
+    for (int groups = group_count(m); groups > 0; groups--, panel += stride, x += rows) {
+        UNROLL for (size_t line = 0; line <= code_bytes(coding); line += 64) __builtin_prefetch(panel + line + AHEAD, 0, 0);
+        for (int half = 0; half < 2; half += HELD) {
+            ivec weights[HELD * WORDS];
+            vec scales[HELD];
+            UNROLL for (int v = 0; v < HELD; v++) {
+                unpack(weights + v * WORDS, panel + (half + v) * sizeof(vec), coding);
+                const char *stored = panel + code_bytes(coding) + (half + v) * scale_bytes;
+                scales[v] = format == BFLOAT16 ? load_as(stored, BFLOAT16) : format == FLOAT16 ? load_half(stored) : load(stored);
+            }
+            int r = 0;
+            for (; r + TILE_ROWS <= rows; r += TILE_ROWS) add_tile(sums + 2 * r + half, x + r, weights, scales, TILE_ROWS, coding);
+            if (rows & 2) add_tile(sums + 2 * r + half, x + r, weights, scales, 2, coding), r += 2;
+            if (rows & 1) add_tile(sums + 2 * r + half, x + r, weights, scales, 1, coding);
+        }
+    }
+}
+
+static void multiply_panels(const void *job, int begin, int end) {
+    const struct products *p = job;
+    const struct matrix *m = p->matrix;
+    size_t panels = panel_count(m), groups = group_count(m);
+    vec sums[2 * BLOCK_ROWS];
+    for (int task = begin; task < end; task++) {
+        struct block block = p->blocks[task / panels];
+        int panel = task % panels;
+        const char *weights = m->weight + (block.matrix * panels + panel) * groups * group_bytes(m);
+        const struct rounded *x = p->inputs + block.first * groups;
+        if (m->coding == INT4) multiply(sums, x, m, weights, block.rows, INT4);
+        else multiply(sums, x, m, weights, block.rows, INT8);
+        for (int r = 0; r < block.rows; r++) finish(m, p->out, p->residual, p->order[block.first + r], panel, sums + 2 * r);
+    }
+}
+
+/* In 4 bits, a word's low nibbles meet the even ones of its eight inputs, and its high nibbles the odd ones. */
+INLINE void round_group(struct rounded *out, const float *x, int coding) {
+    __m256 values[4], sizes = _mm256_setzero_ps();
+    UNROLL for (int i = 0; i < 4; i++) {
+        values[i] = _mm256_loadu_ps(x + 8 * i);
+        /* As integers, sizes keep their order, and a NaN is the largest. So it reaches the outputs by the scale. */
+        sizes = (__m256)_mm256_max_epi32((__m256i)sizes, (__m256i)_mm256_andnot_ps(_mm256_set1_ps(-0.0f), values[i]));
+    }
+    __m128i largest = _mm_max_epi32(_mm256_castsi256_si128((__m256i)sizes), _mm256_extracti128_si256((__m256i)sizes, 1));
+    largest = _mm_max_epi32(largest, _mm_shuffle_epi32(largest, 0x4e));
+    float size = ((__m128)_mm_max_epi32(largest, _mm_shuffle_epi32(largest, 0xb1)))[0];
+    __m256 factor = _mm256_set1_ps(size > 1e-30f ? 127 / size : 0);
+    __m256i codes[4];
+    UNROLL for (int i = 0; i < 4; i++) codes[i] = _mm256_cvtps_epi32(values[i] * factor);
+    __m256i packed = _mm256_packs_epi16(_mm256_packs_epi32(codes[0], codes[1]), _mm256_packs_epi32(codes[2], codes[3]));
+    packed = _mm256_permutevar8x32_epi32(packed, _mm256_setr_epi32(0, 4, 1, 5, 2, 6, 3, 7));
+    if (coding == INT4) {
+        __m128i evens_first = _mm_setr_epi8(0, 2, 4, 6, 1, 3, 5, 7, 8, 10, 12, 14, 9, 11, 13, 15);
+        packed = _mm256_shuffle_epi8(packed, _mm256_broadcastsi128_si256(evens_first));
+    }
+    _mm256_storeu_si256((__m256i *)out->words, packed);
+    __m256i sums = _mm256_sad_epu8(packed ^ _mm256_set1_epi8(-128), _mm256_setzero_si256());
+    __m128i halves = _mm256_castsi256_si128(sums) + _mm256_extracti128_si256(sums, 1);
+    out->scale = size / 127;
+    out->offset = (128 * GROUP - (int)(halves[0] + halves[1])) * (coding == INT4 ? 8 : 128);
+}
+
+static void round_inputs(const void *job, int begin, int end) {
+    const struct products *p = job;
+    size_t in = p->matrix->in_features, groups = group_count(p->matrix);
+    float *padded = scratch(SCRATCH_TASK, groups * GROUP * sizeof(float));
+    memset(padded + in, 0, (groups * GROUP - in) * sizeof(float));
+    for (int place = begin; place < end; place++) {
+        const float *x = p->x + p->order[place] / p->repeats * in;
+        if (p->norm) rms_norm(padded, x, p->norm, in, p->eps), x = padded;
+        else if (in % GROUP) x = memcpy(padded, x, in * sizeof(float));
+        struct block block = p->blocks[p->block_of[place]];
+        struct rounded *out = p->inputs + block.first * groups + (place - block.first);
+        for (size_t group = 0; group < groups; group++) round_group(out + group * block.rows, x + group * GROUP, p->matrix->coding);
+    }
+}
+
+static void run(struct products p, const int32_t *choices, int count) {
+    const struct matrix *m = p.matrix;
+    size_t inputs = (size_t)count * group_count(m), most_blocks = m->count + count / BLOCK_ROWS;
+    size_t integers = 2 * m->count + 1 + 2 * count;
+    p.inputs = scratch(SCRATCH_JOB, inputs * sizeof *p.inputs + most_blocks * sizeof *p.blocks + integers * sizeof(int));
+    struct block *blocks = (struct block *)(p.inputs + inputs);
+    int *starts = (int *)(blocks + most_blocks), *chosen = starts + m->count + 1;
+    int *order = chosen + m->count, *block_of = order + count, block_count = 0;
+    int used = sort_by_choice(starts, chosen, order, choices, count, m->count);
+    for (int i = 0; i < used; i++)
+        for (int first = starts[chosen[i]], end = starts[chosen[i] + 1]; first < end; block_count++) {
+            int rows = CEIL_DIV(end - first, CEIL_DIV(end - first, BLOCK_ROWS));
+            blocks[block_count] = (struct block){chosen[i], first, rows};
+            while (rows--) block_of[first++] = block_count;
+        }
+    p.blocks = blocks, p.order = order, p.block_of = block_of;
+    if (count < 8) round_inputs(&p, 0, count);
+    else parallel_for(count, round_inputs, &p);
+    parallel_for(block_count * panel_count(m), multiply_panels, &p);
+}
+
+void linear_integers(const struct matrix *m, float *out, const float *x, int rows, const float *norm, float eps,
+                     const float *residual) {
+    run((struct products){m, x, norm, residual, out, eps, .repeats = 1}, NULL, rows);
+}
+
+/* out[i] = matrix choices[i] times x[i / repeats], for i below `count`. */
+void multiply_integers(const struct matrix *m, float *out, const float *x, const int32_t *choices, int count,
+                       int repeats) {
+    run((struct products){m, x, .out = out, .repeats = repeats}, choices, count);
+}
+
+/* For 8 bits alone, which is the least that a table gets. */
+void embed_integers(const struct matrix *m, float *out, int row) {
+    const char *group = m->weight + row / PANEL * group_count(m) * group_bytes(m);
+    for (int first = 0; first < m->in_features; first += GROUP, group += group_bytes(m)) {
+        float scale = item_at(group + code_bytes(INT8), row % PANEL, m->format);
+        for (int i = 0; i < MIN(GROUP, m->in_features - first); i++)
+            out[first + i] = ((uint8_t)group[(i / 4 * PANEL + row % PANEL) * 4 + i % 4] - 128) * scale;
+    }
+}
