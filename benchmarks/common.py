@@ -4,19 +4,36 @@ import argparse
 from pathlib import Path
 
 from draftwood.launch.cli.bench.contenders import Ours
+from draftwood.launch.cli.bench.measure import Level, Round, turns
 from draftwood.launch.cli.bench.workload import load_tasks
 
 ROUNDS = 3
+WIDTHS = {"auto": "F16", "int8": "Q8_0", "int4": "Q4_0"}  # Values of --quantization, and llama.cpp's of as many bits.
 FIELDS = {"max_tokens": 96, "temperature": 0}
 
 
-def read_tasks(description):
-    parser = argparse.ArgumentParser(description=description)
+def add_prompt_flags(parser):
     parser.add_argument("--prompts", type=Path)
     parser.add_argument("--max-prompt-chars", type=int)
     parser.add_argument("--every", type=int, default=1)
-    arguments = parser.parse_args()
+
+
+def tasks_of(arguments):
     return load_tasks(arguments.prompts, arguments.max_prompt_chars, arguments.every)
+
+
+def read_tasks(description):
+    add_prompt_flags(parser := argparse.ArgumentParser(description=description))
+    return tasks_of(parser.parse_args())
+
+
+def alternate(contenders, tasks, concurrency, rounds=ROUNDS):
+    """Each contender's figures in each round."""
+    level, measured = Level(concurrency), {name: [Round() for _ in range(rounds)] for name in contenders}
+    for number in range(rounds):
+        for name, portion in turns([*contenders], level.fill(tasks), level, number):
+            measured[name][number].run(contenders[name], portion, FIELDS, level)
+    return {name: [each.figures(None) for each in done] for name, done in measured.items()}
 
 
 def ours(engine, task):

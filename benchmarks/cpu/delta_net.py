@@ -10,7 +10,7 @@ from pathlib import Path
 
 import draftwood
 from benchmarks.common import ROUNDS
-from benchmarks.limits import make_reader
+from benchmarks.cpu.bandwidth import make_reader
 from draftwood.core.config import EngineConfig
 
 CONFIG = {

@@ -1,4 +1,4 @@
-"""Decode speed beside transformers' `generate`, in one round: python -m benchmarks.transformers_generate"""
+"""Decode speed beside transformers' `generate`, in one round: python -m benchmarks.cpu.transformers_generate"""
 
 import time
 from pathlib import Path

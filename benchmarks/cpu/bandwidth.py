@@ -1,8 +1,7 @@
-"""Plain decoding against the memory's speed, and TP=2 against TP=1: python -m benchmarks.limits"""
+"""Plain decoding against the memory's speed, and TP=2 against TP=1: python -m benchmarks.cpu.bandwidth"""
 
 import ctypes
 import mmap
-import statistics
 import subprocess
 import tempfile
 import time
@@ -11,7 +10,7 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 
 import draftwood
-from benchmarks.common import ROUNDS, decode_speed, ours, read_tasks
+from benchmarks.common import ROUNDS, WIDTHS, decode_speed, ours, read_tasks
 
 _SIZE, _THREADS = 1 << 30, 2
 _READER = """
@@ -52,13 +51,19 @@ def make_reader():
 if __name__ == "__main__":
     tasks, read = read_tasks(__doc__), make_reader()
     settings = {"speculative_algorithm": "NONE", "cpu_threads": _THREADS, "disable_radix_cache": True}
-    with draftwood.Engine(**settings) as one, draftwood.Engine(tp_size=2, **settings) as two:
-        weights, rounds = one.stats()["processes"][1]["weight_bytes"], []
-        for _ in range(ROUNDS):
-            limits, *answers = zip(
-                *((read() / weights, ours(one, task), ours(two, task)) for task in tasks), strict=True
-            )
-            rounds.append((statistics.median(limits), *map(decode_speed, answers)))
-    limit, first, second = map(statistics.median, zip(*rounds, strict=True))
-    print(f"Memory reads {limit * weights / 1e9:.1f} GB/s, which allows {limit:.1f} tokens/s.")
-    print(f"TP=1: {first:.1f} tokens/s, {first / limit:.0%} of that. TP=2: {second:.1f}, {second / first:.2f}x TP=1.")
+    settings["log_level"] = "warning"
+    for quantization in WIDTHS:
+        settings["quantization"] = quantization
+        with draftwood.Engine(**settings) as one, draftwood.Engine(tp_size=2, **settings) as two:
+            weights = one.stats()["processes"][1]["weight_bytes"]
+            # The memory's speed changes from second to second, so each answer is compared with the reading before it.
+            turns = [
+                (read() / weights, decode_speed([ours(one, task)]), decode_speed([ours(two, task)]))
+                for task in tasks * ROUNDS
+            ]
+        limit, speed, _ = np.median(turns, axis=0)
+        share, scaling = np.median([(first / limit, second / first) for limit, first, second in turns], axis=0)
+        print(
+            f"{quantization}: {weights / 1e6:.0f} MB at {limit * weights / 1e9:.1f} GB/s allow {limit:.1f} tokens/s. "
+            f"TP=1 decodes {speed:.1f}, or {share:.0%}, and TP=2 {scaling:.2f}x that."
+        )
