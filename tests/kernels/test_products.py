@@ -38,9 +38,11 @@ def random_stack(coding, rows, columns, count=1, block=32, dtype=torch.bfloat16)
     return Stack(coding, columns, codes, scales.to(dtype), None, (1, block))
 
 
-def in_8_bits(x):
+def in_8_bits(x, backend, coding):
     groups = F.pad(x, (0, -x.shape[1] % 32)).unflatten(1, (-1, 32))
     sizes = groups.abs().amax(dim=2, keepdim=True)
+    if coding is Coding.INT8 and not any("vnni" in name for name in library.BUILDS[backend].extensions):
+        sizes = sizes.maximum((groups[..., ::2] + groups[..., 1::2]).abs().amax(dim=2, keepdim=True))
     factors = torch.full_like(sizes, 127) / sizes
     return ((groups * factors).nan_to_num(0).round() * (sizes / 127)).flatten(1)[:, : x.shape[1]]
 
@@ -85,10 +87,10 @@ def test_integers(backend, coding, seed):
     for rows in [*range(10), 129, 300]:
         x, residual = torch.randn(rows, width), torch.randn(rows, 2 * out)
         x[1::5, :40] = 0
-        expected = F.linear(in_8_bits(x), weight, bias) + residual
+        expected = F.linear(in_8_bits(x, backend, coding), weight, bias) + residual
         torch.testing.assert_close(kernels.linear(x, plain, None, residual), expected, atol=1e-4, rtol=1e-4)
         x, gains = signs_and_gains(rows, width)
-        gate, up = F.linear(in_8_bits(x.sign() * gains), weight, bias).chunk(2, dim=1)
+        gate, up = F.linear(in_8_bits(x.sign() * gains, backend, coding), weight, bias).chunk(2, dim=1)
         torch.testing.assert_close(kernels.linear(x, gated, Norm(gains, 0)), F.silu(gate) * up, atol=1e-4, rtol=1e-4)
 
 
@@ -98,8 +100,9 @@ def test_integers(backend, coding, seed):
 def test_the_largest_codes_and_inputs_do_not_overflow(backend, coding, code):
     kernels, stack = make(backend), random_stack(coding, 3, 64)
     stack.codes.fill_(code)
-    x = torch.tensor([[1.0], [-1.0]]).repeat(1, 64)
-    torch.testing.assert_close(kernels.linear(x, kernels.pack_integers([stack], None)), x @ stack.unpack()[0].T)
+    x = torch.cartesian_prod(*[torch.tensor([-1.0, 0, 1])] * 8).repeat(1, 8)
+    expected = in_8_bits(x, backend, coding) @ stack.unpack()[0].T
+    torch.testing.assert_close(kernels.linear(x, kernels.pack_integers([stack], None)), expected)
 
 
 @builds

@@ -1,16 +1,16 @@
 /* Matrix products on 8- and 4-bit weights, with inputs that are rounded to 8 bits for each token and group.
  *
  * A panel is [groups][words][PANEL] of 32-bit words, each group followed by its [PANEL] scales. A word holds one
- * output's codes for four inputs, or eight in 4 bits. A group's weights are unpacked into registers once and then meet
- * every row, whose sums stay in the first-level cache, so one loop serves any number of rows.
+ * output's codes for four inputs, or eight in 4 bits. A group's weights meet every row before the next group is read,
+ * and the rows' sums stay in the first-level cache, so one loop serves any number of rows.
  *
- * A group's dot product is exact, and the groups are added in order. So all builds and batches give the same bits.
+ * A group's dot product is exact, and the groups are added in order. So a row gets the same bits in any batch.
  */
 #include "matrix.h"
 #include "pool.h"
 
 #define WORDS (GROUP / 4)
-#define HELD (LANES == 16 ? 2 : 1) /* Vectors of a panel whose weights fit in registers. */
+#define HOLDS (LANES == 16)        /* Whether the registers hold a group's weights, which are then unpacked once. */
 #define TILE_ROWS 4                /* Whose chains of dot products are interleaved. */
 #define BLOCK_ROWS 128             /* Whose sums stay in the first-level cache. */
 #define AHEAD 4096                 /* Bytes by which prefetching leads. */
@@ -19,6 +19,13 @@
 #define HAS_VNNI 1
 #else
 #define HAS_VNNI 0
+#endif
+
+/* Keeps gcc from computing all of a tile's products first, and spilling them. */
+#if LANES == 8 || defined(__AVX512F__)
+#define IN_REGISTER(x) __asm__ volatile("" : "+v"(x))
+#else
+#define IN_REGISTER(x) (void)0
 #endif
 
 struct rounded { /* One token's group of inputs. */
@@ -59,11 +66,16 @@ INLINE size_t group_bytes(const struct matrix *m) { return code_bytes(m->coding)
     })
 #endif
 
-INLINE ivec splat_word(int32_t word) { return (ivec){0} + word; }
+/* As a float, because Zen 3 gives the broadcast of an integer to one of its arithmetic units. */
+INLINE ivec splat_word(const int32_t *word) { return (ivec)splat(*(const float *)word); }
+INLINE ivec add_halves(ivec shorts) { return LANEWISE(madd_epi16, shorts, (ivec){0} + 0x10001); }
 
-#if HAS_VNNI
+/* Without VNNI, a lane sums nibbles in its two 16-bit halves, which a whole group's products fit. */
+INLINE int sums_in_halves(int coding) { return !HAS_VNNI && coding == INT4; }
+
 /* sum + the products of a lane's four unsigned `codes` and signed `inputs` */
-INLINE ivec add_dots(ivec sum, ivec codes, ivec inputs) {
+INLINE ivec add_dots(ivec sum, ivec codes, ivec inputs, const int coding) {
+#if HAS_VNNI
     __asm__(
 #if LANES == 8
         "%{vex%} "
@@ -71,86 +83,65 @@ INLINE ivec add_dots(ivec sum, ivec codes, ivec inputs) {
         "vpdpbusd %2, %1, %0"
         : "+v"(sum)
         : "v"(codes), "v"(inputs));
+#else
+    ivec pairs = LANEWISE(maddubs_epi16, codes, inputs);
+    sum = sums_in_halves(coding) ? LANEWISE(add_epi16, sum, pairs) : sum + add_halves(pairs);
+    IN_REGISTER(sum);
+#endif
     return sum;
 }
-#else
-typedef int8_t bytes __attribute__((vector_size(4 * LANES)));
 
-INLINE ivec add_pairs(ivec shorts) { return LANEWISE(madd_epi16, shorts, splat_word(0x10001)); }
-
-/* Each byte of x, negated where that of `signs` is negative. It may be anything where that is zero. */
-INLINE ivec with_signs(ivec x, ivec signs) {
-#ifdef __AVX512F__
-    return (ivec)((bytes)signs < 0 & -(bytes)x | (bytes)signs >= 0 & (bytes)x);
-#else
-    return LANEWISE(sign_epi8, x, signs);
-#endif
-}
-#endif
-
-/* Without VNNI, two products of a whole byte would overflow 16 bits, so a weight gives its sign to the input. */
-INLINE int is_signed(int coding) { return !HAS_VNNI && coding == INT8; }
-
-/* sums[rows][2] += one group's weights [HELD][WORDS] times its inputs */
-INLINE void add_tile(vec *sums, const struct rounded *x, const ivec *weights, const vec *scales, const int rows,
-                     const int coding) {
-    ivec dots[TILE_ROWS][HELD];
-    UNROLL for (int r = 0; r < rows; r++)
-        UNROLL for (int v = 0; v < HELD; v++) dots[r][v] = splat_word(HAS_VNNI ? x[r].offset : 0);
-    UNROLL for (int word = 0; word < WORDS; word++)
-        UNROLL for (int r = 0; r < rows; r++) {
-            ivec inputs = splat_word(x[r].words[word]);
-            UNROLL for (int v = 0; v < HELD; v++) {
-                ivec codes = weights[v * WORDS + word], *dot = &dots[r][v];
-#if HAS_VNNI
-                *dot = add_dots(*dot, codes, inputs);
-#else
-                if (coding == INT4) /* A whole group's products of nibbles fit in 16 bits. */
-                    *dot = LANEWISE(add_epi16, *dot, LANEWISE(maddubs_epi16, codes, inputs));
-                else *dot += add_pairs(LANEWISE(maddubs_epi16, with_signs(codes, codes), with_signs(inputs, codes)));
-                __asm__("" : "+g"(x) : "X"(*dot)); /* Or gcc computes all the products first, and spills them. */
-#endif
-            }
-        }
-    UNROLL for (int r = 0; r < rows; r++)
-        UNROLL for (int v = 0; v < HELD; v++) {
-#if !HAS_VNNI
-            if (coding == INT4) dots[r][v] = add_pairs(dots[r][v]) + x[r].offset;
-#endif
-            vec dot = __builtin_convertvector(dots[r][v], vec) * x[r].scale;
-            sums[2 * r + v] = mul_add(dot, scales[v], sums[2 * r + v]);
-        }
+INLINE ivec unpack(const char *group, int word, int half, const int coding) {
+    uvec stored = (uvec)load(group + (coding == INT4 ? word / 2 : word) * PANEL * 4 + half * sizeof(vec));
+    return (ivec)(coding == INT4 ? stored >> 4 * (word % 2) & 0x0f0f0f0f : stored);
 }
 
-INLINE void unpack(ivec *weights, const char *codes, const int coding) {
+/* sums[rows][2] += a group's weights times its inputs. `held` is those weights as [WORDS][2], if they are. */
+INLINE void add_tile(vec *sums, const struct rounded *x, const char *group, const ivec *held, const vec *scales,
+                     const int rows, const int coding) {
+    ivec dots[TILE_ROWS][2], weights[2];
     UNROLL for (int word = 0; word < WORDS; word++) {
-        uvec stored = (uvec)load(codes + (coding == INT4 ? word / 2 : word) * PANEL * 4);
-        if (coding == INT4) stored = stored >> 4 * (word % 2) & 0x0f0f0f0f;
-        weights[word] = (ivec)(is_signed(coding) ? stored ^ 0x80808080 : stored);
+        if (!HOLDS) __asm__ volatile("" : "+r"(group)); /* Or gcc unpacks them once after all, and spills them. */
+        UNROLL for (int v = 0; v < 2; v++) {
+            weights[v] = HOLDS ? held[2 * word + v] : unpack(group, word, v, coding);
+            if (!HOLDS) IN_REGISTER(weights[v]);
+        }
+        UNROLL for (int r = 0; r < rows; r++) {
+            ivec inputs = splat_word(&x[r].words[word]);
+            if (word == 0) dots[r][0] = dots[r][1] = splat_word(&x[r].offset);
+            UNROLL for (int v = 0; v < 2; v++) dots[r][v] = add_dots(dots[r][v], weights[v], inputs, coding);
+        }
     }
+    UNROLL for (int r = 0; r < rows; r++)
+        UNROLL for (int v = 0; v < 2; v++) {
+            vec dot = __builtin_convertvector(sums_in_halves(coding) ? add_halves(dots[r][v]) : dots[r][v], vec);
+            sums[2 * r + v] = mul_add(dot * x[r].scale, scales[v], sums[2 * r + v]);
+        }
 }
 
 /* sums[rows][2] = x [groups][rows] times a panel */
-INLINE void multiply(vec *sums, const struct rounded *x, const struct matrix *m, const char *panel, int rows,
+INLINE void multiply(vec *sums, const struct rounded *x, const struct matrix *m, const char *group, int rows,
                      const int coding) {
     size_t stride = group_bytes(m), scale_bytes = LANES * item_bytes(m->format);
     int format = m->format;
     memset(sums, 0, 2 * rows * sizeof(vec));
-    for (int groups = group_count(m); groups > 0; groups--, panel += stride, x += rows) {
-        UNROLL for (size_t line = 0; line <= code_bytes(coding); line += 64) __builtin_prefetch(panel + line + AHEAD, 0, 0);
-        for (int half = 0; half < 2; half += HELD) {
-            ivec weights[HELD * WORDS];
-            vec scales[HELD];
-            UNROLL for (int v = 0; v < HELD; v++) {
-                unpack(weights + v * WORDS, panel + (half + v) * sizeof(vec), coding);
-                const char *stored = panel + code_bytes(coding) + (half + v) * scale_bytes;
-                scales[v] = format == BFLOAT16 ? load_as(stored, BFLOAT16) : format == FLOAT16 ? load_half(stored) : load(stored);
-            }
-            int r = 0;
-            for (; r + TILE_ROWS <= rows; r += TILE_ROWS) add_tile(sums + 2 * r + half, x + r, weights, scales, TILE_ROWS, coding);
-            if (rows & 2) add_tile(sums + 2 * r + half, x + r, weights, scales, 2, coding), r += 2;
-            if (rows & 1) add_tile(sums + 2 * r + half, x + r, weights, scales, 1, coding);
+    for (int groups = group_count(m); groups > 0; groups--, group += stride, x += rows) {
+        UNROLL for (size_t line = 0; line <= code_bytes(coding); line += 64)
+            __builtin_prefetch(group + line + AHEAD, 0, 0);
+        ivec held[2 * WORDS];
+        vec scales[2];
+        if (HOLDS) UNROLL for (int i = 0; i < 2 * WORDS; i++) held[i] = unpack(group, i / 2, i % 2, coding);
+        UNROLL for (int v = 0; v < 2; v++) {
+            const char *stored = group + code_bytes(coding) + v * scale_bytes;
+            scales[v] = __builtin_expect(format == BFLOAT16, 1) ? load_as(stored, BFLOAT16)
+                        : format == FLOAT16                     ? load_half(stored)
+                                                                : load(stored);
         }
+        int r = 0;
+        for (; r + TILE_ROWS <= rows; r += TILE_ROWS)
+            add_tile(sums + 2 * r, x + r, group, held, scales, TILE_ROWS, coding);
+        UNROLL for (int left = 1; left < TILE_ROWS; left++)
+            if (rows - r == left) add_tile(sums + 2 * r, x + r, group, held, scales, left, coding);
     }
 }
 
@@ -166,19 +157,28 @@ static void multiply_panels(const void *job, int begin, int end) {
         const struct rounded *x = p->inputs + block.first * groups;
         if (m->coding == INT4) multiply(sums, x, m, weights, block.rows, INT4);
         else multiply(sums, x, m, weights, block.rows, INT8);
-        for (int r = 0; r < block.rows; r++) finish(m, p->out, p->residual, p->order[block.first + r], panel, sums + 2 * r);
+        for (int r = 0; r < block.rows; r++)
+            finish(m, p->out, p->residual, p->order[block.first + r], panel, sums + 2 * r);
     }
 }
 
-/* In 4 bits, a word's low nibbles meet the even ones of its eight inputs, and its high nibbles the odd ones. */
+/* As integers, sizes keep their order, and a NaN is the largest. So it reaches the outputs by the scale. */
+INLINE __m256i widen_range(__m256i sizes, __m256 values) {
+    return _mm256_max_epi32(sizes, (__m256i)_mm256_andnot_ps(_mm256_set1_ps(-0.0f), values));
+}
+
+/* In 4 bits, a word's low nibbles meet the even ones of its eight inputs, and its high nibbles the odd ones.
+ *
+ * Without VNNI, the products of two neighbours are added in 16 bits. For whole bytes to fit, the scale also keeps the
+ * sum of those inputs within 128. That costs a little precision, and is a third faster than moving signs about.
+ */
 INLINE void round_group(struct rounded *out, const float *x, int coding) {
-    __m256 values[4], sizes = _mm256_setzero_ps();
-    UNROLL for (int i = 0; i < 4; i++) {
-        values[i] = _mm256_loadu_ps(x + 8 * i);
-        /* As integers, sizes keep their order, and a NaN is the largest. So it reaches the outputs by the scale. */
-        sizes = (__m256)_mm256_max_epi32((__m256i)sizes, (__m256i)_mm256_andnot_ps(_mm256_set1_ps(-0.0f), values[i]));
-    }
-    __m128i largest = _mm_max_epi32(_mm256_castsi256_si128((__m256i)sizes), _mm256_extracti128_si256((__m256i)sizes, 1));
+    __m256 values[4];
+    __m256i sizes = _mm256_setzero_si256();
+    UNROLL for (int i = 0; i < 4; i++) sizes = widen_range(sizes, values[i] = _mm256_loadu_ps(x + 8 * i));
+    if (!HAS_VNNI && coding == INT8)
+        UNROLL for (int i = 0; i < 4; i += 2) sizes = widen_range(sizes, _mm256_hadd_ps(values[i], values[i + 1]));
+    __m128i largest = _mm_max_epi32(_mm256_castsi256_si128(sizes), _mm256_extracti128_si256(sizes, 1));
     largest = _mm_max_epi32(largest, _mm_shuffle_epi32(largest, 0x4e));
     float size = ((__m128)_mm_max_epi32(largest, _mm_shuffle_epi32(largest, 0xb1)))[0];
     __m256 factor = _mm256_set1_ps(size > 1e-30f ? 127 / size : 0);
@@ -194,7 +194,8 @@ INLINE void round_group(struct rounded *out, const float *x, int coding) {
     __m256i sums = _mm256_sad_epu8(packed ^ _mm256_set1_epi8(-128), _mm256_setzero_si256());
     __m128i halves = _mm256_castsi256_si128(sums) + _mm256_extracti128_si256(sums, 1);
     out->scale = size / 127;
-    out->offset = (128 * GROUP - (int)(halves[0] + halves[1])) * (coding == INT4 ? 8 : 128);
+    int offset = (128 * GROUP - (int)(halves[0] + halves[1])) * (coding == INT4 ? 8 : 128);
+    out->offset = sums_in_halves(coding) ? (uint16_t)(offset / 2) * 0x10001u : (uint32_t)offset;
 }
 
 static void round_inputs(const void *job, int begin, int end) {
@@ -208,15 +209,16 @@ static void round_inputs(const void *job, int begin, int end) {
         else if (in % GROUP) x = memcpy(padded, x, in * sizeof(float));
         struct block block = p->blocks[p->block_of[place]];
         struct rounded *out = p->inputs + block.first * groups + (place - block.first);
-        for (size_t group = 0; group < groups; group++) round_group(out + group * block.rows, x + group * GROUP, p->matrix->coding);
+        for (size_t group = 0; group < groups; group++)
+            round_group(out + group * block.rows, x + group * GROUP, p->matrix->coding);
     }
 }
 
 static void run(struct products p, const int32_t *choices, int count) {
     const struct matrix *m = p.matrix;
     size_t inputs = (size_t)count * group_count(m), most_blocks = m->count + count / BLOCK_ROWS;
-    size_t integers = 2 * m->count + 1 + 2 * count;
-    p.inputs = scratch(SCRATCH_JOB, inputs * sizeof *p.inputs + most_blocks * sizeof *p.blocks + integers * sizeof(int));
+    size_t index_bytes = most_blocks * sizeof *p.blocks + (2 * m->count + 1 + 2 * count) * sizeof(int);
+    p.inputs = scratch(SCRATCH_JOB, inputs * sizeof *p.inputs + index_bytes);
     struct block *blocks = (struct block *)(p.inputs + inputs);
     int *starts = (int *)(blocks + most_blocks), *chosen = starts + m->count + 1;
     int *order = chosen + m->count, *block_of = order + count, block_count = 0;

@@ -112,7 +112,7 @@ static void stream_panels(const void *job, int begin, int end) {
     for (int first = begin; first < end; first++) {
         const char *panels[TILE_ROWS];
         vec sums[2 * TILE_ROWS];
-        for (int s = 0, panel = first; s < streams; s++, panel += gap) /* A stream that has run out repeats the first. */
+        for (int s = 0, panel = first; s < streams; s++, panel += gap) /* One that has run out repeats the first. */
             panels[s] = p->matrix->weight + (panel < count ? panel : first) * (steps * step_bytes(format));
         multipliers[rows - 1][format](sums, p->tiles, panels, steps, NULL, 0);
         for (int panel = first, i = 0; panel < count; panel += gap)
@@ -205,8 +205,10 @@ static void pack_panels(const void *job, int begin, int end) {
             size_t from = (output + (m.gated ? column / LANES * m.out_features : 0)) * in;
             const float *floats = (const float *)p->source + from;
             const short *halves = (const short *)p->source + from;
-            if (m.format == FLOAT32) for (size_t i = 0; i < in; i++) ((float *)m.weight)[place(&m, panel, column, i)] = floats[i];
-            else for (size_t i = 0; i < in; i++) ((short *)m.weight)[place(&m, panel, column, i)] = halves[i];
+            if (m.format == FLOAT32)
+                for (size_t i = 0; i < in; i++) ((float *)m.weight)[place(&m, panel, column, i)] = floats[i];
+            else
+                for (size_t i = 0; i < in; i++) ((short *)m.weight)[place(&m, panel, column, i)] = halves[i];
         }
 }
 
@@ -222,6 +224,8 @@ void embed(const struct matrix *m, float *out, const int32_t *tokens, int count,
         int row = tokens[t] - first_token;
         if (row < 0 || row >= m->out_features) memset(out, 0, in * sizeof(float));
         else if (m->coding != PLAIN) embed_integers(m, out, row);
-        else for (size_t i = 0; i < in; i++) out[i] = item_at(m->weight, place(m, row / PANEL, row % PANEL, i), m->format);
+        else
+            for (size_t i = 0; i < in; i++)
+                out[i] = item_at(m->weight, place(m, row / PANEL, row % PANEL, i), m->format);
     }
 }

@@ -66,9 +66,11 @@ static void round_rows(const void *job, int begin, int end) {
                     vec code = nearest_code(values[word * per_word + i] * factor, -zero, zero - 1);
                     packed |= (uvec)(__builtin_convertvector(code, ivec) + zero) << i * (32 / per_word);
                 }
-                for (int lane = 0; lane < LANES; lane++) ((uint32_t *)codes)[(first + lane) * words + word] = packed[lane];
+                for (int lane = 0; lane < LANES; lane++)
+                    ((uint32_t *)codes)[(first + lane) * words + word] = packed[lane];
             }
-            for (int lane = 0; lane < MIN(LANES, groups - first); lane++) r->scales[row * groups + first + lane] = scales[lane];
+            for (int lane = 0; lane < MIN(LANES, groups - first); lane++)
+                r->scales[row * groups + first + lane] = scales[lane];
         }
         memcpy(r->codes + row * row_bytes, codes, row_bytes);
     }

@@ -28,11 +28,13 @@ typedef uint32_t uvec __attribute__((vector_size(4 * LANES)));
 INLINE vec splat(float x) { return _mm512_set1_ps(x); }
 INLINE vec mul_add(vec a, vec b, vec c) { return _mm512_fmadd_ps(a, b, c); }
 INLINE vec load_half(const void *p) { return _mm512_cvtph_ps(_mm256_loadu_si256(p)); }
+INLINE uvec load_shorts(const void *p) { return (uvec)_mm512_cvtepu16_epi32(_mm256_loadu_si256(p)); }
 INLINE int any(ivec mask) { return _mm512_test_epi32_mask((__m512i)mask, (__m512i)mask) != 0; }
 #elif LANES == 8
 INLINE vec splat(float x) { return _mm256_set1_ps(x); }
 INLINE vec mul_add(vec a, vec b, vec c) { return _mm256_fmadd_ps(a, b, c); }
 INLINE vec load_half(const void *p) { return _mm256_cvtph_ps(_mm_loadu_si128(p)); }
+INLINE uvec load_shorts(const void *p) { return (uvec)_mm256_cvtepu16_epi32(_mm_loadu_si128(p)); }
 INLINE int any(ivec mask) { return _mm256_movemask_ps((__m256)mask) != 0; }
 #else /* Sixteen lanes out of two AVX2 vectors: lets a machine without AVX-512 test that build's tiling. */
 typedef union { vec whole; __m256 half[2]; } pair;
@@ -46,6 +48,11 @@ INLINE vec load_half(const void *p) {
     pair x;
     for (int i = 0; i < 2; i++) x.half[i] = _mm256_cvtph_ps(_mm_loadu_si128((const __m128i *)p + i));
     return x.whole;
+}
+INLINE uvec load_shorts(const void *p) {
+    uvec x;
+    for (int i = 0; i < LANES; i++) x[i] = ((const uint16_t *)p)[i];
+    return x;
 }
 INLINE int any(ivec mask) {
     pair x = {(vec)mask};
@@ -76,11 +83,8 @@ INLINE size_t item_bytes(int format) { return format == FLOAT32 ? 4 : format == 
 INLINE vec load_as(const void *p, int format) {
     if (format == FLOAT32) return load(p);
     if (format == FLOAT16) return load_half(p);
+    if (format == BFLOAT16) return (vec)(load_shorts(p) << 16);
     uint16_t halves __attribute__((vector_size(2 * LANES)));
-    if (format == BFLOAT16) {
-        memcpy(&halves, p, sizeof halves);
-        return (vec)(__builtin_convertvector(halves, uvec) << 16);
-    }
     __m128i codes = {0};
     memcpy(&codes, p, LANES);
     __m256i wide = _mm256_cvtepu8_epi16(codes);

@@ -99,7 +99,8 @@ static void multiply_strips(const void *job, int begin, int end) {
     memset(weights, 0, ROWS * stride * sizeof(float));
     for (int task = begin; task < end; task++) {
         int matrix = p->chosen[task / p->strips], row = task % p->strips * ROWS, at = p->starts[matrix];
-        for (int r = 0; r < ROWS && row + r < s->rows; r++) unpack_row(weights + r * stride, scales, s, matrix, row + r);
+        for (int r = 0; r < ROWS && row + r < s->rows; r++)
+            unpack_row(weights + r * stride, scales, s, matrix, row + r);
         for (; at + 2 <= p->starts[matrix + 1]; at += 2) dot(p, weights, stride, row, p->order + at, 2);
         if (at < p->starts[matrix + 1]) dot(p, weights, stride, row, p->order + at, 1);
     }
