@@ -1,4 +1,4 @@
-"""A digest of what decides an engine's answers. Ranks, devices, kernels and drafters do not."""
+"""A digest of what decides an engine's answers. Ranks, devices, kernels and drafters change only their rounding."""
 
 import hashlib
 from pathlib import Path

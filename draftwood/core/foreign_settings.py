@@ -1,5 +1,6 @@
 """The settings of SGLang and vLLM that we lack: which can be ignored, and why the others cannot."""
 
+import re
 from typing import Any
 
 # They tune the other runtime, or restate what we detect. Each is named in full, since a pattern would let typos by.
@@ -53,14 +54,9 @@ WITHOUT_EFFECT = """
     mm_processor_kwargs mm_shm_cache_max_object_size_mb media_io_kwargs skip_mm_profiling disable_chunked_mm_input
     allowed_local_media_path allowed_media_domains
 """.split()  # noqa: SIM905
-# They name a checkpoint's format, which we read from the checkpoint.
-_QUANTIZATION_METHODS = """
-    None none modelopt modelopt_fp4 modelopt_fp8 modelopt_mixed modelopt_mxfp8 petit_nvfp4 nvfp4 mxfp4 mxfp8
-    compressed-tensors compressed_tensors awq awq_marlin gptq gptq_marlin marlin moe_wna16 w8a8_int8 w8a8_fp8 w4afp8
-    fbgemm_fp8 quark auto-round inc bitsandbytes gguf experts_int8 torchao
-""".split()  # noqa: SIM905
+# Our own values, and attempts at them such as `Q4_0`. All others name a checkpoint's format, which we read from it.
+_ROUNDING = re.compile(r"auto|fp8|(int|q)?[-_ ]?\d.*", re.IGNORECASE)
 _NEUTRAL_VALUES = {
-    "quantization": _QUANTIZATION_METHODS,
     **dict.fromkeys(["pp_size", "pipeline_parallel_size", "prefill_context_parallel_size", "nnodes"], ("1",)),
     **dict.fromkeys(["node_rank", "base_gpu_id", "seed"], ("0",)),
     **dict.fromkeys(["speculative_accept_threshold_single", "speculative_accept_threshold_acc"], ("1", "1.0")),
@@ -111,4 +107,6 @@ def is_harmless(name: str, value: Any) -> bool:
     """Whether the engine does what was meant if it goes on without this setting."""
     if name in REASONS and str(value).lower() in ("none", "false"):
         return True
+    if name == "quantization":
+        return not _ROUNDING.fullmatch(str(value).strip())
     return name in WITHOUT_EFFECT or str(value) in _NEUTRAL_VALUES.get(name, ())

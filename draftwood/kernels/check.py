@@ -122,8 +122,8 @@ def _integers(given: Inputs) -> list[Tensor]:
             matrix = kernels.pack_integers(parts, bias, gated=gated) or QuantizedMatrix(
                 (*parts,), kernels.vector(bias), gated
             )
-            x = (given.random(rows, 72) * 30).round().clamp(-127, 127)
-            x[:, ::32] = 127
+            x = (given.random(rows, 72) * 30).round().clamp(-63, 63)
+            x[:, ::32], x[:, 1::32] = 127, 0  # Every build then has a scale of 1, and rounds nothing.
             results.append(kernels.linear(x, matrix))
         most = 127 if coding is Coding.INT8 else 8
         weights = (given.exact(1, 5, 72) * most / 3).round().clamp(1 - most, most - 1)

@@ -101,6 +101,7 @@ class Model:
     def __init__(self, arch: Architecture, loader: Loader) -> None:
         hidden = self.hidden_size = arch.hidden_size
         self._arch, self._kernels, self._group = arch, loader.kernels, loader.group
+        self.fuses = True  # Whether `allocate` may make one call of a run of dense layers.
         self._fused: FusedLayers | None = None
         self.overlaps_from = math.inf  # A pass of so many tokens overlaps its all-reduces. All ranks must agree on it.
         self._embedding = VocabularyTable(loader, "model.embed_tokens", arch.vocab_size, hidden)
@@ -121,7 +122,7 @@ class Model:
         for cache in self.caches:
             cache.allocate(num_pages, num_nodes, num_states)
         dense = [*filter(None, itertools.starmap(self._arch.as_dense, self._layers))]
-        if self._group.size == 1 and len(dense) == len(self._layers):
+        if self.fuses and self._group.size == 1 and len(dense) == len(self._layers):
             self._fused = self._kernels.fuse_layers(dense)
 
     def forward(self, batch: Batch, taps: Sequence[int] = ()) -> tuple[Tensor, Tensor | None]:

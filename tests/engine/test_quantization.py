@@ -116,3 +116,8 @@ def test_only_what_changes_weights_changes_the_fingerprint(tiny, tmp_path):
 def test_an_unknown_method_is_refused_with_the_known_ones():
     with pytest.raises(ConfigError, match="--quantization must be one of auto, int8, int4, fp8, not 'q4_0'"):
         EngineConfig.from_keywords({"quantization": "q4_0"})
+
+
+@pytest.mark.parametrize("method", ["modelopt_fp4", "AWQ", "hqq", "fp4", "None", "", False, None])
+def test_the_name_of_a_checkpoints_format_rounds_nothing(method):
+    assert EngineConfig.from_keywords({"quantization": method}).quantization == "auto"

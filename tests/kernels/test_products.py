@@ -169,6 +169,15 @@ def test_a_row_gets_the_same_bits_in_any_batch(backend, form):
         assert torch.equal(kernels.linear(x[7 : 7 + rows], matrix, norm), whole[7 : 7 + rows])
 
 
+@backends
+@codings
+def test_a_weight_that_is_no_number_stays_none(backend, coding):
+    values = torch.randn(1, 3, 64).bfloat16()
+    values[0, 1, 40] = torch.nan
+    rounded = make(backend).quantize(Stack.plain(values), coding).unpack()
+    assert rounded.isnan().any(dim=2).tolist() == [[False, True, False]]
+
+
 @pytest.mark.parametrize("backend", TUNED)
 @dtypes
 @pytest.mark.parametrize("columns", [1, 45, 64, 1100])

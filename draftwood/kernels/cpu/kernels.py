@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from ctypes import addressof
 from dataclasses import dataclass
+from operator import itemgetter
 from typing import Any, cast
 
 import torch
@@ -77,12 +78,15 @@ class CpuKernels(ReferenceKernels):
     def quantize(self, stack: Stack, coding: Coding, home: torch.device | None = None) -> Stack:
         if coding is Coding.FP8:
             return super().quantize(stack, coding, home)
-        values = (stack.codes if stack.coding is Coding.PLAIN else stack.unpack()).contiguous()
-        (count, rows, columns), reaches = values.shape, torch.tensor(REACHES, dtype=torch.float32)
+        (count, rows), columns = stack.codes.shape[:2], stack.columns
         codes = torch.empty(count, rows, -(-columns // coding.per_item), dtype=torch.uint8)
         scales = torch.empty(count, rows, -(-columns // GROUP), dtype=torch.bfloat16)
-        source = values.data_ptr(), count * rows, columns, FORMATS[values.dtype]
-        self.library.quantize(codes.data_ptr(), scales.data_ptr(), *source, coding, _address(reaches), len(reaches))
+        reaches = torch.tensor(REACHES, dtype=torch.float32)
+        for number in range(count):  # One at a time, since a quantized matrix is unpacked to float32 first.
+            matrix = stack.map(itemgetter(slice(number, number + 1)))
+            values = (matrix.codes if matrix.coding is Coding.PLAIN else matrix.unpack()).contiguous()
+            outputs, source = (codes[number].data_ptr(), scales[number].data_ptr()), (values.data_ptr(), rows, columns)
+            self.library.quantize(*outputs, *source, FORMATS[values.dtype], coding, _address(reaches), len(reaches))
         return Stack(coding, columns, codes, scales, None, (1, GROUP))
 
     def pack_integers(self, parts: Sequence[Stack], bias: Tensor | None, *, gated: bool = False) -> Matrix | None:

@@ -54,7 +54,8 @@ static void round_rows(const void *job, int begin, int end) {
             for (int lane = 0; lane < LANES; lane++)
                 for (i = 0; i < GROUP; i++) columns_first[i][lane] = x[(first + lane) * GROUP + i];
             vec *values = (vec *)columns_first, largest = splat(0);
-            for (i = 0; i < GROUP; i++) largest = choose(size_of(values[i]) > size_of(largest), values[i], largest);
+            for (i = 0; i < GROUP; i++) /* As an integer a NaN is the largest, so it is not lost. */
+                largest = choose((ivec)size_of(values[i]) > (ivec)size_of(largest), values[i], largest);
             /* In 8 bits a scale is rounded up, so that no value is clipped. */
             uvec scales = is_int4 ? bfloat16_bits(best_scale(r, values, largest))
                                   : ((uvec)(size_of(largest) / 127.0f) + 0xffff) >> 16;

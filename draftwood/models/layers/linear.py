@@ -1,5 +1,6 @@
 """Sharded layers. Each loads its own slice, so models read like single-device code."""
 
+import functools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -89,7 +90,8 @@ class ColumnLinear:
         gated: bool = False,
     ) -> None:
         weights = loader.weights
-        stacks = [weights.matrix(name, (width, in_features)).cut(rows, ALL) for name, width, rows in parts]
+        read = functools.cache(weights.matrix)  # Parts may share a matrix, which may be rounded as it is read.
+        stacks = [read(name, (width, in_features)).cut(rows, ALL) for name, width, rows in parts]
         biases = (
             torch.cat([weights.read(f"{name}.bias", [width], rows) for name, width, rows in parts]) if bias else None
         )

@@ -47,7 +47,7 @@ def test_it_needs_no_prompts_and_no_draft_model(draftwood, prompt_file):
 def test_a_model_agrees_with_itself(draftwood, tiny_chat, tmp_path):
     (tmp_path / "in").write_text(json.dumps([{"turns": ["The same beginning, " * 2 + end]} for end in "abc"]))
     flags = ["--speculative-draft-model-path", tiny_chat, "--prompts", tmp_path / "in", "--temperature", 0.8]
-    status, out, _ = draftwood("doctor", *flags, "--max-tokens", 40, "--dtype", "float32")
+    status, out, _ = draftwood("doctor", *flags, "--max-tokens", 40, "--dtype", "float32", "--disable-light-drafter")
     assert status == 0 and "by depth: 1.00 1.00 1.00 1.00 1.00\n" in out
 
 

@@ -120,6 +120,7 @@ def _try_kernels(spec: ModelSpec, kernels: Kernels, tp_size: int) -> bool:
     def steps(runner: StepRunner) -> tuple[Tensor, float]:
         return step(runner)[0], statistics.median(step(runner)[1] for _ in range(_STEPS))
 
+    model.fuses = False  # So that each operation has its own time.
     eager = StepRunner(*parts)
     found: dict[str, float | str] = {}
     if kernels.compiles_by_shape:
@@ -129,9 +130,9 @@ def _try_kernels(spec: ModelSpec, kernels: Kernels, tp_size: int) -> bool:
     expected, seconds = steps(eager)
     times = _time_operations(kernels, lambda: step(eager))
     print(f"  {'Kernels':<18}{'us':>8}  Error against plain torch, which may be {limit:g}")
-    for name in _GROUPS:
+    for name in _GROUPS | found:
         error = found.get(name, "" if kernels.compiles_by_shape else "(it is plain torch)")
-        spent = f"{times[name] * 1e6:.0f}" if name in times else "unused"
+        spent = f"{times[name] * 1e6:.0f}" if name in times else "unused" * (name in _GROUPS)
         print(f"  {name:<18}{spent:>8}  {error if isinstance(error, str) else format(error, '.1e')}".rstrip())
     print(f"  The whole step takes {seconds * 1e3:.2f} ms", end="")
     if kernels.captures:
