@@ -65,11 +65,12 @@ def compare(engine, arguments, width, concurrency):
     peers_speed = statistics.median(each[figure] for each in rounds[best])
     for name, done in rounds.items():
         speed, first, accept = (
-            statistics.median(each[key] for each in done) for key in (figure, "first_token_seconds", "accept_length")
+            statistics.median(each[key] or 0 for each in done)
+            for key in (figure, "first_token_seconds", "accept_length")
         )
         print(
             f"  {name}: {speed:.1f} tokens/s, {speed / peers_speed:.2f}x; first token {first:.2f} s; "
-            f"accept length {accept:.2f}; rounds {[round(each[figure], 1) for each in done]}",
+            f"accept length {round(accept, 2) or 'unknown'}; rounds {[round(each[figure], 1) for each in done]}",
             flush=True,
         )
 

@@ -22,10 +22,10 @@ from draftwood.models.registry import ModelSpec
 
 logger = logging.getLogger("draftwood")
 
-# Tree size, depth and width. A CPU verifies about six tokens for the price of one, and a GPU far more.
+# Tree size, depth and width. A CPU verifies three to ten tokens for the price of one, and a GPU far more.
 _SHAPES = {
     "NGRAM": {"cpu": (12, 11, 3), "cuda": (16, 12, 4)},
-    "STANDALONE": {"cpu": (6, 5, 3), "cuda": (16, 6, 4)},
+    "STANDALONE": {"cpu": (12, 7, 3), "cuda": (16, 6, 4)},
     "EAGLE3": {"cpu": (12, 4, 6), "cuda": (32, 6, 8)},
     "MTP": {"cpu": (8, 4, 3), "cuda": (16, 5, 4)},
     "DDTREE": {"cpu": (12, 15, 64), "cuda": (32, 15, 64)},

@@ -13,7 +13,7 @@
 #define HOLDS (LANES == 16)        /* Whether the registers hold a group's weights, which are then unpacked once. */
 #define TILE_ROWS 4                /* Whose chains of dot products are interleaved. */
 #define BLOCK_ROWS 128             /* Whose sums stay in the first-level cache. */
-#define AHEAD 4096                 /* Bytes by which prefetching leads. */
+#define AHEAD (256 * LANES)        /* Bytes by which prefetching leads. */
 
 #if defined(__AVX512VNNI__) || defined(__AVXVNNI__)
 #define HAS_VNNI 1
