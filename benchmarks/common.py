@@ -27,13 +27,13 @@ def read_tasks(description):
     return tasks_of(parser.parse_args())
 
 
-def alternate(contenders, tasks, concurrency, rounds=ROUNDS):
-    """Each contender's figures in each round."""
-    level, measured = Level(concurrency), {name: [Round() for _ in range(rounds)] for name in contenders}
-    for number in range(rounds):
+def alternate(contenders, tasks, concurrency, rounds):
+    """Each contender's figures in the rounds of these numbers."""
+    level, measured = Level(concurrency), {name: {number: Round() for number in rounds} for name in contenders}
+    for number in rounds:
         for name, portion in turns([*contenders], level.fill(tasks), level, number):
             measured[name][number].run(contenders[name], portion, FIELDS, level)
-    return {name: [each.figures(None) for each in done] for name, done in measured.items()}
+    return {name: [each.figures(None) for each in done.values()] for name, done in measured.items()}
 
 
 def ours(engine, task):

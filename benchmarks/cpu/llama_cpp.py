@@ -1,6 +1,6 @@
 """Our speed beside llama.cpp's best at each width: python -m benchmarks.cpu.llama_cpp
 
-A round on other prompts warms all up, and picks the fastest of llama.cpp's ways to draft. In the paths of GGUF files,
+All of llama.cpp's ways to draft run in the first round, and the fastest in the others. In the paths of GGUF files,
 {} stands for F16, Q8_0 or Q4_0.
 """
 
@@ -13,7 +13,7 @@ import time
 import urllib.request
 
 import draftwood
-from benchmarks.common import WIDTHS, add_prompt_flags, alternate, tasks_of
+from benchmarks.common import ROUNDS, WIDTHS, add_prompt_flags, alternate, tasks_of
 from draftwood.core.config import EngineConfig
 from draftwood.launch.cli.bench.contenders import Ours, Peer
 from draftwood.launch.cli.bench.workload import load_tasks
@@ -58,10 +58,13 @@ def compare(engine, arguments, width, concurrency):
             )
             for way, flags in ways.items()
         }
-        trial = alternate(peers | contenders, load_tasks(None, None, 4), concurrency, rounds=1)
-        best = max(peers, key=lambda name: trial[name][0][figure])
-        rounds = alternate({best: peers[best]} | contenders, tasks_of(arguments), concurrency)
-    print(f"{width} at {concurrency}. The trial:", ", ".join(f"{name} {trial[name][0][figure]:.1f}" for name in peers))
+        alternate(peers | contenders, load_tasks(None, None, 1)[:1], 1, [0])  # A warm-up on another prompt.
+        opening = alternate(peers | contenders, tasks := tasks_of(arguments), concurrency, [0])
+        speeds = {name: round(opening[name][0][figure], 1) for name in peers}
+        best = max(peers, key=speeds.get)
+        later = alternate({best: peers[best]} | contenders, tasks, concurrency, range(1, ROUNDS))
+    rounds = {name: opening[name] + done for name, done in later.items()}
+    print(f"{width} at {concurrency}. The first round: {speeds}")
     peers_speed = statistics.median(each[figure] for each in rounds[best])
     for name, done in rounds.items():
         speed, first, accept = (

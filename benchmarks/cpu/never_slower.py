@@ -33,10 +33,10 @@ def main():
         }
         contenders = {name: Ours(engine, {}, {}) for name, engine in engines.items()}
         ranks = [psutil.Process(engine.stats()["processes"][1]["pid"]) for engine in engines.values()]
-        alternate(contenders, load_tasks(None, None, 1), 4, rounds=1)
+        alternate(contenders, load_tasks(None, None, 1), 4, [0])
         for concurrency in arguments.concurrency:
             began, used = time.perf_counter(), sum(sum(rank.cpu_times()[:2]) for rank in ranks)
-            rounds = alternate(contenders, tasks_of(arguments), concurrency, arguments.rounds)
+            rounds = alternate(contenders, tasks_of(arguments), concurrency, range(arguments.rounds))
             cores = (sum(sum(rank.cpu_times()[:2]) for rank in ranks) - used) / (time.perf_counter() - began)
             base, *others = ([each["throughput"] for each in rounds[name]] for name in ALGORITHMS)
             print(f"At {concurrency}: {statistics.median(base):.0f} tokens/s without; a rank uses {cores:.2f} cores.")

@@ -10,10 +10,11 @@
 #include "pool.h"
 
 #define WORDS (GROUP / 4)
-#define HOLDS (LANES == 16)        /* Whether the registers hold a group's weights, which are then unpacked once. */
-#define TILE_ROWS 4                /* Whose chains of dot products are interleaved. */
-#define BLOCK_ROWS 128             /* Whose sums stay in the first-level cache. */
-#define AHEAD (256 * LANES)        /* Bytes by which prefetching leads. */
+#define HOLDS (LANES == 16)               /* Whether the registers hold a group's weights, which are unpacked once. */
+#define TILE_ROWS 4                       /* Whose chains of dot products are interleaved. */
+#define BLOCK_ROWS 128                    /* Whose sums stay in the first-level cache. */
+#define STREAMS (LANES == 16 ? 1 : 2)     /* Distant panels that are read together. See linear.c. */
+#define AHEAD (LANES == 16 ? 4096 : 1024) /* Bytes by which a stream's prefetching leads. */
 
 #if defined(__AVX512VNNI__) || defined(__AVXVNNI__)
 #define HAS_VNNI 1
@@ -119,46 +120,50 @@ INLINE void add_tile(vec *sums, const struct rounded *x, const char *group, cons
         }
 }
 
-/* sums[rows][2] = x [groups][rows] times a panel */
-INLINE void multiply(vec *sums, const struct rounded *x, const struct matrix *m, const char *group, int rows,
-                     const int coding) {
-    size_t stride = group_bytes(m), scale_bytes = LANES * item_bytes(m->format);
-    int format = m->format;
-    memset(sums, 0, 2 * rows * sizeof(vec));
-    for (int groups = group_count(m); groups > 0; groups--, group += stride, x += rows) {
-        UNROLL for (size_t line = 0; line <= code_bytes(coding); line += 64)
-            __builtin_prefetch(group + line + AHEAD, 0, 0);
-        ivec held[2 * WORDS];
-        vec scales[2];
-        if (HOLDS) UNROLL for (int i = 0; i < 2 * WORDS; i++) held[i] = unpack(group, i / 2, i % 2, coding);
-        UNROLL for (int v = 0; v < 2; v++) {
-            const char *stored = group + code_bytes(coding) + v * scale_bytes;
-            scales[v] = __builtin_expect(format == BFLOAT16, 1) ? load_as(stored, BFLOAT16)
-                        : format == FLOAT16                     ? load_half(stored)
-                                                                : load(stored);
-        }
-        int r = 0;
-        for (; r + TILE_ROWS <= rows; r += TILE_ROWS)
-            add_tile(sums + 2 * r, x + r, group, held, scales, TILE_ROWS, coding);
-        UNROLL for (int left = 1; left < TILE_ROWS; left++)
-            if (rows - r == left) add_tile(sums + 2 * r, x + r, group, held, scales, left, coding);
+/* sums[rows][2] += a group's weights times its inputs */
+INLINE void add_group(vec *sums, const struct rounded *x, const char *group, int format, int rows, const int coding) {
+    UNROLL for (size_t line = 0; line <= code_bytes(coding); line += 64) __builtin_prefetch(group + line + AHEAD, 0, 0);
+    ivec held[2 * WORDS];
+    vec scales[2];
+    if (HOLDS) UNROLL for (int i = 0; i < 2 * WORDS; i++) held[i] = unpack(group, i / 2, i % 2, coding);
+    UNROLL for (int v = 0; v < 2; v++) {
+        const char *stored = group + code_bytes(coding);
+        scales[v] = __builtin_expect(format == BFLOAT16, 1) ? load_as(stored + v * 2 * LANES, BFLOAT16)
+                    : format == FLOAT16                     ? load_half(stored + v * 2 * LANES)
+                                                            : load(stored + v * 4 * LANES);
     }
+    int r = 0;
+    for (; r + TILE_ROWS <= rows; r += TILE_ROWS) add_tile(sums + 2 * r, x + r, group, held, scales, TILE_ROWS, coding);
+    UNROLL for (int left = 1; left < TILE_ROWS; left++)
+        if (rows - r == left) add_tile(sums + 2 * r, x + r, group, held, scales, left, coding);
 }
+
+/* sums[streams][rows][2] = x [groups][rows] times the panel at `group`, and those that follow it at steps of `gap` */
+INLINE void multiply(vec *sums, const struct rounded *x, const struct matrix *m, const char *group, size_t gap,
+                     int streams, int rows, const int coding) {
+    size_t stride = group_bytes(m);
+    memset(sums, 0, streams * 2 * rows * sizeof(vec));
+    for (int groups = group_count(m), format = m->format; groups > 0; groups--, group += stride, x += rows)
+        for (int s = 0; s < streams; s++) add_group(sums + s * 2 * rows, x, group + s * gap, format, rows, coding);
+}
+
+INLINE int stream_length(const struct matrix *m) { return CEIL_DIV(panel_count(m), STREAMS); }
 
 static void multiply_panels(const void *job, int begin, int end) {
     const struct products *p = job;
     const struct matrix *m = p->matrix;
-    size_t panels = panel_count(m), groups = group_count(m);
-    vec sums[2 * BLOCK_ROWS];
+    size_t panels = panel_count(m), length = stream_length(m), panel_bytes = group_count(m) * group_bytes(m);
+    vec sums[STREAMS * 2 * BLOCK_ROWS];
     for (int task = begin; task < end; task++) {
-        struct block block = p->blocks[task / panels];
-        int panel = task % panels;
-        const char *weights = m->weight + (block.matrix * panels + panel) * groups * group_bytes(m);
-        const struct rounded *x = p->inputs + block.first * groups;
-        if (m->coding == INT4) multiply(sums, x, m, weights, block.rows, INT4);
-        else multiply(sums, x, m, weights, block.rows, INT8);
-        for (int r = 0; r < block.rows; r++)
-            finish(m, p->out, p->residual, p->order[block.first + r], panel, sums + 2 * r);
+        struct block block = p->blocks[task / length];
+        int first = task % length, streams = STREAMS == 1 ? 1 : CEIL_DIV(panels - first, length), rows = block.rows;
+        const char *weights = m->weight + (block.matrix * panels + first) * panel_bytes;
+        const struct rounded *x = p->inputs + (size_t)block.first * group_count(m);
+        if (m->coding == INT4) multiply(sums, x, m, weights, length * panel_bytes, streams, rows, INT4);
+        else multiply(sums, x, m, weights, length * panel_bytes, streams, rows, INT8);
+        for (int s = 0; s < streams; s++)
+            for (int r = 0, panel = first + s * length; r < rows; r++)
+                finish(m, p->out, p->residual, p->order[block.first + r], panel, sums + 2 * (s * rows + r));
     }
 }
 
@@ -232,7 +237,7 @@ static void run(struct products p, const int32_t *choices, int count) {
     p.blocks = blocks, p.order = order, p.block_of = block_of;
     if (count < 8) round_inputs(&p, 0, count);
     else parallel_for(count, round_inputs, &p);
-    parallel_for(block_count * panel_count(m), multiply_panels, &p);
+    parallel_for(block_count * stream_length(m), multiply_panels, &p);
 }
 
 void linear_integers(const struct matrix *m, float *out, const float *x, int rows, const float *norm, float eps,
