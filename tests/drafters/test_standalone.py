@@ -50,7 +50,7 @@ def test_each_score_is_its_paths_probability_under_the_shared_noise(tiny, temper
 )
 def test_a_model_drafting_for_itself_is_always_right(tiny, fields):
     settings = {"speculative_num_steps": 4, "speculative_eagle_topk": 1, "chunked_prefill_size": 20}
-    with start(tiny, speculative_draft_model_path=tiny, **settings) as engine:
+    with start(tiny, speculative_draft_model_path=tiny, disable_light_drafter=True, **settings) as engine:
         results = engine.generate(random_prompts([3, 50, 50, 33]), max_tokens=41, seed=1, **fields)
     assert [result.speculation.accept_length for result in results] == [5] * 4
 
@@ -58,7 +58,7 @@ def test_a_model_drafting_for_itself_is_always_right(tiny, fields):
 def test_it_catches_up_on_what_it_missed_while_off(tiny):
     (prompt,) = random_prompts([100])
     settings = {"speculative_num_steps": 4, "speculative_eagle_topk": 1, "chunked_prefill_size": 32}
-    with start(tiny, speculative_draft_model_path=tiny, **settings) as engine:
+    with start(tiny, speculative_draft_model_path=tiny, disable_light_drafter=True, **settings) as engine:
         engine.set_speculation(enabled=False)
         engine.generate(prompt, max_tokens=1)
         engine.set_speculation(enabled=True)

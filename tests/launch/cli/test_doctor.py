@@ -48,7 +48,7 @@ def test_a_model_agrees_with_itself(draftwood, tiny_chat, tmp_path):
     (tmp_path / "in").write_text(json.dumps([{"turns": ["The same beginning, " * 2 + end]} for end in "abc"]))
     flags = ["--speculative-draft-model-path", tiny_chat, "--prompts", tmp_path / "in", "--temperature", 0.8]
     status, out, _ = draftwood("doctor", *flags, "--max-tokens", 40, "--dtype", "float32", "--disable-light-drafter")
-    assert status == 0 and "by depth: 1.00 1.00 1.00 1.00 1.00\n" in out
+    assert status == 0 and "by depth:" + " 1.00" * 7 + "\n" in out
 
 
 def test_it_reports_a_wrong_kernel_and_an_engine_that_does_not_start(draftwood, monkeypatch):

@@ -109,7 +109,7 @@ def test_metrics_add_up_to_the_answers(tiny_chat, tiny_draft):
     for depth in "123":
         at = {"source": "model", "depth": depth}
         assert 0 < total(samples, "accepted_tokens_total", **at) <= total(samples, "drafted_tokens_total", **at)
-    assert [total(samples, name) for name in ("cache_usage_ratio", "restarts_total", "node_budget")] == [0, 0, 5]
+    assert [total(samples, name) for name in ("cache_usage_ratio", "restarts_total", "node_budget")] == [0, 0, 11]
 
 
 def test_the_manuals_engine_example_runs(tiny_chat, capsys):
