@@ -74,7 +74,8 @@ class AbsentTarget(Architecture):
 
         _replay_through(launch)
         head = SimpleNamespace(vocab_size=self.vocab_size, tokens=slice(0, TOKEN + 1))
-        return SimpleNamespace(caches=[_NoCache(self.is_recurrent)], head=head, forward=forward)
+        cache = _NoCache(self.is_recurrent)
+        return SimpleNamespace(caches=[cache], allocate=cache.allocate, head=head, forward=forward)
 
 
 @dataclass(frozen=True, kw_only=True)
