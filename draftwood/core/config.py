@@ -103,7 +103,7 @@ class EngineConfig:
         "auto",
         "`auto` takes the draft model's type, else the model's MTP head, else a bundled drafter, else NGRAM.",
         aliases="spec_method",
-        choices="auto NONE NGRAM STANDALONE EAGLE3 DFLASH DDTREE MTP NEXTN EAGLE",
+        choices="auto NONE NGRAM STANDALONE EAGLE3 DFLASH DDTREE DSPARK MTP NEXTN EAGLE",
     )
     speculative_draft_model_path: Text | None = _setting(
         None, "Hub name or folder of the draft model.", aliases="spec_model"

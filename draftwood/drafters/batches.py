@@ -95,15 +95,24 @@ def flat_batch(
 class NodeBatches:
     """The passes over each depth of some rows' trees. Those with as many nodes share most of their tensors."""
 
-    def __init__(self, search: Search, table: Tensor, lengths: Tensor, roots: Tensor) -> None:
-        """`roots` has each row's position at level 0."""
-        self._rows, self._roots = (search, table, lengths), roots
+    def __init__(
+        self, search: Search, table: Tensor, lengths: Tensor, roots: Tensor, paths: Tensor, scratch: int
+    ) -> None:
+        """`roots` has each row's position at level 0, and `paths` what it sees outside its pages.
+
+        Nodes take scratch slots from `scratch` on.
+        """
+        self._rows, self._roots, self._paths, self._scratch = (search, table, lengths), roots, paths, scratch
         self._by_size: dict[int, Batch] = {}
 
-    def at(self, level: int, tokens: Tensor, slots: Tensor, paths: Tensor) -> Batch:
-        if (size := len(tokens)) not in self._by_size:
+    def next(self, level: int, tokens: Tensor, parents: Tensor | None) -> Batch:
+        """Takes what `Expand` does. Without parents, there is one node for each of the previous pass's."""
+        size, above = len(tokens), self._paths if parents is None else self._paths[parents]
+        slots = torch.arange(self._scratch, self._scratch + size, dtype=torch.int32, device=tokens.device)
+        self._paths, self._scratch = torch.cat([above, slots[:, None]], dim=1), self._scratch + size
+        if size not in self._by_size:
             roots = self._roots.repeat_interleave(size // len(self._roots))
-            self._by_size[size] = flat_batch(*self._rows, tokens, roots, slots, paths)
+            self._by_size[size] = flat_batch(*self._rows, tokens, roots, slots, self._paths)
         first = self._by_size[size]
         positions = first.positions + level if level else first.positions
-        return replace(first, tokens=tokens, positions=positions, slots=slots, paths=paths)
+        return replace(first, tokens=tokens, positions=positions, slots=slots, paths=self._paths)

@@ -9,12 +9,15 @@ from draftwood.core.errors import ConfigError
 from draftwood.drafters.base import DrafterSpec
 from draftwood.drafters.bundled import find_bundled
 from draftwood.drafters.dflash.drafter import DFlashSpec
+from draftwood.drafters.dflash.format import DFlashFormat
 from draftwood.drafters.eagle.eagle3 import Eagle3Spec
+from draftwood.drafters.eagle.format import Eagle3Format
 from draftwood.drafters.eagle.mtp import MtpSpec, has_mtp_head
-from draftwood.drafters.formats import DFlashFormat, Eagle3Format, read_format
 from draftwood.drafters.light.compression import Compression, read_added_tokens
 from draftwood.drafters.lookup.merged import MergedSpec
 from draftwood.drafters.lookup.ngram import NgramSpec
+from draftwood.drafters.published import read_format
+from draftwood.drafters.recurrent import RecurrentSpec
 from draftwood.drafters.standalone import StandaloneSpec
 from draftwood.drafters.tapped import TappedSpec
 from draftwood.models.loading.checkpoint import Checkpoint
@@ -29,9 +32,9 @@ _SHAPES = {
     "EAGLE3": {"cpu": (12, 4, 6), "cuda": (32, 6, 8)},
     "MTP": {"cpu": (8, 4, 3), "cuda": (16, 5, 4)},
     "DDTREE": {"cpu": (12, 15, 64), "cuda": (32, 15, 64)},
+    "DSPARK": {"cpu": (12, 15, 4), "cuda": (32, 15, 8)},
     "DFLASH": {"cpu": (12, 15, 1), "cuda": (16, 15, 1)},
 }
-_ALGORITHMS = {Eagle3Format: ("EAGLE3",), DFlashFormat: ("DDTREE", "DFLASH"), type(None): ("STANDALONE",)}
 
 
 def choose_drafter(config: EngineConfig, target: ModelSpec, device: str, prefill_size: int) -> DrafterSpec | None:
@@ -53,7 +56,7 @@ def choose_drafter(config: EngineConfig, target: ModelSpec, device: str, prefill
         )
         raise ConfigError(f"{algorithm} needs {need}: --speculative-draft-model-path.")
     if config.taps and not isinstance(spec, TappedSpec):
-        raise ConfigError("Only EAGLE-3 and DFlash drafters read layers; drop --speculative-target-layer-ids.")
+        raise ConfigError("Only EAGLE-3, DFlash and DSpark drafters read layers; drop --speculative-target-layer-ids.")
     if spec is None:
         return NgramSpec(**_shape("NGRAM", config, device))
     if not config.disable_light_drafter:
@@ -111,8 +114,8 @@ def _shape(algorithm: str, config: EngineConfig, device: str) -> dict[str, Any]:
 def _read(checkpoint: Checkpoint, config: EngineConfig, target: ModelSpec, device: str, prefill: int) -> DrafterSpec:
     stored = checkpoint.read_json("config.json")
     with checkpoint.reading_config():
-        form = read_format(stored, target.architecture.num_layers)
-        possible = _ALGORITHMS[type(form)]
+        form = read_format(stored, target.architecture)
+        possible = form.algorithms if form else ("STANDALONE",)
         algorithm = possible[0] if config.speculative_algorithm == "auto" else config.speculative_algorithm
         if algorithm not in possible:
             raise ConfigError(f"it drafts for {' or '.join(possible)}, not {algorithm}; drop --speculative-algorithm.")
@@ -123,18 +126,17 @@ def _read(checkpoint: Checkpoint, config: EngineConfig, target: ModelSpec, devic
         if form:
             form.require_fit(target.architecture)
 
-    common = _shape(algorithm, config, device)
+    like = algorithm
+    if isinstance(form, DFlashFormat) and algorithm != "DFLASH":  # Nodes with logits of their own cost more.
+        like = "DSPARK" if form.transition else "DDTREE"
+    common = _shape(like, config, device)
+    common["name"] = algorithm
     if form is None:
         model = ModelSpec.read(checkpoint, config.dtype, target.load_format)
-        if model.architecture.is_recurrent:
-            raise ConfigError(
-                f"{checkpoint.name} has recurrent layers, which a draft model cannot; use the target's MTP head, "
-                "or an EAGLE-3 or DFlash drafter."
-            )
         _require_same_vocabulary(target, model)
         model.fetch()
         vocab_size = target.architecture.vocab_size
-        return StandaloneSpec(
+        return (RecurrentSpec if model.architecture.is_recurrent else StandaloneSpec)(
             **common, dtype=model.dtype, model=model, target_vocab_size=vocab_size, max_catch_up=prefill
         )
 

@@ -18,7 +18,7 @@ from draftwood.drafters.batches import NodeBatches, TextFacts, blank_text, lay_o
 from draftwood.drafters.light.compression import Compression, light_loader
 from draftwood.drafters.light.head import Head
 from draftwood.drafters.model_drafter import GRAPH_TOKENS, ModelDrafter
-from draftwood.drafters.trees.growth import grow
+from draftwood.drafters.trees.growth import Expand, grow
 from draftwood.drafters.trees.ranking import Search
 from draftwood.kernels.group import Group
 from draftwood.kernels.interface import Kernels
@@ -75,9 +75,9 @@ class StandaloneDrafter(ModelDrafter):
         fits = self.requests.lengths[spans.slots] < self._window
         _, missing = self._catch_up(spans.slots[fits], spans.ends[fits])
         if len(missing.slots):
-            arrays, facts = lay_out_text(self.requests, missing)
+            arrays, facts = self._lay_out(missing)
             inputs = stage({**arrays, "outputs": np.empty(0, int)}, self._kernels.device)
-            self._logits(text_batch(self._pages, inputs, facts))
+            self._logits(self._text_batch(inputs, facts))
 
     def launch(self, rows: DraftRows, budget: Budget) -> Callable[[], Drafts]:
         lengths = self.requests.lengths[rows.slots]
@@ -87,7 +87,7 @@ class StandaloneDrafter(ModelDrafter):
         if not len(chosen):
             self.pass_seconds = 0.0
             return lambda: NO_DRAFTS
-        arrays, self._text = lay_out_text(self.requests, spans)
+        arrays, self._text = self._lay_out(spans)
         behind = DraftRows(spans.slots, depths[chosen] * (spans.ends == lengths[chosen]), rows.steered[chosen])
         fits = self._text.row_bound <= _STEADY_TOKENS and len(arrays["tokens"]) <= self._graph_tokens(len(chosen))
         read = self._launch(behind, budget, {**arrays, "outputs": arrays["row_starts"][1:] - 1}, may_replay=fits)
@@ -103,14 +103,25 @@ class StandaloneDrafter(ModelDrafter):
     def _propose(self, search: Search, inputs: Tensors) -> list[Tensor]:
         facts = TextFacts(0, _STEADY_TOKENS) if search.bounds is None else self._text
         # The later passes read up to each row's root, even in a row that has not caught up and will get no drafts.
-        first = text_batch(self._pages, inputs, facts._replace(width=search.pages))
-        batches = NodeBatches(search, first.page_table, inputs["lengths"], inputs["lengths"] - 1)
+        first = self._text_batch(inputs, facts._replace(width=search.pages))
+        return grow(search, inputs, self._ranker, self._logits(first), self._expander(search, inputs, first))
 
-        def expand(level: int, tokens: Tensor, parents: Tensor, slots: Tensor, paths: Tensor) -> Tensor:
-            return self._logits(batches.at(level, tokens, slots, paths))
+    def _expander(self, search: Search, inputs: Tensors, first: Batch) -> Expand:
+        """For the passes after the first."""
+        lengths, no_path = inputs["lengths"], first.paths.new_empty(len(first.outputs), 0)
+        batches = NodeBatches(search, first.page_table, lengths, lengths - 1, no_path, self._first_scratch_slot)
+        return lambda level, tokens, parents: self._logits(batches.next(level, tokens, parents))
 
-        no_path = first.paths.new_empty(len(first.outputs), 0)
-        return grow(search, inputs, self._ranker, self._logits(first), no_path, expand, self._first_scratch_slot)
+    def _resume(self, slots: NDArray, starts: NDArray, ends: NDArray) -> NDArray:
+        """Where each can go on from, given that its pages have entries up to its start."""
+        return starts
+
+    def _lay_out(self, spans: Spans) -> tuple[Arrays, TextFacts]:
+        """For a pass that is about to run."""
+        return lay_out_text(self.requests, spans)
+
+    def _text_batch(self, inputs: Tensors, facts: TextFacts) -> Batch:
+        return text_batch(self._pages, inputs, facts)
 
     def _logits(self, batch: Batch) -> Tensor:
         if self._head is None or not len(batch.outputs):
@@ -127,6 +138,7 @@ class StandaloneDrafter(ModelDrafter):
         whole = (filled < PAGE_SIZE).argmax(axis=1)
         # The newest position never counts, since its logits are needed.
         starts = np.minimum(whole * PAGE_SIZE + filled[np.arange(len(slots)), whole], requests.lengths[slots] - 1)
+        starts = self._resume(slots, starts, ends)
         order = (gaps := np.maximum(ends - starts, 0)).argsort(kind="stable")
         allowance = self._max_catch_up + len(slots) * (self._spec.depth + 1)
         counts = np.diff(np.minimum(gaps[order].cumsum(), allowance), prepend=0)

@@ -15,6 +15,7 @@ from draftwood.drafters.light.compression import light_loader
 from draftwood.drafters.light.head import Head
 from draftwood.kernels.interface import Kernels, Norm
 from draftwood.kernels.layout import HOST
+from draftwood.models.architectures.deepseek_v3 import LatentArchitecture
 from draftwood.models.architectures.llama import LlamaArchitecture
 from draftwood.models.layers.linear import ColumnLinear, Loader
 from draftwood.models.loading.checkpoint import Checkpoint
@@ -23,7 +24,8 @@ from draftwood.models.loading.weights import DummyWeights, HollowWeights, Weight
 from draftwood.models.registry import ModelSpec
 
 _PICKLE = "pytorch_model.bin"
-_UNUSED_TENSORS = r"(t2d|d2t|rotary_emb\.inv_freq)$"  # A reduced vocabulary reads d2t, and a whole one need not.
+# A reduced vocabulary reads d2t, and a whole one need not. DSpark's confidence cannot tell siblings apart.
+_UNUSED_TENSORS = r"(t2d|d2t|rotary_emb\.inv_freq)$|^confidence_head\."
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -54,7 +56,8 @@ class TappedSpec(DrafterSpec):
 class Vocabulary:
     """A drafter's embedding and head. It borrows from the target whichever it does not bring."""
 
-    def __init__(self, spec: TappedSpec, loader: Loader) -> None:
+    def __init__(self, spec: TappedSpec, loader: Loader, bias: Tensor | None = None) -> None:
+        """`bias` is for `Head`."""
         layers, size, target = spec.format.layers, spec.format.draft_vocab_size, spec.target.architecture
         self._kernels, self._norm = loader.kernels, loader.norm("norm", layers.hidden_size, layers.eps)
         token_ids = _read_token_ids(loader, size, layers.vocab_size, is_stored=spec.target.load_format == "auto")
@@ -70,7 +73,7 @@ class Vocabulary:
         tied = self._embedding if target.tied and embedding is None and head is None and token_ids is None else None
         if head is None:
             head = target.read_head(borrowed)[slice(None) if token_ids is None else torch.from_numpy(token_ids)]
-        self.head = Head(loader, spec.compression, head, self._norm, token_ids=token_ids, tied=tied)
+        self.head = Head(loader, spec.compression, head, self._norm, token_ids=token_ids, tied=tied, bias=bias)
 
     def embed(self, tokens: Tensor) -> Tensor:
         return self._kernels.embed(tokens, self._embedding, 0)
@@ -80,9 +83,12 @@ class Vocabulary:
 
 
 def key_value_linear(
-    arch: LlamaArchitecture, loader: Loader, layer: str, inputs: int, norm: Norm | None
+    arch: LlamaArchitecture | LatentArchitecture, loader: Loader, layer: str, inputs: int, norm: Norm | None
 ) -> ColumnLinear:
     """A layer's keys and values without its queries, for positions that are only ever looked at."""
+    if isinstance(arch, LatentArchitecture):
+        entry = f"{layer}.self_attn.kv_a_proj_with_mqa", arch.latent_rank + arch.rope_dim, slice(None)
+        return ColumnLinear(loader, [entry], inputs, norm)
     parts = [(f"{layer}.self_attn.{part}_proj", arch.kv_heads * arch.head_dim, slice(None)) for part in "kv"]
     return ColumnLinear(loader, parts, inputs, norm, bias=arch.qkv_bias)
 

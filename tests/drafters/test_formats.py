@@ -1,9 +1,13 @@
 import pytest
 
 from draftwood import ConfigError, EngineConfig
-from draftwood.drafters.formats import BlockMask, DFlashFormat, Eagle3Format, read_format
+from draftwood.drafters.dflash.format import BlockMask, DFlashFormat
+from draftwood.drafters.eagle.format import Eagle3Format, _read_layers
+from draftwood.drafters.published import read_format
 from draftwood.launch.cli.offline import Offline
-from tests.support.models.oracles import DFLASH, EAGLE3, SIZES, as_speculators, save
+from tests.support.models.oracles import DFLASH, DSPARK, EAGLE3, LATENT_EAGLE3, SIZES, as_speculators, save
+
+QWEN, KIMI = _read_layers(SIZES | {"num_hidden_layers": 36}), _read_layers(LATENT_EAGLE3 | {"num_hidden_layers": 61})
 
 
 def dflash(top=None, **nested):
@@ -25,12 +29,44 @@ def dflash(top=None, **nested):
     ],
 )
 def test_types_and_taps(config, kind, taps, shift):
-    found = read_format(config, 36)
+    found = read_format(config, QWEN)
     assert (type(found), found.taps, found.other_numbering) == (kind, taps, shift)
 
 
+@pytest.mark.parametrize(
+    ("nested", "top", "taps"),
+    [
+        ([1, 29, 57], None, (2, 30, 58)),
+        ([2, 30, 58], None, (2, 30, 58)),
+        ([2, 30, 58], [2, 30, 58], (2, 30, 58)),
+        ([-1, 44, 57], [0, 45, 58], (0, 45, 58)),
+        ([2, 30, 58], [3, 31, 59], (3, 31, 59)),
+    ],
+    ids=["TorchSpec's", "published", "in both places", "distilled", "distilled with other layers"],
+)
+@pytest.mark.parametrize("config", [EAGLE3, LATENT_EAGLE3], ids=["Llama's attention", "latent attention"])
+def test_drafters_for_kimi_number_their_taps_in_either_way(config, nested, top, taps):
+    key = "eagle_aux_hidden_state_layer_ids"
+    assert read_format(config | {"eagle_config": {key: nested}, key: top}, KIMI).taps == taps
+    assert read_format(config | {"eagle_config": {key: nested}}, QWEN).taps[0] == nested[0] + 1
+
+
+@pytest.mark.parametrize(
+    ("config", "depth"),
+    [
+        (DSPARK, 5),
+        (DFLASH | {"architectures": ["Qwen3DSparkModel"], "markov_rank": 0}, 5),
+        (DSPARK | {"sample_from_anchor": False}, 4),
+        (as_speculators("dspark", DFLASH, mask_token_id=0, block_size=5), 4),
+        (as_speculators("dspark", DFLASH, mask_token_id=0, block_size=5, sample_from_anchor=True), 5),
+    ],
+)
+def test_every_row_of_a_dspark_block_predicts(config, depth):
+    assert read_format(config, QWEN).depth == depth
+
+
 def test_an_ordinary_model_is_none_of_them():
-    assert read_format(SIZES | {"architectures": ["DeepseekV3ForCausalLM"], "kv_lora_rank": 8}, 36) is None
+    assert read_format(SIZES | {"architectures": ["DeepseekV3ForCausalLM"], "kv_lora_rank": 8}, QWEN) is None
 
 
 @pytest.mark.parametrize(
@@ -49,19 +85,22 @@ def test_an_ordinary_model_is_none_of_them():
     ],
 )
 def test_dflash_masks(config, masks):
-    assert read_format(config, 36).masks == tuple(BlockMask(*mask) for mask in masks)
+    assert read_format(config, QWEN).masks == tuple(BlockMask(*mask) for mask in masks)
 
 
 @pytest.mark.parametrize(
     ("config", "settings", "message"),
     [
-        (dflash({"architectures": ["DFlash2DraftModel"]}), {}, "type, DFlash2, is not"),
-        (dflash(selector_rank=8), {}, "type, DFlash2, is not"),
-        (dflash(markov_rank=8), {}, "type, DSpark, is not"),
+        (DSPARK | {"architectures": ["Gemma4DSparkModel"]}, {}, "type, Gemma4DSparkModel, is not"),
+        (DSPARK | {"kv_lora_rank": 8}, {}, "DSparkDraftModel with latent attention"),
+        (DSPARK | {"rope_is_neox_style": False}, {}, "rope_is_neox_style false is not"),
+        (dflash(markov_rank=8, markov_head_type="rnn"), {}, "markov_head_type rnn is not"),
+        (dflash({"no_rope_layers": [1]}), {}, "no_rope_layers is not"),
+        (dflash(conv_kernel_size=2, conv_group_size=16), {}, "does not divide"),
+        (DFLASH, {"speculative_algorithm": "DSPARK"}, "DDTREE or DFLASH, not DSPARK"),
         (dflash(projector_type="domino"), {}, "type, Domino, is not"),
         (dflash(projector_type="novel"), {}, "type, novel, is not"),
         (EAGLE3 | {"architectures": ["PEagleDraftModel"]}, {}, "type, P-EAGLE, is not"),
-        (EAGLE3 | {"architectures": ["Eagle3DeepseekV2ForCausalLM"]}, {}, "latent attention"),
         (SIZES | {"architectures": ["EagleLlamaForCausalLM"]}, {}, "type, EagleLlamaForCausalLM, is not"),
         (as_speculators("mtp", EAGLE3, draft_vocab_size=9), {}, "type, mtp, is not"),
         (dflash(attention_sink_bias=True, causal_head=True), {}, "attention_sink_bias, causal_head is not"),

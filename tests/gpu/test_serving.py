@@ -136,6 +136,16 @@ def test_each_drafter(serve, algorithm, executor, tmp_path):
     assert accepted(results) > 0
 
 
+@pytest.mark.parametrize("kind", ["DSPARK", "DFlash2", "latent EAGLE3", "Qwen3.5"])
+def test_the_other_kinds_of_draft_model(serve, kind, tmp_path):
+    model = write_model(tmp_path / "target", "qwen3_5" if kind == "Qwen3.5" else "llama", **SMOOTH)
+    path = model if kind == "Qwen3.5" else write_random_drafter(tmp_path / "drafter", kind)
+    with serve(model, speculative_draft_model_path=path, speculative_num_draft_tokens=TREE["tree_size"]) as engine:
+        results = engine.generate(PROMPTS, max_tokens=LENGTH, logprobs=True, **LOADED_DICE)
+    assert_as_close_as_transformers(model, results)
+    assert accepted(results) > 0
+
+
 @pytest.mark.parametrize("backend", ["xgrammar", "llguidance"])
 def test_a_grammar_holds_under_trees(serve, backend, tmp_path):
     model = write_model(tmp_path, **SMOOTH)

@@ -1,4 +1,7 @@
-"""DFlash: one pass over an anchor and mask tokens gives a distribution for each depth, and DDTree a tree of them."""
+"""DFlash: one pass over an anchor and mask tokens gives a distribution for each depth, and DDTree a tree of them.
+
+With a transition, as in DSpark and DFlash2, the tree grows from that one pass a depth at a time.
+"""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -13,13 +16,15 @@ from draftwood.core.request_table import RequestTable
 from draftwood.drafters.base import Drafter
 from draftwood.drafters.batches import TextFacts, entry_batch, flat_batch
 from draftwood.drafters.dflash.beams import Beams
-from draftwood.drafters.formats import BlockMask, DFlashFormat
+from draftwood.drafters.dflash.format import BlockMask, DFlashFormat, MarkovShape
+from draftwood.drafters.dflash.layers import BlockLayer, ConvolvedLayer
+from draftwood.drafters.dflash.transitions import CandidateSelector, MarkovHead
 from draftwood.drafters.model_drafter import SURPLUS, TappedDrafter
 from draftwood.drafters.tapped import TappedSpec, Vocabulary, key_value_linear
+from draftwood.drafters.trees.growth import grow
 from draftwood.drafters.trees.ranking import Search
 from draftwood.kernels.interface import Kernels
 from draftwood.kernels.layout import Batch, Tensors, upload
-from draftwood.models.architectures.llama import Attention
 from draftwood.models.layers.linear import ColumnLinear, Loader
 from draftwood.models.loading.stored import unpickle
 
@@ -39,25 +44,38 @@ class DFlashSpec(TappedSpec):
 
 class DFlash:
     def __init__(self, spec: DFlashSpec, loader: Loader) -> None:
-        self._format, arch = spec.format, spec.format.layers
-        hidden, inputs = arch.hidden_size, len(spec.taps) * spec.format.target_hidden_size
+        self._format = form = spec.format
+        arch, shape = form.layers, form.transition
+        hidden, inputs = arch.hidden_size, len(spec.taps) * form.target_hidden_size
         self._fc = ColumnLinear(loader, [("fc", hidden, slice(None))], inputs, None)
         layers, norm = [f"layers.{i}" for i in range(arch.num_layers)], loader.norm("hidden_norm", hidden, arch.eps)
         self._key_values = [key_value_linear(arch, loader, layer, hidden, norm) for layer in layers]
-        self._layers = [(Attention(arch, loader, layer), arch.mlp(loader, layer)) for layer in layers]
+        self._layers: list[BlockLayer | ConvolvedLayer] = [
+            ConvolvedLayer(form, form.convolution, loader, layer)
+            if form.convolution
+            else BlockLayer(form, loader, layer)
+            for layer in layers
+        ]
         self._rotary = arch.rope.on(loader.kernels.device)
         self._mask_embedding = _read_mask_embedding(spec, loader.kernels)
-        self.vocabulary = Vocabulary(spec, loader)
-        self.caches = [attention.cache for attention, _ in self._layers]
+        self.transition: MarkovHead | CandidateSelector | None
+        if isinstance(shape, MarkovShape):
+            bias = loader.weights.read("markov_head.markov_w2.weight", [form.draft_vocab_size, shape.rank])
+            self.vocabulary = Vocabulary(spec, loader, bias)
+            self.transition = MarkovHead(loader, shape, self.vocabulary.head, arch.vocab_size, hidden)
+        else:
+            self.vocabulary = Vocabulary(spec, loader)
+            self.transition = CandidateSelector(loader, shape, arch.vocab_size, hidden) if shape else None
+        self.caches = [layer.attention.cache for layer in self._layers]
 
     def store(self, batch: Batch, hidden: Tensor) -> None:
         """Every layer's keys and values come straight from the target's hidden states [positions, taps, width]."""
         features, angles = self._fc(hidden.flatten(1)), self._rotary(batch.positions)
-        for (attention, _), key_values in zip(self._layers, self._key_values, strict=True):
-            attention.store(key_values(features), batch, angles)
+        for layer, key_values in zip(self._layers, self._key_values, strict=True):
+            layer.attention.store(key_values(features), batch, angles)
 
     def forward(self, batches: Mapping[BlockMask, Batch]) -> Tensor:
-        """Logits of the outputs. The batches hold the same whole blocks, and differ in what those see."""
+        """The outputs' stream. The batches hold the same whole blocks, and differ in what those see."""
         form, batch = self._format, batches[self._format.masks[0]]
         x, angles = self.vocabulary.embed(batch.tokens), self._rotary(batch.positions)
         if self._mask_embedding is not None:
@@ -65,23 +83,25 @@ class DFlash:
             x = torch.where(is_anchor, x, self._mask_embedding)
         if form.embedding_scale != 1:
             x *= form.embedding_scale
-        for (attention, mlp), mask in zip(self._layers, form.masks, strict=True):
-            x = mlp(attention(x, batches[mask], angles))
-        logits = self.vocabulary.head.logits(x.index_select(0, batch.outputs))
+        for layer, mask in zip(self._layers, form.masks, strict=True):
+            x = layer(x, batches[mask], angles)
+        return x.index_select(0, batch.outputs)
+
+    def logits(self, x: Tensor) -> Tensor:
+        form, logits = self._format, self.vocabulary.head.logits(x)
         if form.logit_scale != 1:
             logits *= form.logit_scale
         return (logits / form.logit_cap).tanh() * form.logit_cap if form.logit_cap else logits
 
 
 class DFlashDrafter(TappedDrafter):
-    _grows = False
-
     def __init__(self, spec: DFlashSpec, model: DFlash, loader: Loader) -> None:
         form, head, size = spec.format, model.vocabulary.head, spec.format.layers.vocab_size
         super().__init__(spec, loader.kernels, model.caches, size, head.token_ids, head.text_rows, form.block_size)
         self._model, self._form, self._beams = model, form, Beams()
         self._hidden_size, self.weight_bytes = form.target_hidden_size, loader.loaded_bytes
-        self._pass_tokens, device = form.block_size, loader.kernels.device
+        self._grows, device = model.transition is not None, loader.kernels.device
+        self._pass_tokens = max(form.block_size, spec.width * self._grows)
         self._offsets = torch.arange(form.block_size, dtype=torch.int32, device=device)
         ahead = self._offsets - self._offsets[:, None]  # [queries, keys]
         reaches = {mask: (mask.window or form.block_size) - 1 for mask in form.masks}
@@ -101,7 +121,7 @@ class DFlashDrafter(TappedDrafter):
         self._model.store(batch, hidden)
 
     def _propose(self, search: Search, inputs: Tensors) -> list[Tensor]:
-        form, slots, anchors, width = self._form, inputs["slots"], inputs["lengths"] - 1, self._spec.width
+        form, slots, anchors, model = self._form, inputs["slots"], inputs["lengths"] - 1, self._model
         # Always the whole block, since a shorter one would change every row's logits.
         tokens = torch.nn.functional.pad(inputs["roots"][:, None], (0, form.block_size - 1), value=form.mask_token)
         scratch, outputs = (
@@ -109,8 +129,22 @@ class DFlashDrafter(TappedDrafter):
             self._outputs[: len(slots), : search.depth].flatten().contiguous(),
         )
         blocks = {mask: self._block(search, mask, slots, anchors, tokens, scratch) for mask in self._sees}
-        logits = self._model.forward({mask: replace(batch, outputs=outputs) for mask, batch in blocks.items()})
+        x = model.forward({mask: replace(batch, outputs=outputs) for mask, batch in blocks.items()})
+        # Without the position just before the anchor, a block is guesswork.
+        is_ready = self._coverage.holds(self._pages.cache_slots(slots, (anchors - 1).clamp(min=0)))
+        inputs = {**inputs, "depths": inputs["depths"] * is_ready}
+        if model.transition is None:
+            return self._ddtree(search, inputs, model.logits(x))
+        logits, hidden = (
+            each.unflatten(0, (len(slots), -1)) for each in (model.logits(x), model.vocabulary.normalize(x))
+        )
+        after = model.transition.following(logits, hidden, self._ranker.tokens_of)
+        return grow(
+            search, inputs, self._ranker, after(0, inputs["roots"]), lambda level, above, _: after(level, above)
+        )
 
+    def _ddtree(self, search: Search, inputs: Tensors, logits: Tensor) -> list[Tensor]:
+        width = self._spec.width
         has_surplus = width > 1 and search.nodes > search.row_nodes
         k = min(width * SURPLUS, search.nodes) if has_surplus else width
         # A depth's scores serve every path to it, so penalties can count no drafts.
@@ -118,11 +152,7 @@ class DFlashDrafter(TappedDrafter):
         tokens, logs = self._ranker.rank(search, by_node, logits, range(search.depth), None, k)
         if has_surplus:
             logs[..., width:].masked_fill_(inputs["steered"][:, None, None] == 0, -torch.inf)
-        # Without the position just before the anchor, a block is guesswork.
-        is_ready = self._coverage.holds(self._pages.cache_slots(slots, (anchors - 1).clamp(min=0)))
-        logs.masked_fill_(
-            (self._offsets[: search.depth] >= (inputs["depths"] * is_ready)[:, None])[..., None], -torch.inf
-        )
+        logs.masked_fill_((self._offsets[: search.depth] >= inputs["depths"][:, None])[..., None], -torch.inf)
         return self._beams.best_tree(tokens, logs, search.nodes)
 
     def _block(

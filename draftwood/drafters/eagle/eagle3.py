@@ -7,10 +7,11 @@ from torch import Tensor
 
 from draftwood.drafters.base import Drafter
 from draftwood.drafters.eagle.features import FeatureDrafter
-from draftwood.drafters.formats import Eagle3Format
+from draftwood.drafters.eagle.format import Eagle3Format
 from draftwood.drafters.tapped import TappedSpec, Vocabulary, key_value_linear
 from draftwood.kernels.interface import Kernels
 from draftwood.kernels.layout import Batch
+from draftwood.models.architectures.deepseek_v3 import LatentArchitecture, LatentAttention
 from draftwood.models.architectures.llama import Attention
 from draftwood.models.layers.linear import ColumnLinear, Loader
 
@@ -37,9 +38,15 @@ class Eagle3:
         self._token_norm = loader.norm(f"{first}.input_layernorm", hidden, arch.eps)
         self._feature_norm = loader.norm(f"{first}.hidden_norm", hidden, arch.eps)
         self._key_values = key_value_linear(arch, loader, first, 2 * hidden, None)
-        self._layers = [(Attention(arch, loader, first, inputs=2 * hidden), arch.mlp(loader, first))]
+
+        def attention(layer: str, inputs: int | None = None) -> Attention | LatentAttention:
+            if isinstance(arch, LatentArchitecture):
+                return LatentAttention(arch, loader, layer, inputs=inputs)
+            return Attention(arch, loader, layer, inputs=inputs)
+
+        self._layers = [(attention(first, 2 * hidden), arch.mlp(loader, first))]
         for layer in (f"layers.{index}" for index in range(1, arch.num_layers)):
-            self._layers.append((Attention(arch, loader, layer), arch.mlp(loader, layer)))
+            self._layers.append((attention(layer), arch.mlp(loader, layer)))
         self._rotary = arch.rope.on(loader.kernels.device)
         self._vocabulary = Vocabulary(spec, loader)
         self.width, self.hidden_size, self.vocab_size = hidden, tap_width, arch.vocab_size

@@ -105,21 +105,16 @@ class FeatureDrafter(TappedDrafter):
         slots, roots, model = inputs["slots"], inputs["lengths"] - 1, self._model
         features, is_known = self._feature_before(slots, roots)
         context = self._coverage.context(slots, None, roots, search.pages)
-        batches = NodeBatches(search, context.pages, context.lengths, roots)
+        batches = NodeBatches(search, context.pages, context.lengths, roots, context.loose, self._first_scratch_slot)
 
-        def expand(level: int, tokens: Tensor, parents: Tensor | None, own: Tensor, paths: Tensor) -> Tensor:
+        def expand(level: int, tokens: Tensor, parents: Tensor | None) -> Tensor:
             nonlocal features
-            batch = batches.at(level, tokens, own, paths)
-            x = model.forward(batch, features if parents is None else model.next_features(features[parents]))
-            features = x
-            return model.logits(x)
+            batch = batches.next(level, tokens, parents)
+            features = model.forward(batch, features if parents is None else model.next_features(features[parents]))
+            return model.logits(features)
 
-        first = self._first_scratch_slot
-        own = torch.arange(first, first + len(slots), dtype=torch.int32, device=slots.device)
-        paths = torch.cat([context.loose, own[:, None]], dim=1)
         inputs = {**inputs, "depths": inputs["depths"] * is_known}
-        logits = expand(0, inputs["roots"], None, own, paths)
-        return grow(search, inputs, self._ranker, logits, paths, expand, first + len(slots))
+        return grow(search, inputs, self._ranker, expand(0, inputs["roots"], None), expand)
 
     def _feature_before(self, slots: Tensor, positions: Tensor) -> tuple[Tensor, Tensor]:
         """And whether it is known. It is not at the start of a text, or after a step that the drafter did not see."""

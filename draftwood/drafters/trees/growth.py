@@ -16,9 +16,8 @@ from draftwood.kernels.layout import Tensors
 
 _PLACE_BITS = 20
 
-# Runs nodes at a level through the model, and gives their logits. It takes their tokens, their parents' places in the
-# pass before, their scratch slots, and their paths, which end in those.
-Expand = Callable[[int, Tensor, Tensor, Tensor, Tensor], Tensor]
+# Gives the logits of nodes at a level, from their tokens and their parents' places in the call before.
+Expand = Callable[[int, Tensor, Tensor], Tensor]
 
 
 class Level(NamedTuple):
@@ -29,10 +28,8 @@ class Level(NamedTuple):
     parents: Tensor  # Places in the level above.
 
 
-def grow(
-    search: Search, inputs: Tensors, ranker: Ranker, logits: Tensor, paths: Tensor, expand: Expand, scratch: int
-) -> list[Tensor]:
-    """From the roots' logits and paths. Nodes take scratch slots from `scratch` on."""
+def grow(search: Search, inputs: Tensors, ranker: Ranker, logits: Tensor, expand: Expand) -> list[Tensor]:
+    """From the roots' logits."""
     levels: list[Level] = []
     rows, branches = torch.arange(len(logits), device=logits.device)[:, None], None
     by_node = functools.cache(functools.partial(ranker.by_node, search, inputs))
@@ -49,11 +46,9 @@ def grow(
             break
         parents = torch.add(levels[-1].parents[:, :count], rows, alpha=fan).flatten()
         tokens = levels[-1].tokens[:, :count].flatten().contiguous()
-        own = torch.arange(scratch, scratch := scratch + len(tokens), dtype=torch.int32, device=tokens.device)
-        paths = torch.cat([paths[parents], own[:, None]], dim=1)
         if search.penalizes:
             branches = tokens[:, None] if branches is None else torch.cat([branches[parents], tokens[:, None]], dim=1)
-        logits = expand(level + 1, tokens, parents, own, paths)
+        logits = expand(level + 1, tokens, parents)
     return best_nodes(levels, search.nodes)
 
 

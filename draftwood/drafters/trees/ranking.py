@@ -128,5 +128,8 @@ class Ranker:
         draw = Draw(inputs["scales"], inputs["noise_scales"], at_levels("keys"), search.is_noisy, self._token_ids)
         scores, tokens, log_totals = kernels.top_scores(logits, draw, 0, k)
         logs = (scores - log_totals[:, None]).nan_to_num_(-torch.inf, 0, -torch.inf).clamp_(max=0)
-        tokens = tokens if self._token_ids is None else self._token_ids[tokens]
-        return tokens.view(count, fan, -1), logs.view(count, fan, -1)
+        return self.tokens_of(tokens).view(count, fan, -1), logs.view(count, fan, -1)
+
+    def tokens_of(self, columns: Tensor) -> Tensor:
+        """The target's ids that these columns of the logits stand for."""
+        return columns if self._token_ids is None else self._token_ids[columns]

@@ -1,6 +1,7 @@
 """DeepSeek-V3 and Kimi K2: latent attention, and experts behind a sigmoid router."""
 
 from dataclasses import dataclass
+from typing import Any
 
 from torch import Tensor
 
@@ -15,12 +16,13 @@ from draftwood.models.layers.linear import ColumnLinear, GatedMlp, Loader, RowLi
 from draftwood.models.layers.sharding import length, scaled, share
 from draftwood.models.loading.weights import ALL
 
-_INNER_EPS = 1e-6  # Of the two latents' norms, whatever the config's is, as in transformers.
-_FIXED = {"scoring_func": "sigmoid", "topk_method": "noaux_tc", "moe_layer_freq": 1, "attention_bias": False}
+_FIXED = {"scoring_func": "sigmoid", "topk_method": "noaux_tc", "moe_layer_freq": 1}
 
 
 @dataclass(frozen=True, kw_only=True)
-class DeepseekArchitecture(Architecture):
+class LatentArchitecture(Architecture):
+    """With dense MLPs, as a drafter has."""
+
     heads: int
     query_rank: int | None
     latent_rank: int
@@ -29,16 +31,42 @@ class DeepseekArchitecture(Architecture):
     value_dim: int
     interleaved: bool  # RoPE pairs (2j, 2j + 1).
     mlp_width: int
-    moe: MoeShape
+    inner_eps: float = 1e-6  # Of the two latents' norms. Transformers fixes it, whatever the config's is.
 
     def attention(self, loader: Loader, layer: str) -> PagedMixer:
         return LatentAttention(self, loader, layer)
 
-    def mlp(self, loader: Loader, layer: str, index: int) -> Mlp:
+    def mlp(self, loader: Loader, layer: str, index: int = 0) -> Mlp:
         norm = self.norm(loader, f"{layer}.post_attention_layernorm")
-        if index in self.moe.layers:
-            return MixtureOfExperts(loader, f"{layer}.mlp", self.hidden_size, self.moe, norm)
         return GatedMlp(loader, f"{layer}.mlp", self.hidden_size, self.mlp_width, norm)
+
+
+@dataclass(frozen=True, kw_only=True)
+class DeepseekArchitecture(LatentArchitecture):
+    moe: MoeShape
+
+    def mlp(self, loader: Loader, layer: str, index: int = 0) -> Mlp:
+        if index not in self.moe.layers:
+            return super().mlp(loader, layer)
+        norm = self.norm(loader, f"{layer}.post_attention_layernorm")
+        return MixtureOfExperts(loader, f"{layer}.mlp", self.hidden_size, self.moe, norm)
+
+
+def read_latent(config: Config) -> dict[str, Any]:
+    """The fields of a `LatentArchitecture`, but for `max_tp_size`."""
+    if config.get("attention_bias"):
+        raise ConfigError("attention_bias True is not supported, only False; choose another model.")
+    return {
+        **read_common(config, config["qk_rope_head_dim"]),
+        "heads": config["num_attention_heads"],
+        "query_rank": config["q_lora_rank"],
+        "latent_rank": config["kv_lora_rank"],
+        "plain_dim": config["qk_nope_head_dim"],
+        "rope_dim": config["qk_rope_head_dim"],
+        "value_dim": config["v_head_dim"],
+        "interleaved": config.get("rope_interleave", True),
+        "mlp_width": config["intermediate_size"],
+    }
 
 
 def read_deepseek_v3(config: Config) -> DeepseekArchitecture:
@@ -58,17 +86,9 @@ def read_deepseek_v3(config: Config) -> DeepseekArchitecture:
     moe_layers = frozenset(range(config["first_k_dense_replace"], layers + 1))
     shared_width = width * (config.get("n_shared_experts") or 0)
     return DeepseekArchitecture(
-        **read_common(config, config["qk_rope_head_dim"]),
+        **read_latent(config),
         max_tp_size=min(config["num_attention_heads"], width, config["intermediate_size"], config["vocab_size"]),
         mtp=_mtp_names(layers, config.get("num_nextn_predict_layers", config.get("num_mtp_layers")) or 0),
-        heads=config["num_attention_heads"],
-        query_rank=config["q_lora_rank"],
-        latent_rank=config["kv_lora_rank"],
-        plain_dim=config["qk_nope_head_dim"],
-        rope_dim=config["qk_rope_head_dim"],
-        value_dim=config["v_head_dim"],
-        interleaved=config.get("rope_interleave", True),
-        mlp_width=config["intermediate_size"],
         moe=MoeShape(routing=routing, width=width, layers=moe_layers, shared_width=shared_width, choice_bias=True),
     )
 
@@ -88,7 +108,8 @@ def _mtp_names(first: int, count: int) -> MtpNames | None:
 
 
 class LatentAttention:
-    def __init__(self, arch: DeepseekArchitecture, loader: Loader, layer: str) -> None:
+    def __init__(self, arch: LatentArchitecture, loader: Loader, layer: str, *, inputs: int | None = None) -> None:
+        """With `inputs`, it reads that many features, which the caller normalizes, and not the residual stream."""
         name = f"{layer}.self_attn"
         heads, query_dim = share(arch.heads, loader.group.rank, loader.group.size), arch.plain_dim + arch.rope_dim
         queries, entry = (arch.heads * query_dim, scaled(heads, query_dim)), arch.latent_rank + arch.rope_dim
@@ -97,11 +118,12 @@ class LatentAttention:
         first = (f"{name}.q_proj", *queries)
         if arch.query_rank:
             first = (f"{name}.q_a_proj", arch.query_rank, ALL)
-            norm = loader.norm(f"{name}.q_a_layernorm", arch.query_rank, _INNER_EPS)
+            norm = loader.norm(f"{name}.q_a_layernorm", arch.query_rank, arch.inner_eps)
             self._query_up = ColumnLinear(loader, [(f"{name}.q_b_proj", *queries)], arch.query_rank, norm)
         parts = [first, (f"{name}.kv_a_proj_with_mqa", entry, ALL)]
-        self._down = ColumnLinear(loader, parts, arch.hidden_size, arch.norm(loader, f"{layer}.input_layernorm"))
-        latent_norm = loader.norm(f"{name}.kv_a_layernorm", arch.latent_rank, _INNER_EPS)
+        input_norm = None if inputs else arch.norm(loader, f"{layer}.input_layernorm")
+        self._down = ColumnLinear(loader, parts, inputs or arch.hidden_size, input_norm)
+        latent_norm = loader.norm(f"{name}.kv_a_layernorm", arch.latent_rank, arch.inner_eps)
 
         dim = arch.plain_dim + arch.value_dim
         up = loader.weights.unpacked(f"{name}.kv_b_proj", (arch.heads * dim, arch.latent_rank), scaled(heads, dim))
@@ -114,10 +136,13 @@ class LatentAttention:
         self._out = RowLinear(loader, f"{name}.o_proj", shape, scaled(heads, arch.value_dim))
         self.cache = LatentCache(loader.kernels, rule, entry, loader.fp8_cache)
 
-    def __call__(self, residual: Tensor, batch: Batch, angles: Tensor) -> Tensor:
-        q, entries = self._down(residual).tensor_split([-self._entry_width], dim=1)
+    def __call__(self, residual: Tensor, batch: Batch, angles: Tensor, inputs: Tensor | None = None) -> Tensor:
+        q, entries = self._down(residual if inputs is None else inputs).tensor_split([-self._entry_width], dim=1)
         q = (self._query_up(q) if self._query_up else q).unflatten(1, (-1, self._query_dim))
         return self._out(self.cache.verify(batch, q, entries, angles), residual)
 
     def remember(self, residual: Tensor, batch: Batch, angles: Tensor) -> None:
-        self.cache.store(batch, self._down(residual)[:, -self._entry_width :], angles)
+        self.store(self._down(residual)[:, -self._entry_width :], batch, angles)
+
+    def store(self, entries: Tensor, batch: Batch, angles: Tensor) -> None:
+        self.cache.store(batch, entries, angles)

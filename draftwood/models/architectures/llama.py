@@ -100,7 +100,10 @@ class Attention:
         self.cache = AttentionCache(loader.kernels, length(heads.kv), dim, scales)
 
     def __call__(self, residual: Tensor, batch: Batch, angles: Tensor, inputs: Tensor | None = None) -> Tensor:
-        qkv = self._qkv(residual if inputs is None else inputs)
+        return self.attend(residual if inputs is None else inputs, batch, angles, residual)
+
+    def attend(self, inputs: Tensor, batch: Batch, angles: Tensor, residual: Tensor | None = None) -> Tensor:
+        qkv = self._qkv(inputs)
         return self._out(self.cache.verify(batch, qkv, angles, self._qk_norms, gated=self._gated), residual)
 
     def with_mlp(self, mlp: GatedMlp) -> DenseLayer:

@@ -112,7 +112,7 @@ class RowLinear:
         biases = loader.weights.read(f"{name}.bias", shape[:1]) if bias else None
         self.matrix = loader.linear([weight], biases if self._leads else None)
 
-    def __call__(self, x: Tensor, residual: Tensor) -> Tensor:
+    def __call__(self, x: Tensor, residual: Tensor | None = None) -> Tensor:
         return self._kernels.linear(x, self.matrix, None, residual if self._leads else None)
 
 

@@ -9,7 +9,15 @@ from draftwood.drafters.trees.ranking import _SHARPNESS
 from draftwood.kernels.sampling.noise import gumbel, position_key
 from tests.support.drafting import load_drafter, propose, rounds
 from tests.support.models.checkpoints import oracle
-from tests.support.models.oracles import EAGLE3, Eagle3Oracle, as_speculators, reduced_vocabulary, save
+from tests.support.models.oracles import (
+    EAGLE3,
+    LATENT_EAGLE3,
+    Eagle3Oracle,
+    LatentEagle3Oracle,
+    as_speculators,
+    reduced_vocabulary,
+    save,
+)
 from tests.support.trees import branches
 
 SHAPE = {"speculative_num_steps": 3, "speculative_eagle_topk": 3}
@@ -53,6 +61,13 @@ def test_the_speculators_layout(tiny, tmp_path, layers, skip):
     tensors = {name.replace("midlayer", "layers.0"): tensor for name, tensor in expected.tensors().items()}
     config = as_speculators("eagle3", expected.config, **flags, **TAPS)
     assert_equals_oracle(tiny, save(tmp_path, config, tensors), expected, skip)
+
+
+@pytest.mark.parametrize(("backend", "skip"), [("auto", ()), ("reference", (1, 3, 4))])
+def test_latent_attention_equals_transformers(tiny, tmp_path, backend, skip):
+    expected = LatentEagle3Oracle(LATENT_EAGLE3)
+    config = expected.config | {"fc_norm": None, "use_aux_norm": True} if skip else expected.config
+    assert_equals_oracle(tiny, save(tmp_path, config, expected.tensors()), expected, skip, kernel_backend=backend)
 
 
 def test_the_original_release_is_pickled_and_borrows_the_embedding(tiny, tmp_path):

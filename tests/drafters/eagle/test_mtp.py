@@ -71,5 +71,3 @@ def test_a_head_is_whole_or_refused(releases, tmp_path, change, message):
 def test_what_cannot_draft_is_refused(releases):
     with pytest.raises(ConfigError, match="has no MTP head"):
         start(releases["kimi"], speculative_algorithm="MTP")
-    with pytest.raises(ConfigError, match="has recurrent layers"):
-        start(releases["kimi"], speculative_draft_model_path=releases["qwen3_5"])

@@ -1,5 +1,6 @@
 """The published EAGLE-3 and DFlash implementations, and tiny random checkpoints in their formats."""
 
+import copy
 import importlib
 import importlib.util
 import json
@@ -12,9 +13,10 @@ from unittest import mock
 import torch
 import transformers
 from safetensors.torch import save_file
+from transformers.models.deepseek_v3 import modeling_deepseek_v3 as deepseek
 from transformers.models.llama.modeling_llama import LlamaDecoderLayer, LlamaRMSNorm, LlamaRotaryEmbedding
 
-from tests.support.models.checkpoints import oracle
+from tests.support.models.checkpoints import YARN, oracle
 
 HIDDEN, VOCABULARY = 56, 258  # Those of the tiny Llama.
 SIZES = {
@@ -32,9 +34,27 @@ SIZES = {
 EAGLE3 = SIZES | {"architectures": ["LlamaForCausalLMEagle3"], "model_type": "llama", "draft_vocab_size": 100}
 DFLASH = SIZES | {"architectures": ["DFlashDraftModel"], "model_type": "qwen3", "num_target_layers": 3}
 DFLASH |= {"num_hidden_layers": 2, "block_size": 5, "dflash_config": {"mask_token_id": 7, "target_layer_ids": [0, 2]}}
+_HEADS = {"markov_rank": 12, "enable_confidence_head": True, "confidence_head_with_markov": True}
+DSPARK = DFLASH | {"architectures": ["DSparkDraftModel"], "dflash_config": DFLASH["dflash_config"] | _HEADS}
+_SELECTOR = {"conv_kernel_size": 2, "conv_group_size": 8, "selector_rank": 12, "selector_top_k": 6}
+DFLASH2 = DFLASH | {"architectures": ["DFlash2DraftModel"], "dflash_config": DFLASH["dflash_config"] | _SELECTOR}
+LATENT_EAGLE3 = {key: value for key, value in SIZES.items() if key != "head_dim"} | {
+    "architectures": ["Eagle3DeepseekV2ForCausalLM"],
+    "model_type": "kimi_k2",
+    "num_key_value_heads": 4,
+    "q_lora_rank": 24,
+    "kv_lora_rank": 20,
+    "qk_nope_head_dim": 10,
+    "qk_rope_head_dim": 8,
+    "v_head_dim": 14,
+    "rope_scaling": YARN | {"beta_fast": 1.0, "beta_slow": 1.0, "mscale": 1.0, "mscale_all_dim": 1.0},
+    "fc_norm": True,
+    "norm_output": True,
+    "eagle_aux_hidden_state_layer_ids": [0, 1, 3],
+}
 
 
-def specforge_model(config):
+def specforge_module(module):
     """Imported without the rest of its package, which needs a GPU stack."""
     name = "specforge.modeling.draft"
     if name not in sys.modules:
@@ -42,15 +62,19 @@ def specforge_model(config):
         package.__path__ = [str(Path(importlib.util.find_spec("specforge").origin).parent / "modeling/draft")]
         sys.modules["specforge.distributed"] = sys.modules["specforge.utils"] = mock.Mock()
     with warnings.catch_warnings(action="ignore"), mock.patch("torch.compile", lambda f=None, **_: f or (lambda g: g)):
-        module = importlib.import_module(f"{name}.llama3_eagle")
+        return importlib.import_module(f"{name}.{module}")
+
+
+def specforge_model(config):
+    module = specforge_module("llama3_eagle")
     settings = {key: value for key, value in config.items() if key not in ("norm_output", "dtype")}
     return module.LlamaForCausalLMEagle3(transformers.LlamaConfig(**settings)).eval()
 
 
 def dflash_model(config):
-    from dflash.model import DFlashDraftModel
-
-    return DFlashDraftModel(transformers.Qwen3Config(**{k: v for k, v in config.items() if k != "dtype"})).eval()
+    (name,), settings = config["architectures"], {k: copy.deepcopy(v) for k, v in config.items() if k != "dtype"}
+    module = specforge_module("dspark") if "DSpark" in name else importlib.import_module("dflash.model")
+    return getattr(module, name)(transformers.Qwen3Config(**settings)).eval()
 
 
 def randomize(module):
@@ -74,9 +98,28 @@ def save(folder, config, tensors):
     return str(folder)
 
 
+_FURTHER_TENSORS = {
+    "DSPARK": {f"markov_head.markov_w{n}.weight": (VOCABULARY, 12) for n in (1, 2)},
+    "DFlash2": {
+        **{f"candidate_selector.{name}_codebook": (VOCABULARY, 12) for name in ("predecessor", "successor")},
+        "candidate_selector.hidden_projection.weight": (12, HIDDEN),
+        **{
+            f"layers.{layer}.{half}_conv.{name}": shape
+            for layer in (0, 1)
+            for half in ("attention", "mlp")
+            for name, shape in [("base_kernel", (2, 2, HIDDEN)), ("kernel_projection.weight", (28, HIDDEN))]
+        },
+    },
+}
+
+
 def write_random_drafter(folder, algorithm):
     """For the tiny Llama, from transformers' layers alone."""
-    config = EAGLE3 | {"draft_vocab_size": VOCABULARY} if algorithm == "EAGLE3" else DFLASH
+    if algorithm == "latent EAGLE3":
+        return save(folder, LATENT_EAGLE3, LatentEagle3Oracle(LATENT_EAGLE3).tensors())
+    config = {"EAGLE3": EAGLE3 | {"draft_vocab_size": VOCABULARY}, "DSPARK": DSPARK, "DFlash2": DFLASH2}.get(
+        algorithm, DFLASH
+    )
     module, sizes = torch.nn.Module(), {name: config[name] for name in SIZES}
     module.norm = LlamaRMSNorm(HIDDEN)
     if algorithm == "EAGLE3":
@@ -93,7 +136,9 @@ def write_random_drafter(folder, algorithm):
         module.fc, module.hidden_norm = torch.nn.Linear(2 * HIDDEN, HIDDEN, False), LlamaRMSNorm(HIDDEN)
         module.layers = transformers.Qwen3Model(transformers.Qwen3Config(**sizes)).layers
     vocabulary = reduced_vocabulary(VOCABULARY)[1] if algorithm == "EAGLE3" else {}
-    return save(folder, config, randomize(module).state_dict() | vocabulary)
+    generator, shapes = torch.Generator().manual_seed(3), _FURTHER_TENSORS.get(algorithm, {})
+    further = {name: 0.3 * torch.randn(shape, generator=generator) for name, shape in shapes.items()}
+    return save(folder, config, randomize(module).state_dict() | vocabulary | further)
 
 
 def as_speculators(kind, config, **settings):
@@ -148,6 +193,47 @@ class Eagle3Oracle:
         return x
 
 
+class LatentEagle3Oracle(torch.nn.Module):
+    """Transformers' latent attention and MLP, in EAGLE-3.1's layer."""
+
+    def __init__(self, config):
+        super().__init__()
+        self.config, eps = config, config["rms_norm_eps"]
+        settings = {key: copy.deepcopy(value) for key, value in config.items() if key != "model_type"}
+        narrow, wide = (transformers.DeepseekV3Config(**settings | {"hidden_size": n * HIDDEN}) for n in (1, 2))
+        wide._attn_implementation = "eager"
+        self.embed_tokens = torch.nn.Embedding(VOCABULARY, HIDDEN)
+        self.fc, self.lm_head = torch.nn.Linear(3 * HIDDEN, HIDDEN, False), torch.nn.Linear(HIDDEN, VOCABULARY, False)
+        self.fc_norm = torch.nn.ModuleList(LlamaRMSNorm(HIDDEN, eps) for _ in range(3))
+        self.norm, self.layers = LlamaRMSNorm(HIDDEN, eps), torch.nn.ModuleList([layer := torch.nn.Module()])
+        for name in "input_layernorm", "hidden_norm", "post_attention_layernorm":
+            setattr(layer, name, LlamaRMSNorm(HIDDEN, eps))
+        layer.self_attn, layer.mlp = deepseek.DeepseekV3Attention(wide, 0), deepseek.DeepseekV3MLP(narrow)
+        attention, self.rotary = layer.self_attn, deepseek.DeepseekV3RotaryEmbedding(wide)
+        attention.o_proj = torch.nn.Linear(attention.o_proj.in_features, HIDDEN, False)
+        attention.q_a_layernorm.variance_epsilon = attention.kv_a_layernorm.variance_epsilon = eps
+        randomize(self)
+
+    def tensors(self):
+        return self.state_dict()
+
+    @torch.no_grad()
+    def logits(self, tokens, hidden, branch=(), unseen=()):
+        """As `Eagle3Oracle.logits`."""
+        (layer,) = self.layers
+        features = self.fc(torch.cat([norm(hidden[:, j]) for j, norm in enumerate(self.fc_norm)], dim=1))[None]
+        for depth in range(len(branch) + 1):
+            embeddings, count = self.embed_tokens(torch.tensor([[*tokens[1:], *branch[:depth]]])), features.shape[1]
+            mask = torch.full((count, count), -1e9).triu(1)
+            mask[:, [position - 1 for position in unseen if position]] = -1e9
+            inputs = torch.cat([layer.input_layernorm(embeddings), layer.hidden_norm(features)], dim=2)
+            angles = self.rotary(inputs, torch.arange(count)[None])
+            x = features + layer.self_attn(inputs, position_embeddings=angles, attention_mask=mask[None, None])[0]
+            x = self.norm(x + layer.mlp(layer.post_attention_layernorm(x)))
+            features = torch.cat([features, x[:, -1:]], dim=1)
+        return self.lm_head(x)[0, -1]
+
+
 class DFlashOracle:
     def __init__(self, config, target):
         self.model, self.target = randomize(dflash_model(config)), oracle(target)
@@ -157,11 +243,15 @@ class DFlashOracle:
     @torch.no_grad()
     def logits(self, tokens, hidden, unseen=()):
         """[block, vocabulary], the anchor's row first."""
+        return self.model.compute_logits(self.block(tokens, hidden, unseen), self.target.lm_head)[0]
+
+    @torch.no_grad()
+    def block(self, tokens, hidden, unseen=()):
+        """[1, block, width], after the final norm."""
         anchor, size = self.target.get_input_embeddings().weight[tokens[-1]], self.model.block_size
         seen = [position for position in range(len(hidden)) if position not in unseen]
-        x = self.model(
+        return self.model(
             position_ids=torch.tensor([[*seen, *range(len(hidden), len(hidden) + size)]]),
             noise_embedding=self.scale * torch.stack([anchor, *[self.mask_embedding] * (size - 1)])[None],
             target_hidden=hidden[seen].flatten(1)[None],
         )
-        return self.model.compute_logits(x, self.target.lm_head)[0]
