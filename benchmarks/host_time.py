@@ -17,8 +17,8 @@ import torch
 from benchmarks.stand_ins import DRAFT_SECONDS, TOKEN, WIDTH, AbsentDrafter, AbsentTarget
 from draftwood import EngineConfig
 from draftwood.cluster.ray_runtime.ray_cluster import connected
+from draftwood.drafters.lookup.drafter import LookupSpec
 from draftwood.drafters.lookup.merged import MergedSpec
-from draftwood.drafters.lookup.ngram import NgramSpec
 from draftwood.models.base import Architecture
 from tests.support.engines import start
 from tests.support.launches import BIG
@@ -53,7 +53,7 @@ def measure(name: str, has_model: bool, folder: Path, arguments: argparse.Namesp
 
     def hollow_out(resolved):
         real = {each.name: getattr(resolved.target.architecture, each.name) for each in fields(Architecture)}
-        drafter = NgramSpec(**SHAPE)
+        drafter = LookupSpec(**SHAPE)
         if has_model:
             model = AbsentDrafter(**SHAPE, taps=(1,), dtype=torch.float32, vocab_size=real["vocab_size"])
             drafter = MergedSpec(**SHAPE, taps=model.taps, dtype=model.dtype, model=model)

@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import functools
 import traceback
 from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
@@ -20,6 +21,7 @@ from draftwood.cluster.scheduling.pages import PagePool
 from draftwood.cluster.scheduling.recurrent_states import StatePool
 from draftwood.cluster.scheduling.scheduler import Scheduler
 from draftwood.cluster.speculation.control import SpeculationControl
+from draftwood.cluster.speculation.swap import Swap, choose_replacement
 from draftwood.cluster.step_loop import StepLoop
 from draftwood.core.config import PAGE_SIZE, EngineConfig
 from draftwood.core.errors import DraftwoodError, EngineError
@@ -39,8 +41,8 @@ class Controller:
     _loop: StepLoop
     _inputs: InputProcessor
 
-    def __init__(self, resolved: ResolvedConfig, make_executor: Callable[[ResolvedConfig], Executor]) -> None:
-        self._resolved, self._executor = resolved, make_executor(resolved)
+    def __init__(self, resolved: ResolvedConfig, make_executor: Callable[[], Executor]) -> None:
+        self._resolved, self._executor = resolved, make_executor()
         self._timeline = Timeline()
         self._worker_group = WorkerGroup(resolved, self._timeline)
         self._supervisor = Supervisor(
@@ -48,7 +50,7 @@ class Controller:
         )
         self._outbox = Outbox(lambda entry: self._loop.requests.abort(entry))
         self._metrics, self._is_ready = Metrics(), False
-        self._tokenizing = asyncio.Lock()
+        self._tokenizing, self._swapping = asyncio.Lock(), asyncio.Lock()
         self._clients: set[asyncio.Task[None]] = set()
         self._life: asyncio.Task[None] | None = None
 
@@ -123,6 +125,11 @@ class Controller:
         speculation.batch_threshold = changes.get("disable_batch_threshold", speculation.batch_threshold)
         speculation.is_fixed = changes.get("fixed_budget", speculation.is_fixed)
 
+    async def swap_drafter(self, path: str | None, algorithm: str, is_trusted: bool) -> None:
+        """Returns once the new one drafts. It goes on if its caller leaves."""
+        self._require_alive()
+        await asyncio.shield(self._swap_drafter(Swap(path, algorithm, is_trusted)))
+
     async def flush_cache(self) -> int:
         self._require_alive()
         return await self._loop.flush_cache()
@@ -133,6 +140,21 @@ class Controller:
     async def stats(self) -> dict[str, Any]:
         self._require_alive()
         return self._loop.stats()
+
+    async def _swap_drafter(self, swap: Swap) -> None:
+        supervisor = self._supervisor
+        async with self._swapping:
+            self._require_alive()
+            memories = [worker.memory_id for rank, worker in supervisor.workers.items() if rank is not None]
+            shares = None in supervisor.workers and supervisor.workers[None].memory_id in memories
+            spec = await asyncio.to_thread(choose_replacement, self._resolved, swap, supervisor.size, shares_gpu=shares)
+            done = supervisor.swap_drafter(
+                spec, functools.partial(self._loop.scheduler.speculation.use, spec, swap.path)
+            )
+            assert self._life
+            await asyncio.wait([done, self._life], return_when=asyncio.FIRST_COMPLETED)
+            self._require_alive()
+            done.result()
 
     async def _in_turn(self, work: Callable[[int], _T]) -> _T:
         """Gives it the context length. One runs at a time, so that these leave threads and memory for requests."""

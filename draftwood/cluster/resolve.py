@@ -59,6 +59,8 @@ def resolve(
 
     if config.trace_file:  # The controller has another working directory.
         config = replace(config, trace_file=str(Path(config.trace_file).expanduser().resolve()))
+    if folders := config.speculative_allowed_dirs:
+        config = replace(config, speculative_allowed_dirs=tuple(str(Path(f).expanduser().resolve()) for f in folders))
     prefill_size = config.chunked_prefill_size or _PREFILL_SIZES[device]
     template = _read_template(config.chat_template) if config.chat_template else None
     resolved = ResolvedConfig(

@@ -15,6 +15,7 @@ from draftwood.cluster.requests.manager import RequestManager
 from draftwood.cluster.scheduling.entry import Entry
 from draftwood.cluster.scheduling.scheduler import Scheduler, Step
 from draftwood.core.config import EngineConfig
+from draftwood.core.messages.answers import ForgetAnswers
 from draftwood.core.messages.client import Notice
 from draftwood.core.messages.step import StepOutcome
 from draftwood.core.requests.outputs import Delta
@@ -48,6 +49,7 @@ class StepLoop:
         while not ended.isdisjoint(self.scheduler.retiring):
             self._commits.clear()
             await self._commits.wait()
+        self.workers.tell_drafter(ForgetAnswers())
         return self.scheduler.pool.flush()
 
     async def _run_steps(self) -> None:
@@ -82,6 +84,8 @@ class StepLoop:
             deltas = [(entry, make()) for entry, make in unmade]
             self.metrics.stepped(outcome, deltas)
             for entry, delta in deltas:
+                if delta.finish_reason and delta.token_ids and entry.sequence.hints.answer_scope:
+                    self.workers.tell_drafter(entry.sequence.answer())
                 self.requests.deliver(entry, delta)
             if outcome.rows and not step.load.prompt_tokens:
                 self.timing.add(outcome, sum(len(delta.token_ids) for _, delta in deltas))
@@ -117,6 +121,7 @@ class StepLoop:
             "preemptions": scheduler.preemptions,
             "node_budget": nodes,
             "drafting": drafting,
+            "drafter": scheduler.speculation.description,
             "fixed_budget": scheduler.speculation.is_fixed,
             "grammars": self.requests.grammars.stats(),
             "decode_timing": asdict(self.timing),

@@ -16,6 +16,7 @@ from draftwood.core.foreign_settings import REASONS, is_harmless
 from draftwood.core.setting_types import (
     Count,
     CountOrZero,
+    Folders,
     JsonObject,
     Keys,
     LayerIds,
@@ -118,7 +119,15 @@ class EngineConfig:
     speculative_target_layer_ids: LayerIds | None = _setting(
         None, "The layers whose outputs the drafter reads, from 0, as in 1,15,28. Default: from its config."
     )
-    disable_ngram_merge: Switch = _setting(False, "Keep n-gram matches out of a draft model's trees.")
+    speculative_answer_scope: str = _setting(
+        "auto",
+        "Who drafts from whose earlier answers. `auto` is `salt` in a server, and otherwise `key`.",
+        choices="auto key salt none",
+    )
+    speculative_allowed_dirs: Folders | None = _setting(
+        None, "A folder whose drafters POST /speculation may load. Repeat it for several. Default: none."
+    )
+    disable_ngram_merge: Switch = _setting(False, "Keep n-gram matches and predictions out of a draft model's trees.")
     disable_light_drafter: Switch = _setting(False, "Keep a draft model's whole head, and its weights as stored.")
     disable_shared_noise: Switch = _setting(False, "Rank drafts without the target's sampling noise, for measurements.")
 

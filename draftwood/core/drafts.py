@@ -175,11 +175,12 @@ def merge(drafts: Drafts) -> Drafts:
     return Drafts(fields).take(np.sort(firsts))
 
 
-def rank(drafts: Drafts, row_nodes: int) -> NDArray[np.int64]:
+def rank(drafts: Drafts, row_nodes: int | NDArray) -> NDArray[np.int64]:
     """The likeliest `row_nodes` of each row: row after row, the best first. On a tie, a parent comes first."""
     keys = np.sort(drafts.rows.astype(np.int64) << 30 + _INDEX_BITS | _by_score(drafts.fields[_SCORE]))
     rows = keys >> 30 + _INDEX_BITS
-    return keys[np.arange(len(keys)) - rows.searchsorted(rows) < row_nodes] & _INDEX
+    most = row_nodes if isinstance(row_nodes, int) else row_nodes[rows]
+    return keys[np.arange(len(keys)) - rows.searchsorted(rows) < most] & _INDEX
 
 
 def select(drafts: Drafts, ranked: NDArray[np.int64], budget: int) -> Drafts:

@@ -80,6 +80,11 @@ JsonObject = Annotated[str, BeforeValidator(_json_text), 'a JSON object, as in {
 Origins = Annotated[
     tuple[str, ...], BeforeValidator(_origins), "* or origins such as http://localhost:3000, without a path"
 ]
+Folders = Annotated[
+    tuple[Text, ...],
+    BeforeValidator(lambda value: tuple(value) if isinstance(value, list | tuple) else (value,)),
+    "a folder or a list of folders",
+]
 Keys = Annotated[
     _Key | Annotated[tuple[_Key, ...], Field(min_length=1)], _from_list, "text that is not empty, or be left out"
 ]
@@ -99,7 +104,7 @@ def is_json(setting: dataclasses.Field[Any]) -> bool:
 
 
 def is_repeatable(setting: dataclasses.Field[Any]) -> bool:
-    return _annotation(setting) in (Keys, Origins)
+    return _annotation(setting) in (Keys, Origins, Folders)
 
 
 def checked(setting: dataclasses.Field[Any], value: Any, spelling: str = "") -> Any:

@@ -11,10 +11,12 @@ class Source(IntEnum):
     TARGET = 0
     MODEL = 1
     NGRAM = 2
-    FORCED = 3
+    ANSWER = 3  # An earlier one, to another request.
+    PREDICTION = 4
+    FORCED = 5
 
 
-ORIGINS = tuple(source.name.lower() for source in Source)  # As users see them.
+ORIGINS = "target", "model", "ngram", "ngram", "prediction", "forced"  # As users see them.
 
 
 @dataclass(frozen=True, slots=True)

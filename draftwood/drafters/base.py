@@ -8,6 +8,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from draftwood.core.drafts import Drafts
+from draftwood.core.messages.answers import Answer
 from draftwood.core.messages.lifecycle import CacheCosts
 from draftwood.core.messages.step import Budget, StepPlan
 from draftwood.core.request_table import RequestTable, Spans
@@ -57,6 +58,12 @@ class Drafter:
         A request's positions are neighbours and ascend, but may leave gaps.
         """
 
+    def remember(self, answer: Answer) -> None:
+        """A request has ended, and others in its scope may draft from its answer."""
+
+    def forget_answers(self) -> None:
+        pass
+
     def propose(self, rows: DraftRows, budget: Budget) -> Drafts:
         """Scored continuations, whose rows are indices into these. The budget is a hint: the caller selects."""
         raise NotImplementedError
@@ -70,12 +77,22 @@ class DrafterSpec:
     tree_size: int  # Root included.
     depth: int
     width: int
+    run_depth: int = 0  # How deep a prediction may be followed, if that is beyond `depth`.
     taps: tuple[int, ...] = ()  # The target's hidden states that it reads.
     dtype: torch.dtype | None = None  # None: it has no weights.
     shares_noise: bool = True
     compression: Compression | None = None  # None: its model stays as it is stored.
     has_model: ClassVar[bool] = True
     has_lookups: ClassVar[bool] = False  # It drafts even for a budget that does not use a model.
+
+    @property
+    def deepest(self) -> int:
+        return max(self.depth, self.run_depth)
+
+    @property
+    def spare_nodes(self) -> int:
+        """That a step with a prediction may verify beyond its rows' trees."""
+        return max(self.run_depth + 1 - self.tree_size, 0)
 
     def load(self, kernels: Kernels) -> Drafter:
         raise NotImplementedError

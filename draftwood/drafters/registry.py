@@ -14,8 +14,8 @@ from draftwood.drafters.eagle.eagle3 import Eagle3Spec
 from draftwood.drafters.eagle.format import Eagle3Format
 from draftwood.drafters.eagle.mtp import MtpSpec, has_mtp_head
 from draftwood.drafters.light.compression import Compression, read_added_tokens
+from draftwood.drafters.lookup.drafter import LookupSpec
 from draftwood.drafters.lookup.merged import MergedSpec
-from draftwood.drafters.lookup.ngram import NgramSpec
 from draftwood.drafters.published import read_format
 from draftwood.drafters.recurrent import RecurrentSpec
 from draftwood.drafters.standalone import StandaloneSpec
@@ -35,6 +35,7 @@ _SHAPES = {
     "DSPARK": {"cpu": (12, 15, 4), "cuda": (32, 15, 8)},
     "DFLASH": {"cpu": (12, 15, 1), "cuda": (16, 15, 1)},
 }
+_RUN_DEPTH = 47  # By then a CPU's pass is bound by arithmetic, and a longer one is hardly cheaper for each token.
 
 
 def choose_drafter(config: EngineConfig, target: ModelSpec, device: str, prefill_size: int) -> DrafterSpec | None:
@@ -58,12 +59,12 @@ def choose_drafter(config: EngineConfig, target: ModelSpec, device: str, prefill
     if config.taps and not isinstance(spec, TappedSpec):
         raise ConfigError("Only EAGLE-3, DFlash and DSpark drafters read layers; drop --speculative-target-layer-ids.")
     if spec is None:
-        return NgramSpec(**_shape("NGRAM", config, device))
+        return LookupSpec(**_lookup_shape(config, None, device))
     if not config.disable_light_drafter:
         spec = replace(spec, compression=_compression(config, target))
     if config.disable_ngram_merge:
         return spec
-    ngrams = _shape("NGRAM", replace(config, speculative_num_draft_tokens=spec.tree_size), device)
+    ngrams = _lookup_shape(config, spec.tree_size, device)
     ngrams.update(name=spec.name, depth=max(spec.depth, ngrams["depth"]))
     return MergedSpec(**ngrams, taps=spec.taps, dtype=spec.dtype, model=spec)
 
@@ -108,6 +109,15 @@ def _shape(algorithm: str, config: EngineConfig, device: str) -> dict[str, Any]:
         "depth": min(config.speculative_num_steps or depth, size - 1),
         "width": 1 if algorithm == "DFLASH" else min(config.speculative_eagle_topk or width, size - 1),
         "shares_noise": not config.disable_shared_noise,
+    }
+
+
+def _lookup_shape(config: EngineConfig, size: int | None, device: str) -> dict[str, Any]:
+    """A prediction's run stays within the limits that the user has set, and within a GPU's graphs."""
+    shape = _shape("NGRAM", replace(config, speculative_num_draft_tokens=size) if size else config, device)
+    is_bounded = config.speculative_num_draft_tokens or device == "cuda"
+    return shape | {
+        "run_depth": 0 if config.speculative_num_steps else shape["tree_size"] - 1 if is_bounded else _RUN_DEPTH
     }
 
 

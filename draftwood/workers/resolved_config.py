@@ -29,7 +29,8 @@ class ResolvedConfig:
     @property
     def max_nodes(self) -> int:
         """The most draft nodes that one step can verify, and so the number of scratch slots."""
-        return self.config.max_running_requests * (self.drafter.tree_size - 1) if self.drafter else 0
+        drafter = self.drafter
+        return self.config.max_running_requests * (drafter.tree_size - 1) + drafter.spare_nodes if drafter else 0
 
     def request_table(self, num_pages: int) -> RequestTable:
         return RequestTable(self.config.max_running_requests, min(self.context_length, num_pages * PAGE_SIZE))

@@ -137,7 +137,7 @@ def simulate(machine, seed):
                 scored = concatenate([_DRAFTS[pick].with_rows(row) for row, pick in enumerate(picks)])
                 found, copies = calibration.apply(scored), drafting // len(picks)
                 everyone = concatenate([found.with_rows(found.rows + copy * len(picks)) for copy in range(copies)])
-                chosen, histogram = choose_drafts(everyone, decision.budget)
+                chosen, histogram = choose_drafts(everyone, decision.budget, np.ones(drafting, int))
                 size, order = len(chosen), np.argsort(-found.scores, kind="stable")
                 gained = chances(quality)[picks].ravel()[order].repeat(copies)[:size].sum()
                 calibration.learn(step, np.arange(len(picks)), scored)

@@ -23,13 +23,15 @@ _JOIN_SECONDS = 30.0  # A thread cannot be killed, so it gets time to finish its
 class LocalExecutor:
     host = "127.0.0.1"
 
-    def __init__(self, resolved: ResolvedConfig) -> None:
-        self._resolved, self._leader = resolved, Connections()
+    def __init__(self) -> None:
+        self._leader = Connections()
         self._workers: dict[Rank, tuple[threading.Thread, socket.socket]] = {}
 
-    async def start(self, ranks: Sequence[Rank], nccl_setting: str | None) -> dict[Rank, socket.socket]:
+    async def start(
+        self, resolved: ResolvedConfig, ranks: Sequence[Rank], nccl_setting: str | None
+    ) -> dict[Rank, socket.socket]:
         """One rank and a link in memory need no NCCL, so the caller's environment stays as it is."""
-        all_connections = _connect_workers(self._resolved) if 0 in ranks else {}
+        all_connections = _connect_workers(resolved) if 0 in ranks else {}
         self._leader = all_connections.get(0, self._leader)
         if None in ranks:
             rank_end, drafter_end = memory_link()
@@ -37,7 +39,7 @@ class LocalExecutor:
             all_connections[None] = Connections(link=drafter_end)
         for rank, connections in all_connections.items():
             ours, theirs = socket.socketpair()
-            arguments = (self._resolved, rank, Channel(theirs), lambda connections=connections: connections)
+            arguments = (resolved, rank, Channel(theirs), lambda connections=connections: connections)
             self._workers[rank] = (
                 threading.Thread(target=run_worker, args=arguments, name="draftwood", daemon=True),
                 ours,

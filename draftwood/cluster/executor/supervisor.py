@@ -1,10 +1,12 @@
 """Starts the workers, and replaces those that are lost. All that they hold can be rebuilt from the tokens."""
 
 import asyncio
+import dataclasses
 import socket
 import time
 from collections import Counter
 from collections.abc import Callable, Coroutine, Sequence
+from dataclasses import dataclass
 from typing import Any, Protocol, TypeVar
 
 from msgspec.structs import replace
@@ -13,8 +15,9 @@ from draftwood.cluster.executor.connection import Rank, WorkerConnection
 from draftwood.cluster.executor.worker_group import WorkerGroup
 from draftwood.cluster.scheduling.capacity import size_cache
 from draftwood.core.errors import ConfigError, DraftwoodError, EngineError, first_line
-from draftwood.core.messages.lifecycle import Allocate, Barrier, Loaded, Ready
+from draftwood.core.messages.lifecycle import Allocate, Barrier, Loaded, Ready, Retap
 from draftwood.core.messages.step import StepPlan
+from draftwood.drafters.base import DrafterSpec
 from draftwood.workers.distributed.channel import frame
 from draftwood.workers.resolved_config import ResolvedConfig
 
@@ -28,7 +31,9 @@ class Executor(Protocol):
 
     host: str  # The address at which others reach the controller.
 
-    async def start(self, ranks: Sequence[Rank], nccl_setting: str | None) -> dict[Rank, socket.socket]:
+    async def start(
+        self, resolved: ResolvedConfig, ranks: Sequence[Rank], nccl_setting: str | None
+    ) -> dict[Rank, socket.socket]:
         """Start all the ranks, the drafter, or both, and return a connection to each.
 
         `nccl_setting` is the NAME=VALUE that a failed probe has asked for, if one has.
@@ -57,8 +62,15 @@ class _RestartLimit:
         return self.failures <= self._limit
 
 
+@dataclass(frozen=True)
+class _Swap:
+    spec: DrafterSpec
+    adopt: Callable[[], None]
+    done: asyncio.Future[None]
+
+
 class Supervisor:
-    _size: Allocate
+    size: Allocate
 
     def __init__(
         self, resolved: ResolvedConfig, executor: Executor, worker_group: WorkerGroup, warn: Callable[[str], None]
@@ -68,6 +80,9 @@ class Supervisor:
         self._connections: dict[Rank, WorkerConnection] = {}
         self._rank_restarts, self._drafter_restarts = (_RestartLimit(resolved.config.max_restarts) for _ in range(2))
         self._has_given_up_drafter = False
+        self._drafter = resolved.drafter  # The ranks keep the first one's limits, and take over only another's taps.
+        self._swap: _Swap | None = None
+        self._swap_is_wanted = asyncio.Event()
         self._nccl_setting: str | None = None  # For every worker that starts from now on.
         self._nccl_fallbacks: tuple[str, ...] = ()  # Why, if there is one.
         self.workers: dict[Rank, Loaded] = {}
@@ -82,6 +97,8 @@ class Supervisor:
 
     @property
     def drafter_trouble(self) -> str | None:
+        if self._swap:
+            return "drafter swapping"
         if (connection := self._worker_group.drafter) is None or connection.ended.done():
             return "drafter lost" if self._has_given_up_drafter else "drafter restarting"
         return "drafter late" if connection.is_late else None
@@ -89,14 +106,14 @@ class Supervisor:
     async def start(self) -> Allocate:
         """A worker that is lost now is not replaced: it would most likely fail in the same way."""
         try:
-            await self._launch([*self._ranks, *[None] * (self._resolved.drafter is not None)], is_first=True)
+            await self._launch(self._resolved, [*self._ranks, *[None] * (self._drafter is not None)], is_first=True)
         except WorkerLostError as loss:
             raise loss.error from None
         if None in self._connections:
             self._worker_group.add_drafter(self._connections[None], None)
         self._rank_restarts.note_ready()
         self._drafter_restarts.note_ready()
-        return self._size
+        return self.size
 
     async def run(self, serve: Coroutine[Any, Any, None], recap: Callable[[], StepPlan]) -> str:
         """Until a rank is lost, and then give the cause. `recap` gives a new drafter the running requests."""
@@ -107,6 +124,13 @@ class Supervisor:
         except WorkerLostError as loss:
             return str(loss)
         raise AssertionError("the loops do not end")
+
+    def swap_drafter(self, spec: DrafterSpec, adopt: Callable[[], None]) -> asyncio.Future[None]:
+        """One at a time. `adopt` is called before the new drafter's first step. If it fails, the old one comes back."""
+        assert self._swap is None
+        self._swap = _Swap(spec, adopt, asyncio.get_running_loop().create_future())
+        self._swap_is_wanted.set()
+        return self._swap.done
 
     def excuse(self, restarts: int) -> None:
         """Takes restarts that one bad request caused out of the count, the coming one included."""
@@ -121,7 +145,8 @@ class Supervisor:
             # A GPU frees its memory a little later.
             await asyncio.sleep(min(max(self._rank_restarts.failures - 3, 0), 2))
             try:
-                await self._launch(self._ranks)
+                self.restarts.update(self._ranks)
+                await self._launch(self._resolved, self._ranks)
                 await _unless_lost(self._worker_group.ranks, self._worker_group.warm_up())
             except (WorkerLostError, EngineError) as error:
                 cause = str(error)
@@ -144,28 +169,63 @@ class Supervisor:
         await self._executor.stop(ranks)
 
     async def _supervise_drafter(self, recap: Callable[[], StepPlan]) -> None:
-        while self._resolved.drafter and not self._has_given_up_drafter:
-            try:
-                if self._worker_group.drafter is None:
-                    await self._launch([None])
-                    self._worker_group.add_drafter(self._connections[None], recap())
-                    self._drafter_restarts.note_ready()
-                cause = (await asyncio.shield(self._connections[None].ended)).message
-            except (WorkerLostError, EngineError) as error:
-                cause = str(error)
-            await asyncio.sleep(0.3)  # It also ends when rank 0 does, and this task is then cancelled.
-            self._has_given_up_drafter = not self._drafter_restarts.allows_another()
-            until = "from now on: it has had all its restarts" if self._has_given_up_drafter else "until it is replaced"
-            self._warn(f"{cause} Requests go on without drafts {until}.")
-            await self.stop([None])
-        await asyncio.Event().wait()
+        while True:
+            if self._swap:
+                await self._carry_out(self._swap, recap)
+            elif self._drafter is None or self._has_given_up_drafter:
+                await self._swap_is_wanted.wait()
+            elif cause := await self._keep_drafter(self._drafter, recap):
+                await asyncio.sleep(0.3)  # It also ends when rank 0 does, and this task is then cancelled.
+                self._has_given_up_drafter = not self._drafter_restarts.allows_another()
+                until = "until it is replaced"
+                if self._has_given_up_drafter:
+                    until = "from now on: it has had all its restarts"
+                self._warn(f"{cause} Requests go on without drafts {until}.")
+                await self.stop([None])
 
-    async def _launch(self, ranks: list[Rank], *, is_first: bool = False) -> None:
+    async def _keep_drafter(self, spec: DrafterSpec, recap: Callable[[], StepPlan]) -> str | None:
+        """Until a swap is wanted, or until it is lost, and then give the cause."""
+        try:
+            if self._worker_group.drafter is None:
+                self.restarts[None] += 1
+                await self._launch(dataclasses.replace(self._resolved, drafter=spec), [None])
+                self._add_drafter(recap)
+            await _unless_lost([self._connections[None]], self._swap_is_wanted.wait())
+        except (WorkerLostError, EngineError) as error:
+            return str(error)
+        return None
+
+    async def _carry_out(self, swap: _Swap, recap: Callable[[], StepPlan]) -> None:
+        """The old drafter ends first, since a GPU has room for one. If the ranks are lost meanwhile, it starts over."""
+        await self._worker_group.finish_drafting()
+        await self.stop([None])
+        try:
+            await self._launch(dataclasses.replace(self._resolved, drafter=swap.spec), [None])
+        except (WorkerLostError, EngineError) as error:
+            await asyncio.sleep(0.3)  # As above.
+            await self.stop([None])
+            swap.done.set_exception(ConfigError(f"{error} The previous drafter is kept."))
+        else:
+            first, taps = self._resolved.drafter, swap.spec.taps
+            if first and taps and taps != first.taps:
+                self._resolved = dataclasses.replace(self._resolved, drafter=dataclasses.replace(first, taps=taps))
+                self._connections[0].write(frame(Retap(taps)))
+            self._drafter, self._has_given_up_drafter, self._drafter_restarts.failures = swap.spec, False, 0
+            swap.adopt()
+            self._add_drafter(recap)
+            swap.done.set_result(None)
+        self._swap = None
+        self._swap_is_wanted.clear()
+
+    def _add_drafter(self, recap: Callable[[], StepPlan]) -> None:
+        self._worker_group.add_drafter(self._connections[None], recap())
+        self._drafter_restarts.note_ready()
+
+    async def _launch(self, resolved: ResolvedConfig, ranks: list[Rank], *, is_first: bool = False) -> None:
         """After a failed probe it starts over with a safer setting, for as long as the workers know of one."""
-        self.restarts.update(() if is_first else ranks)
         while True:
             try:
-                return await self._launch_once(ranks, is_first)
+                return await self._launch_once(resolved, ranks, is_first)
             except WorkerLostError as loss:
                 # Both ends of a link need the same setting, so a drafter cannot change it alone.
                 if loss.safer_setting in (None, self._nccl_setting) or 0 not in ranks:
@@ -178,8 +238,8 @@ class Supervisor:
                 self._warn(*self._nccl_fallbacks)
                 await self.stop()
 
-    async def _launch_once(self, ranks: list[Rank], is_first: bool) -> None:
-        for rank, sock in (await self._executor.start(ranks, self._nccl_setting)).items():
+    async def _launch_once(self, resolved: ResolvedConfig, ranks: list[Rank], is_first: bool) -> None:
+        for rank, sock in (await self._executor.start(resolved, ranks, self._nccl_setting)).items():
             self._connections[rank] = await WorkerConnection.open(rank, sock, self._worker_group.handle)
         connections = [self._connections[rank] for rank in ranks]
 
@@ -189,9 +249,9 @@ class Supervisor:
                     connection.write(frame(Barrier()))
             self.workers |= dict(zip(ranks, heard, strict=True))
             if is_first:
-                self._size = size_cache(self._resolved, self.workers.values())
+                self.size = size_cache(self._resolved, self.workers.values())
             for connection in connections:
-                connection.write(frame(self._size))
+                connection.write(frame(self.size))
             for connection in connections:
                 report = await connection.inbox.get()
                 self.reports[connection.rank] = replace(report, fallbacks=report.fallbacks + self._nccl_fallbacks)

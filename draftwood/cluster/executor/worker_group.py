@@ -10,6 +10,7 @@ from draftwood.cluster.executor.drafter_plans import DrafterPlanBuilder
 from draftwood.cluster.grammar.step import StepGrammars
 from draftwood.cluster.observability.timeline import Timeline
 from draftwood.cluster.scheduling.recurrent_states import BLANK
+from draftwood.core.messages.answers import Answer, ForgetAnswers
 from draftwood.core.messages.step import (
     Admission,
     DraftCandidates,
@@ -69,6 +70,16 @@ class WorkerGroup:
             self._drafter_plans.skip(plan)
         if len(self._in_flight) == 1:
             self._begin_serving()
+
+    def tell_drafter(self, message: Answer | ForgetAnswers) -> None:
+        """A drafter that starts later knows no answers."""
+        if self.drafter:
+            self.drafter.write(frame(message))
+
+    async def finish_drafting(self) -> None:
+        """Waits for the steps in flight that need the drafter. Later ones must do without it."""
+        while any(step.plan.needs_drafter for step in self._in_flight):
+            await asyncio.sleep(0.005)
 
     async def outcome(self) -> StepOutcome:
         """Of the oldest step in flight. If a rank is lost, this waits to be cancelled."""

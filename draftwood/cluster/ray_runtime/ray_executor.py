@@ -53,16 +53,18 @@ class WorkerActor:
 class RayExecutor:
     """Lives in the controller, which thus owns the workers: Ray ends them if it dies."""
 
-    def __init__(self, group: Any, placement: Placement, resolved: ResolvedConfig) -> None:
-        self._group, self._placement, self._resolved = group, placement, resolved
+    def __init__(self, group: Any, placement: Placement) -> None:
+        self._group, self._placement = group, placement
         self._actors: dict[Rank, Any] = {}
         self._rendezvous: Rendezvous | None = None
         self.host: str = ray.util.get_node_ip_address()
 
-    async def start(self, ranks: Sequence[Rank], nccl_setting: str | None) -> dict[Rank, socket.socket]:
+    async def start(
+        self, resolved: ResolvedConfig, ranks: Sequence[Rank], nccl_setting: str | None
+    ) -> dict[Rank, socket.socket]:
         for rank in ranks:
             actor = ray.remote(WorkerActor).options(**actor_options(self._group, self._placement.workers[rank]))
-            self._actors[rank] = actor.remote(self._resolved, rank, self._placement.links_gpus, nccl_setting)
+            self._actors[rank] = actor.remote(resolved, rank, self._placement.links_gpus, nccl_setting)
         try:
             # Waiting for all of them here finds one that cannot start, before the others wait for it.
             async with asyncio.timeout(START_SECONDS):

@@ -7,7 +7,7 @@ from collections import abc
 from collections.abc import Callable, Iterable
 from typing import Any
 
-from draftwood.cluster.requests.sequence import Sequence
+from draftwood.cluster.requests.sequence import DraftHints, Sequence
 from draftwood.core.errors import ConfigError, ContextLengthError, RequestError, blaming
 from draftwood.core.messages.step import Sampling
 from draftwood.core.requests.inputs import Chat, Request
@@ -24,6 +24,7 @@ from draftwood.workers.resolved_config import ResolvedConfig
 
 _DEFAULTS = {"temperature": 1.0, "top_p": 1.0, "top_k": 0, "min_p": 0.0, "repetition_penalty": 1.0}
 _TOKENIZED_CONTEXTS = 2  # The most that is tokenized or detokenized without being run.
+_PREDICTED_CHARACTERS = 8  # For each token of the context.
 _GREEDY_BELOW = 1e-5  # Dividing by less could overflow, and the noise would not matter anyway.
 
 
@@ -39,6 +40,8 @@ class InputProcessor:
                 config.tool_call_parser,
                 config.template_defaults,
             )
+        self._answer_scope = resolved.config.speculative_answer_scope
+        self._has_lookups = bool(resolved.drafter and resolved.drafter.has_lookups)
         self._vocab_size = resolved.target.architecture.vocab_size
         self._reasoning = choose_reasoning(resolved.config.reasoning_parser, self.tokenizer)
 
@@ -75,6 +78,7 @@ class InputProcessor:
         seed = secrets.randbits(63) if params.seed is None else params.seed
         is_either = bool(chat and chat.tools and request.params.constraint and not chat.tools.required)
         scope = hashlib.blake2b(ascii((request.tenant, params.cache_salt)).encode(), digest_size=16).digest()
+        hints = self._hints(params, scope, context_length)
         max_tokens, sequences = room if params.max_tokens is None else min(params.max_tokens, room), []
         for index in range(params.n):
             sampling, parser = self._sampling(params, choice_seed(seed, index)), None
@@ -82,7 +86,7 @@ class InputProcessor:
                 make_id = _call_ids(form, chat, prompt, sampling.noise_seed)
                 parser = ToolParser(form, chat.tools, make_id, is_either=is_either)
             sequences.append(
-                Sequence(index, prompt, max_tokens, sampling, params, self.tokenizer, thinking, parser, scope)
+                Sequence(index, prompt, max_tokens, sampling, params, self.tokenizer, thinking, parser, scope, hints)
             )
         return sequences, seed
 
@@ -101,6 +105,16 @@ class InputProcessor:
                 raise RequestError(f"tokens has {len(tokens):,} items, and the limit is {limit:,}.")
             self._require_known("tokens", tokens)
         return self.tokenizer.decode(tokens)
+
+    def _hints(self, params: SamplingParams, scope: bytes, context_length: int) -> DraftHints:
+        if not self._has_lookups:
+            return DraftHints()
+        rule = self._answer_scope
+        shares = params.reuse_answers and (rule in ("auto", "key") or (rule == "salt" and params.cache_salt))
+        # It is only a hint, so what no answer could reach is cut off, and a lone surrogate is no error.
+        text = params.prediction[: _PREDICTED_CHARACTERS * context_length].encode(errors="replace").decode()
+        prediction = self.tokenizer.encode_fragment(text)[:context_length] if text else []
+        return DraftHints(int.from_bytes(scope[:7]) + 1 if shares else 0, tuple(prediction))
 
     def _resume(self, chat: Chat, params: SamplingParams) -> Thinking:
         """A grammar starts with the answer, so it cannot complete JSON or a call that the last message has begun."""

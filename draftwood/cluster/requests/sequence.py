@@ -2,8 +2,10 @@
 
 import contextlib
 from collections.abc import Callable, Collection, Iterator
+from typing import NamedTuple
 
 from draftwood.cluster.requests.output_parser import OutputParser
+from draftwood.core.messages.answers import LEAD, Answer
 from draftwood.core.messages.step import NO_TOKEN, Run, Sampling, TokenScore
 from draftwood.core.requests.outputs import Choice, Delta, FinishReason, Logprob, Speculation
 from draftwood.core.requests.sampling import SamplingParams
@@ -29,6 +31,13 @@ NOT_A_NUMBER = (
 _NO_GRAMMAR = contextlib.nullcontext()
 
 
+class DraftHints(NamedTuple):
+    """See `Admission`."""
+
+    answer_scope: int = 0
+    prediction: tuple[int, ...] = ()
+
+
 class Sequence:
     def __init__(
         self,
@@ -41,8 +50,9 @@ class Sequence:
         thinking: Thinking,
         tools: ToolParser | None = None,
         cache_scope: bytes = b"",
+        hints: DraftHints = DraftHints(),  # noqa: B008
     ) -> None:
-        self.index, self.sampling, self.cache_scope = index, sampling, cache_scope
+        self.index, self.sampling, self.cache_scope, self.hints = index, sampling, cache_scope, hints
         self.tokens = list(prompt)
         self.num_prompt_tokens = len(prompt)
         self.reusable = len(prompt) if params.max_cached_tokens is None else params.max_cached_tokens
@@ -136,7 +146,8 @@ class Sequence:
         logprobs = [self._logprob(token, score) for token, score in zip(run.tokens, run.scores[:count], strict=False)]
         if not is_first:
             accepted = min(count, len(run.tokens) - 1)
-            self._speculation += Speculation(1, run.drafted, accepted, run.sources[:count].count(Source.FORCED), count)
+            forced, predicted = map(run.sources[:count].count, (Source.FORCED, Source.PREDICTION))
+            self._speculation += Speculation(1, run.drafted, accepted, forced, count, predicted)
         reasoning = "".join(self._output.thoughts[thought:])
         calls = self._output.tools.news() if self._output.tools else []
         return Delta(
@@ -147,6 +158,10 @@ class Sequence:
         """For one that wants no answer, once its prompt has been read."""
         self._output.finish_reason = "length"
         return Delta(self.index, [], [], None, self.finish_reason)
+
+    def answer(self) -> Answer:
+        first, tokens = self.num_prompt_tokens, self.tokens
+        return Answer(self.hints.answer_scope, tuple(tokens[max(first - LEAD, 0) : first]), tuple(tokens[first:]))
 
     def choice(self) -> Choice:
         """Without its logprobs, which the client collects from the deltas: to send them at once would stall a step."""

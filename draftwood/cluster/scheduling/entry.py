@@ -67,7 +67,7 @@ class Entry:
         self.draft_backlog = int(bool(hit))  # The drafter most likely has these pages too, but rank 0 has to check.
         self.cached_tokens = cached if self.cached_tokens is None else self.cached_tokens
         text = tuple(sequence.tokens), sequence.num_prompt_tokens, sequence.limit
-        self.admission = Admission(slot, *text, sequence.sampling, cached, states)
+        self.admission = Admission(slot, *text, sequence.sampling, cached, states, *sequence.hints)
 
     def add_pages(self, pages: list[int]) -> None:
         self.pages += pages

@@ -92,6 +92,8 @@ class Scheduler:
         if not (shares := self._share_out()):
             return None
         load = self._measure(shares)
+        if any(entry.sequence.hints.prediction for entry in admitted):
+            self.speculation.policy.expect_prediction(load.rows)
         decision = self.speculation.decide(load)
         places = (decision.rows or len(shares)) if decision else 0
         uses_model = bool(decision and decision.budget.uses_model)
@@ -172,18 +174,20 @@ class Scheduler:
     def _measure(self, shares: list[Share]) -> Load:
         if not shares:
             return Load()
-        decoding = prompt_tokens = context = draft_backlog = remaining = 0
+        decoding = prompt_tokens = context = draft_backlog = remaining = spare_nodes = 0
         typical = int(self.speculation.policy.answer_length)
         for entry, count, decodes, _ in shares:
             context += entry.planned
             draft_backlog += entry.draft_backlog
             remaining += min(entry.sequence.room, typical)
+            if entry.sequence.hints.prediction:
+                spare_nodes = self.speculation.spare_nodes
             if decodes:
                 decoding += 1
             else:
                 prompt_tokens, draft_backlog = prompt_tokens + count, draft_backlog + entry.pending
         rows = min(len(self.running) + len(self.waiting), self._max_running) if prompt_tokens else decoding
-        return Load(decoding, rows, prompt_tokens, context / len(shares), draft_backlog, remaining)
+        return Load(decoding, rows, prompt_tokens, context / len(shares), draft_backlog, remaining, spare_nodes)
 
     def _row(self, share: Share, may_draft: bool, uses_model: bool) -> Row:
         entry, sequence, states = share.entry, share.entry.sequence, self.states
@@ -250,9 +254,8 @@ class Scheduler:
         """How deep its tree may be: within its length limit, and within pages that are free without preempting."""
         limit, length = entry.sequence.limit, entry.most_length
         capacity = (len(entry.pages) + self.pool.free) * PAGE_SIZE
-        depth = min(
-            self.speculation.depth, limit - entry.least_length - 1, capacity - length if capacity < limit else limit
-        )
+        wanted = self.speculation.depth(has_prediction=bool(entry.sequence.hints.prediction))
+        depth = min(wanted, limit - entry.least_length - 1, capacity - length if capacity < limit else limit)
         self._grow(entry, min(length + depth, limit))
         return depth
 

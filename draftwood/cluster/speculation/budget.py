@@ -16,10 +16,13 @@ from draftwood.core.acceptance import histogram
 from draftwood.core.messages.step import Budget, Proposal
 
 _MIN_ACCEPT_PROB = 0.02
+_PREDICTED = 0.8  # What a prediction's nodes are taken to be worth until they have been tried.
 # Estimates wobble by a few percent. So another mode is taken at once only if it is much faster, and otherwise when its
 # lead beyond a margin has added up to the time of so many steps.
 _URGENT, _MARGIN_ON, _MARGIN_OFF, _MOST_REGRET = 1.1, 1.02, 1.005, 4.0
+_FAIR_TRIAL = 16  # Rows. A few hard tokens, as at the start of an answer, would otherwise end a mode for seconds.
 _REVIEW_STEPS = 4
+_USUAL_GAIN = 0.15
 
 _PROBE_SHARE = 0.005  # Of the time, that each kind of probe may lose.
 _PROBE_STEPS, _PROBE_ROWS = 3, 4
@@ -37,6 +40,12 @@ class Load(NamedTuple):
     context: float = 0.0
     draft_backlog: int = 0  # Tokens that the drafter's model would have to read first.
     remaining: int = 1  # Tokens that the running requests may still generate.
+    spare_nodes: int = 0  # That a prediction's run may take beyond its row's tree.
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        """A decision stands while this does."""
+        return self.decoding, self.rows, self.prompt_tokens, self.spare_nodes
 
 
 class DraftDecision(NamedTuple):
@@ -53,6 +62,10 @@ class _DraftMode:
     weight: float = 2.0  # The rows behind that average.
     step: int = 0  # Of its latest proposal.
     cost: CostCurve = field(default_factory=CostCurve)  # Of drafting, by rows.
+    usual: NDArray = field(init=False)  # The histogram at the ends of recent answers, on average.
+
+    def __post_init__(self) -> None:
+        self.usual = self.histogram.copy()
 
     def seconds(self, rows: int, context: float) -> float:
         return float(self.cost.seconds(rows, Shape(rows, context))) if self.cost.is_known else 0.0
@@ -92,11 +105,11 @@ class BudgetPolicy:
         self._mode: _DraftMode | None = self._modes[0]
         self._token_seconds = self._reported = 0.0  # For the drafter to read a token.
         self._prompts, self._answers, self._finished = 0.0, 256.0, 1.0  # Decaying totals of finished requests.
-        self._step, self._prepared, self._regret = 0, 0, 0.0
+        self._step, self._prepared, self._regret, self._rows = 0, 0, 0.0, 1
         self._clock = 0.0
         self._probed: dict[_DraftMode | None, tuple[int, float]] = {}  # The step and the clock; `None` is for sizes.
         self._probe: _Probe | None = None
-        self._latest: tuple[tuple[int, int, int], int, DraftDecision | None] | None = None
+        self._latest: tuple[tuple[int, ...], int, DraftDecision | None] | None = None
 
     @property
     def answer_length(self) -> float:
@@ -107,7 +120,7 @@ class BudgetPolicy:
             self._probe.steps -= 1
             return self._probe.decision
         self._probe = None
-        if self._latest is None or self._latest[0] != load[:3]:
+        if self._latest is None or self._latest[0] != load.shape:
             self._reconsider(load)
         assert self._latest
         return self._latest[2]
@@ -141,12 +154,24 @@ class BudgetPolicy:
             mode.histogram += (np.array(proposal.histogram) - rows * mode.histogram) / mode.weight
             mode.step = self._step
 
+    def expect_prediction(self, rows: int) -> None:
+        """One of so many rows has come with a prediction. A probe would take too long to find that it pays."""
+        run = np.array(histogram(np.full(self._row_nodes, _PREDICTED))) / rows
+        for mode in self._modes:
+            mode.histogram, mode.weight = np.maximum(mode.histogram, run), min(mode.weight, 2.0 * rows)
+        self._latest = self._probe = None
+
     def observe_answer(self, prompt_tokens: int, answer_tokens: int) -> None:
         self._prompts = 0.9 * self._prompts + prompt_tokens
         self._answers, self._finished = 0.9 * self._answers + answer_tokens, 0.9 * self._finished + 1
+        # Answers differ widely in how well they are drafted, so a mode that one has ended is hoped to suit the next.
+        for mode in self._modes:
+            mode.usual += _USUAL_GAIN * (mode.histogram - mode.usual)
+            if mode is not self._mode:
+                mode.histogram += (mode.usual - mode.histogram) / self._rows
 
     def _reconsider(self, load: Load) -> dict[_DraftMode | None, _Option]:
-        options = self._options(load)
+        options, self._rows = self._options(load), load.rows
         lead = max(
             option.rate / options[self._mode].rate - (_MARGIN_ON if mode else _MARGIN_OFF)
             for mode, option in options.items()
@@ -157,16 +182,17 @@ class BudgetPolicy:
         if (chosen := self._choose(options)).mode is not self._mode:
             self._mode, self._regret = chosen.mode, 0.0
         decision = DraftDecision(self._budget_for(load, chosen)) if chosen.mode else None
-        self._latest = load[:3], self._step, decision
+        self._latest = load.shape, self._step, decision
         return options
 
     def _choose(self, options: dict[_DraftMode | None, _Option]) -> _Option:
         current, best = options[self._mode], max(options.values(), key=lambda option: option.rate)
-        return best if best.rate > _URGENT * current.rate or self._regret > _MOST_REGRET else current
+        is_urgent = best.rate > _URGENT * current.rate and (not current.mode or current.mode.weight >= _FAIR_TRIAL)
+        return best if is_urgent or self._regret > _MOST_REGRET else current
 
     def _options(self, load: Load) -> dict[_DraftMode | None, _Option]:
         """Each mode at its best size, for steps without prompts."""
-        nodes = self._sizes(load.rows, load.rows)
+        nodes = self._sizes(load.rows, load.rows, load.spare_nodes)
         seconds = self._pass_seconds(load.rows + nodes, Shape(load.rows, load.context))
         options: dict[_DraftMode | None, _Option] = {None: _Option(None, 0, seconds[0], load.rows / seconds[0])}
         for mode in self._modes:
@@ -186,9 +212,9 @@ class BudgetPolicy:
             reading = mode.uses_model * self._token_seconds * ratio
         return tokens / (seconds + reading * tokens), seconds
 
-    def _sizes(self, tokens: int, rows: int) -> NDArray:
+    def _sizes(self, tokens: int, rows: int, spare: int) -> NDArray:
         """Numbers of nodes to add to a pass of so many tokens, from 0."""
-        most, added = rows * self._row_nodes, SIZES - tokens
+        most, added = rows * self._row_nodes + spare, SIZES - tokens
         few = [size for size in (1, 2, 4, 8) if tokens >= 12 and size < min([most, *added[added > 0][:1]])]
         return np.array([0, *few, *added[(added > 0) & (added < most)], most])
 
@@ -199,7 +225,8 @@ class BudgetPolicy:
         assert option.mode
         rate = float(option.mode.tokens(load.rows, np.array(option.nodes))) / option.seconds
         decoding = max(load.decoding, 1)
-        nodes, tokens = self._sizes(load.prompt_tokens + decoding, rows or decoding), load.prompt_tokens + decoding
+        tokens = load.prompt_tokens + decoding
+        nodes = self._sizes(tokens, rows or decoding, load.spare_nodes)
         seconds = self._pass_seconds(tokens + nodes, Shape(decoding, load.context, load.prompt_tokens > 0))
         nodes, costs = nodes[1:], rate * (seconds[1:] - seconds[0])
         costs = np.maximum(costs, _MIN_ACCEPT_PROB * nodes)
@@ -213,7 +240,7 @@ class BudgetPolicy:
         if load.prompt_tokens or not self._may_probe(None, 0):
             return None
         shape, now = Shape(load.rows, load.context), load.rows + current.nodes
-        nodes = self._sizes(load.rows, load.rows)
+        nodes = self._sizes(load.rows, load.rows, load.spare_nodes)
         nodes = nodes[load.rows + nodes <= 2 * now + 2]
         sizes, seconds = load.rows + nodes, self._pass_seconds(load.rows + nodes, shape)
         doubts = np.array([self._pass_cost.doubt(size, now, shape) for size in sizes.tolist()])

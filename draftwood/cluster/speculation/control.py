@@ -2,6 +2,7 @@
 
 from draftwood.cluster.speculation.budget import BudgetPolicy, DraftDecision, Load
 from draftwood.core.messages.step import Budget, StepOutcome, StepPlan
+from draftwood.drafters.base import DrafterSpec
 from draftwood.workers.resolved_config import ResolvedConfig
 
 _DOES_NOT_PAY = "does not pay"
@@ -12,11 +13,26 @@ class SpeculationControl:
         self.enabled, self.is_fixed = True, resolved.config.speculative_fixed_budget
         self.batch_threshold = resolved.config.speculative_disable_batch_threshold
         self.drafter_trouble: str | None = None
-        self._drafter = drafter = resolved.drafter
-        self.depth, self._row_nodes = (drafter.depth, drafter.tree_size - 1) if drafter else (0, 0)
+        self._had_prompt = False
+        self.use(resolved.drafter, resolved.config.speculative_draft_model_path)
+
+    def use(self, drafter: DrafterSpec | None, path: str | None) -> None:
+        """What was learned of another drafter does not hold for this one."""
+        self._drafter, self._row_nodes = drafter, drafter.tree_size - 1 if drafter else 0
+        self.description = {"algorithm": drafter.name if drafter else "NONE", "draft_model_path": path}
         self.has_model, has_lookups = not drafter or drafter.has_model, bool(drafter and drafter.has_lookups)
         self.policy = BudgetPolicy(self._row_nodes, has_model=self.has_model, has_lookups=has_lookups)
-        self._had_prompt = False
+
+    def depth(self, *, has_prediction: bool) -> int:
+        """How deep a request's tree may be."""
+        if (drafter := self._drafter) is None:
+            return 0
+        depth = drafter.deepest if has_prediction else drafter.depth
+        return min(depth, self._row_nodes) if self.is_fixed else depth
+
+    @property
+    def spare_nodes(self) -> int:
+        return self._drafter.spare_nodes if self._drafter else 0
 
     def decide(self, load: Load) -> DraftDecision | None:
         if self._obstacle(load):

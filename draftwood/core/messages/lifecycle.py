@@ -66,6 +66,12 @@ class Allocate(Message, frozen=True):
     num_states: int
 
 
+class Retap(Message, frozen=True):
+    """To rank 0, between two drafters: the next one reads these hidden states."""
+
+    taps: tuple[int, ...]
+
+
 class Ready(Message, frozen=True):
     notes: tuple[str, ...] = ()  # What a worker has measured of its kernels and its group.
     fallbacks: tuple[str, ...] = ()  # What runs slower than it could, and why.

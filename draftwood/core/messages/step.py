@@ -41,6 +41,8 @@ class Admission(Record, frozen=True):
     sampling: Sampling
     cached: int = 0  # Positions that its first pages hold already.
     states: tuple[int, int] | None = None  # In a recurrent model: the one that it starts from, and its own.
+    answer_scope: int = 0  # It may draft from the `Answer`s of this scope. 0: from none.
+    prediction: tuple[int, ...] = ()
 
 
 class Row(Record, frozen=True):

@@ -16,6 +16,7 @@ class Speculation:
     accepted: int = 0
     forced: int = 0
     emitted: int = 0
+    predicted: int = 0  # Of the accepted, those that the request's `prediction` drafted.
 
     @property
     def accept_length(self) -> float | None:
@@ -186,7 +187,8 @@ class Result:
 class Delta:
     """What one step added to choice `index`. The last delta of a stream carries the whole `result`.
 
-    `pieces` holds, for each token, the text that it released and its origin: "target", "model", "ngram" or "forced".
+    `pieces` holds, for each token, the text that it released and its origin, which is "target", "model", "ngram",
+    "prediction" or "forced".
     The first delta of each choice has the whole `prompt_logprobs` and `echo`, if they were asked for.
     """
 

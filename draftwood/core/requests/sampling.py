@@ -25,6 +25,16 @@ def _stops(value: Any) -> Any:
     return [stop for stop in stops if stop != ""] if isinstance(stops, list | tuple) else stops
 
 
+def _predicted_text(value: Any) -> Any:
+    """From OpenAI's object, whose content may come in parts."""
+    content = value.get("content") if isinstance(value, dict) and value.get("type", "content") == "content" else value
+    if isinstance(content, list) and all(
+        isinstance(part, dict) and isinstance(part.get("text"), str) for part in content
+    ):
+        return "".join(part["text"] for part in content)
+    return content if isinstance(content, str) else value
+
+
 def _token_key(key: Any) -> Any:
     """JSON can only spell a key as a string."""
     return int(key) if isinstance(key, str) and key.isdecimal() and len(key) < 19 else plain_number(key)
@@ -75,6 +85,10 @@ class SamplingParams(Model):
     echo: Switch = False
     max_cached_tokens: Annotated[int | None, number(int, 0)] = None
     cache_salt: Text = ""
+    reuse_answers: Switch = True
+    prediction: Annotated[
+        InstanceOf[str], BeforeValidator(_predicted_text), expecting('text, or {"type": "content", "content": text}')
+    ] = ""
     constraint: InstanceOf[Constraint] | None = None
 
     @model_validator(mode="after")

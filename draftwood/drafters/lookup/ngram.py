@@ -1,7 +1,5 @@
 """Drafts what followed the same words before, in the prompt or in the answer so far."""
 
-from dataclasses import dataclass
-
 import numpy as np
 from numpy.typing import NDArray
 
@@ -9,18 +7,8 @@ from draftwood.core.drafts import NO_DRAFTS, Drafts, merge
 from draftwood.core.messages.step import Budget, StepPlan
 from draftwood.core.request_table import RequestTable
 from draftwood.core.tree import Source
-from draftwood.drafters.base import Drafter, DrafterSpec, DraftRows
+from draftwood.drafters.base import Drafter, DraftRows
 from draftwood.drafters.lookup.ngram_index import LONGEST_MATCH, NgramIndex
-from draftwood.kernels.interface import Kernels
-
-
-@dataclass(frozen=True, kw_only=True)
-class NgramSpec(DrafterSpec):
-    has_model = False
-    has_lookups = True
-
-    def load(self, kernels: Kernels) -> Drafter:
-        return NgramDrafter(self.width, self.depth)
 
 
 class NgramDrafter(Drafter):

@@ -1,6 +1,7 @@
 """The methods that an engine and a handle to one share."""
 
 import contextlib
+import os
 from collections.abc import AsyncGenerator, Generator, Sequence
 from contextlib import AbstractContextManager
 from types import EllipsisType
@@ -86,6 +87,13 @@ class Client:
         """Takes effect with the next step. What is left out stays as it is; a threshold of `None` removes it."""
         changes = speculation_changes(enabled, disable_batch_threshold, fixed_budget)
         self._dispatcher.head.call("set_speculation", changes).result()
+
+    def swap_drafter(self, draft_model_path: str | os.PathLike[str] | None = None, *, algorithm: str = "auto") -> None:
+        """Returns once the new drafter is in use. Requests go on meanwhile, and an error keeps the old one."""
+        path = None if draft_model_path is None else os.path.expanduser(draft_model_path)
+        if path and os.path.exists(path):  # The controller has another working directory.
+            path = os.path.abspath(path)
+        self._dispatcher.head.call("swap_drafter", path, algorithm, True).result()
 
 
 def speculation_changes(

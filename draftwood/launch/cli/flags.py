@@ -18,10 +18,12 @@ _GROUPS = {
     "memory and batching": """context_length kv_cache_dtype max_total_tokens mem_fraction_static gpu_memory_utilization
         max_running_requests max_queued_requests chunked_prefill_size cuda_graph_max_bs disable_radix_cache""",
     "drafting": """speculative_algorithm speculative_draft_model_path speculative_num_draft_tokens speculative_num_steps
-        speculative_eagle_topk speculative_disable_batch_threshold speculative_target_layer_ids""",
+        speculative_eagle_topk speculative_disable_batch_threshold speculative_target_layer_ids
+        speculative_answer_scope""",
     "chat, tools and constraints": """chat_template default_chat_template_kwargs reasoning_parser tool_call_parser
         grammar_backend grammar_timeout""",
-    "serving": "served_model_name api_key allowed_origins watchdog_timeout max_restarts log_level",
+    "serving": """served_model_name api_key allowed_origins speculative_allowed_dirs watchdog_timeout max_restarts
+        log_level""",
     "measurement and debugging": """trace_file load_format kernel_backend disable_cuda_graph speculative_fixed_budget
         disable_light_drafter disable_ngram_merge disable_shared_noise disable_jump_forward disable_grammar_pruning""",
 }

@@ -20,7 +20,7 @@ from draftwood.launch.cli.flags import (
 from draftwood.launch.cli.terminal import harmless
 
 _SAMPLING_FLAGS = {"max_tokens": int, "temperature": float, "top_p": float, "top_k": int, "seed": int}
-_COLOURS = {"model": "\033[32m", "ngram": "\033[36m", "forced": "\033[33m"}
+_COLOURS = {"model": "\033[32m", "ngram": "\033[36m", "prediction": "\033[35m", "forced": "\033[33m"}
 _RESET = "\033[0m"
 
 

@@ -12,7 +12,7 @@ from draftwood.core.errors import ConfigError
 from draftwood.core.vllm_settings import split_replicas
 from draftwood.launch.cli.flags import positive
 from draftwood.launch.serve.address import listen
-from draftwood.launch.serve.keys import with_keys
+from draftwood.launch.serve.keys import for_serving
 
 _HOST, _PORT = "127.0.0.1", 30000
 _PATHS = ("model", "tokenizer_path", "chat_template", "speculative_draft_model_path")
@@ -42,7 +42,7 @@ def engines(arguments: argparse.Namespace) -> tuple[EngineConfig, int | None]:
 
 def run(arguments: argparse.Namespace) -> int:
     config, replicas = engines(arguments)
-    config, serving = with_keys(config), arguments.config.serve
+    config, serving = for_serving(config), arguments.config.serve
     http = serving.get("http_options") or {}
     host = arguments.host or http.get("host", _HOST)
     port = http.get("port", _PORT) if arguments.port is None else arguments.port
@@ -68,4 +68,6 @@ def _anchored(config: EngineConfig) -> EngineConfig:
     paths = {name: Path(given).expanduser() for name in _PATHS if (given := getattr(config, name))}
     changes: dict[str, Any] = {name: path.absolute() for name, path in paths.items() if os.path.exists(path)}
     changes["trace_file"] = config.trace_file and Path(config.trace_file).expanduser().absolute()
+    if folders := config.speculative_allowed_dirs:
+        changes["speculative_allowed_dirs"] = [Path(folder).expanduser().absolute() for folder in folders]
     return replace(config, served_model_name=config.served_model_name or config.model, **changes)

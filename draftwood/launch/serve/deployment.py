@@ -20,7 +20,7 @@ from draftwood.core.errors import ConfigError
 from draftwood.core.interpreter import freeze_gc, shorten_gil_turns
 from draftwood.core.requests.outputs import Delta
 from draftwood.launch.serve.api import Api, with_bounded_queue
-from draftwood.launch.serve.keys import with_keys
+from draftwood.launch.serve.keys import for_serving, with_keys
 
 DEPLOYMENT = "Draftwood"
 
@@ -38,7 +38,7 @@ class Replica:
         logger.propagate = False
         if ray.util.get_node_ip_address() == "127.0.0.1":
             ray_internals.bind_replica_to_loopback()
-        config = with_keys(config)  # The deployment's own `runtime_env` may hold them.
+        config = for_serving(config)  # The deployment's own `runtime_env` may hold the keys.
 
         class PlacedEngine(draftwood.Engine):
             _group = ray.util.get_current_placement_group()

@@ -10,6 +10,12 @@ from draftwood.core.config import EngineConfig
 from draftwood.core.errors import ConfigError
 
 
+def for_serving(config: EngineConfig) -> EngineConfig:
+    """Accepted drafts show in an answer's counts and timing, so callers could test guesses at each other's answers."""
+    scope = "salt" if config.speculative_answer_scope == "auto" else config.speculative_answer_scope
+    return replace(with_keys(config), speculative_answer_scope=scope)
+
+
 def with_keys(config: EngineConfig) -> EngineConfig:
     """Without one in the settings, the environment's. Ours may hold several, with whitespace between them."""
     for name in "DRAFTWOOD_API_KEY", "VLLM_API_KEY":

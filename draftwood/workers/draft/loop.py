@@ -12,6 +12,7 @@ from msgspec.structs import replace
 from numpy.typing import NDArray
 
 from draftwood.core.drafts import MOST_ROWS, NO_DRAFTS, Drafts, concatenate
+from draftwood.core.messages.answers import Answer, ForgetAnswers
 from draftwood.core.messages.lifecycle import Ping, Ready
 from draftwood.core.messages.step import Budget, DraftCandidates, Proposal, Pruned, StepPlan
 from draftwood.core.request_table import Spans
@@ -69,11 +70,17 @@ class DrafterLoop:
 
     def serve(self) -> None:
         while True:
-            if isinstance(message := self._mailbox.receive(), Ping):
-                self._await_outcome()
-                self._controller.send(message)
-            else:
-                self._step(message)
+            match message := self._mailbox.receive():
+                case Ping():
+                    self._await_outcome()
+                    self._controller.send(message)
+                case Answer():
+                    with self._trace("remember"):
+                        self._drafter.remember(message)
+                case ForgetAnswers():
+                    self._drafter.forget_answers()
+                case _:
+                    self._step(message)
             self._trace.flush()
 
     def _step(self, plan: StepPlan) -> None:
@@ -110,7 +117,8 @@ class DrafterLoop:
                     scored = self._steer(plan, scored, numbers, planned)
         with self._trace("select"):
             # Only now, since a node becomes likelier when its illegal siblings are pruned.
-            chosen, histogram = choose_drafts(self._calibration.apply(scored) if budget.rate else scored, budget)
+            calibrated = self._calibration.apply(scored) if budget.rate else scored
+            chosen, histogram = choose_drafts(calibrated, budget, rows.depths)
             chosen.rows[:] = numbers[chosen.rows]
             seconds = None if self._drafter.is_catching_up or not len(numbers) else time.perf_counter() - began
             token_seconds = statistics.median_low(self._token_seconds or [0.0])

@@ -19,7 +19,7 @@ class DrafterClient:
         self, connections: Connections, requests: RequestTable, window: HiddenWindow | None, deadline_seconds: float
     ) -> None:
         """There is a window if the drafter has taps."""
-        self._connections, self._requests, self._window = connections, requests, window
+        self._connections, self._requests, self.window = connections, requests, window
         self._deadline_seconds = deadline_seconds
         self._told = np.zeros_like(requests.lengths)  # By slot: how many tokens the drafter has.
         self._life = 0
@@ -29,8 +29,8 @@ class DrafterClient:
     def follow(self, plan: StepPlan) -> None:
         for new in plan.admissions:
             self._told[new.slot] = len(new.tokens)
-            if self._window:
-                self._window.touch(new.slot, new.cached)
+            if self.window:
+                self.window.touch(new.slot, new.cached)
 
     def send_backlog(self, plan: StepPlan) -> None:
         """Every earlier step must have been read. A new drafter begins with a backlog, and so its link does too."""
@@ -39,13 +39,13 @@ class DrafterClient:
             self._life = plan.drafter_life
             for slot, admission in requests.admissions.items():
                 self._told[slot] = len(admission.tokens)
-            if self._window:
-                self._window.unsend()
+            if self.window:
+                self.window.unsend()
         slots = np.array([*requests.admissions])
         slots, positions = Spans(slots, self._told[slots], requests.lengths[slots]).positions()
         news, places, hidden = np.array([slots, positions, requests.tokens[slots, positions]], np.int32), b"", None
-        if self._window:
-            spans, hidden = self._window.take([row.slot for row in plan.rows if row.drafter_is_behind])
+        if self.window:
+            spans, hidden = self.window.take([row.slot for row in plan.rows if row.drafter_is_behind])
             places = np.array(spans.positions(), np.int32).tobytes()
         self._send(Progress(plan.epoch, plan.step, news.tobytes(), places), hidden, is_ready=False)
         self._told[:] = requests.lengths
@@ -82,8 +82,8 @@ class DrafterClient:
         """Once the request table has the step."""
         if was_sent:
             self._told[:] = self._requests.lengths
-        if self._window and verdict.hidden is not None:
-            self._window.keep(verdict.spans(), verdict.layout.rows.drafter_reads, verdict.hidden)
+        if self.window and verdict.hidden is not None:
+            self.window.keep(verdict.spans(), verdict.layout.rows.drafter_reads, verdict.hidden)
 
     def _send(self, progress: Progress, hidden: Tensor | None, *, is_ready: bool) -> None:
         if self._link:

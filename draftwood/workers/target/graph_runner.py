@@ -61,7 +61,7 @@ def open_runner(
     # The ranks have to issue the same collectives, so they take graphs only if all of them can.
     if not group.all_gather(torch.tensor([float(kernels.captures)], device=kernels.device)).all():
         return StepRunner(model, kernels, group, requests, size, resolved.max_nodes, taps)
-    tree_size, depth = (drafter.tree_size, drafter.depth) if drafter else (1, 1)
+    tree_size, depth = (drafter.tree_size, min(drafter.deepest, drafter.tree_size - 1)) if drafter else (1, 1)
     limits = Limits(
         rows=resolved.graph_rows,
         tree_size=min(tree_size, 1 + kernels.graph_nodes) if size.num_states else tree_size,
@@ -103,7 +103,7 @@ class GraphRunner(StepRunner):
         is_mixed, fits = nodes < tokens, len(layout.starts) <= limits.rows and layout.drafted.max() < limits.tree_size
         self._bucket = bucket_for(nodes, self._sizes[False]) if fits else None
         # A pass that scores a prompt has one more tap. Were that in the graphs, all other passes would copy it too.
-        if self._bucket and taps == self._taps and (size := bucket_for(tokens, self._sizes[is_mixed])):
+        if self._bucket and taps == self.taps and (size := bucket_for(tokens, self._sizes[is_mixed])):
             self.graphs.replay(("forward", size, is_mixed), layout.forward_arrays)
             return self._logits[:nodes], None if self._hidden is None else self._hidden[:tokens]
         logits, hidden = super()._forward(layout, taps)
@@ -129,7 +129,7 @@ class GraphRunner(StepRunner):
         def forward(inputs: Tensors) -> list[Tensor]:
             facts = {"extents": (), "row_bound": tokens if is_mixed else tree_size, "is_flat": not is_mixed}
             batch = self._state.begin_pass(inputs, pages.width, tree_size - 1, ((), ()), **facts)
-            logits, hidden = self._model.forward(batch, self._taps)
+            logits, hidden = self._model.forward(batch, self.taps)
             self._logits[:nodes] = logits
             if hidden is not None:
                 if self._hidden is None:  # In the run that precedes the largest graph's capture.

@@ -69,7 +69,7 @@ class StepRunner:
         max_nodes: int,
         taps: Sequence[int],
     ) -> None:
-        self.requests, self._taps = requests, taps
+        self.requests, self.taps = requests, taps
         self._model, self._kernels, self._device, self._group = model, kernels, kernels.device, group
         self._state = DeviceState(kernels, requests)
         self._sampler = Sampler(kernels, group, model.head, len(requests.lengths))
@@ -97,11 +97,11 @@ class StepRunner:
             layout.add_recurrence(plan.rows)
         scored = Scored.of(plan.rows, layout, self.requests) if rows.scores.any() else None
         began, copies = self._kernels.now(), []
-        logits, hidden = self._forward(layout, (*self._taps, self._model.final_tap) if scored else self._taps)
+        logits, hidden = self._forward(layout, (*self.taps, self._model.final_tap) if scored else self.taps)
         if scored:
             assert hidden is not None
             copies = moments.start_copies(score_prompts(self._model, self._group, hidden[:, -1], scored))
-            hidden = hidden[:, :-1].contiguous() if self._taps else None
+            hidden = hidden[:, :-1].contiguous() if self.taps else None
         self.requests.computed[rows.slots] += rows.counts
         return Pass(layout, logits, hidden, began, self._kernels.now(), scored, copies)
 

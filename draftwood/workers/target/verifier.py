@@ -1,12 +1,13 @@
 """The loop of a verifier rank."""
 
 import time
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import torch
 
 from draftwood.core.drafts import NO_DRAFTS, Drafts
-from draftwood.core.messages.lifecycle import Loading, Ping, Ready
+from draftwood.core.messages.lifecycle import Loading, Ping, Ready, Retap
 from draftwood.core.messages.step import Masks, Proposal, Run, StepOutcome, StepPlan, StepTiming, Trees
 from draftwood.kernels.choose import choose_kernels
 from draftwood.kernels.cpu.shared_memory import share_memory
@@ -50,7 +51,7 @@ class Verifier:
         threads = max(1, (config.cpu_threads or usable_cores()) // config.tp_size)
         device = torch.device(resolved.device)
         self._leads = group.rank == 0
-        self._taps = resolved.drafter.taps if resolved.drafter and self._leads else ()
+        taps = resolved.drafter.taps if resolved.drafter and self._leads else ()
         with taking_turns(resolved):
             self.kernels = kernels = choose_kernels(
                 device, resolved.target.dtype, threads, config.kernel_backend, not config.disable_cuda_graph
@@ -70,20 +71,19 @@ class Verifier:
             controller
         )  # The drafter warms up meanwhile. On a shared GPU, each would spoil the other's timings.
         with taking_turns(resolved):
-            working_bytes = warm_up_rank(resolved, model, Guard(kernels), group, self._taps)
+            working_bytes = warm_up_rank(resolved, model, Guard(kernels), group, taps)
         await_others(controller)  # Until a neighbour on the GPU has given back its warm-up's memory.
         if one_shot:
             with writing_to_peers():
                 one_shot.tune(kernels, resolved.target.architecture.hidden_size, limit_on_peers())
         controller.send(describe(kernels, weight_bytes, total_costs(model.caches), working_bytes))
 
-        size, window = controller.receive(), None
+        size = self._size = controller.receive()
+        self._hidden_size = resolved.target.architecture.hidden_size
         with taking_turns(resolved):
             requests = resolved.request_table(size.num_pages)
-            self._runner = open_runner(resolved, model, kernels, group, requests, size, self._taps)
-            if self._taps:
-                shape = len(self._taps), resolved.target.architecture.hidden_size
-                window = HiddenWindow(requests, size.num_pages, shape, kernels.activation_dtype, device)
+            self._runner = open_runner(resolved, model, kernels, group, requests, size, taps)
+            window = self._open_window(taps) if taps else None
         self._drafter = DrafterClient(connections, requests, window, resolved.draft_deadline)
         self._mailbox = Mailbox(controller)
         self._in_flight: _InFlight | None = None  # Launched, and not read yet.
@@ -103,8 +103,17 @@ class Verifier:
             if isinstance(message := self._mailbox.receive(), Ping):
                 self._finish()
                 self._controller.send(message)
+            elif isinstance(message, Retap):
+                self._finish()
+                self._runner.taps, self._drafter.window = message.taps, self._open_window(message.taps)
             else:
                 self._launch(message)
+
+    def _open_window(self, taps: Sequence[int]) -> HiddenWindow:
+        kernels, shape = self.kernels, (len(taps), self._hidden_size)
+        return HiddenWindow(
+            self._runner.requests, self._size.num_pages, shape, kernels.activation_dtype, kernels.device
+        )
 
     def _finish_unless_a_plan_comes(self) -> None:
         while self._in_flight and self._in_flight.step and not self._in_flight.step.done.has_passed():

@@ -47,7 +47,7 @@ def machine(monkeypatch, tmp_path):
     monkeypatch.setattr(nccl_settings, "_CPU_INFO", tmp_path / "cpuinfo")
     monkeypatch.setattr(nccl_settings, "is_sm120", lambda _: True)
 
-    def start_with(executor, ranks, setting):
+    def start_with(executor, resolved, ranks, setting):
         def run(resolved, rank, channel, connect_peers):
             def connect():
                 if rank == ranks[0]:
@@ -59,7 +59,7 @@ def machine(monkeypatch, tmp_path):
             run_worker(resolved, rank, channel, connect)
 
         monkeypatch.setattr(local, "run_worker", run)
-        return start_workers(executor, ranks, setting)
+        return start_workers(executor, resolved, ranks, setting)
 
     monkeypatch.setattr(local.LocalExecutor, "start", start_with)
     return machine

@@ -106,3 +106,39 @@ def test_the_size_that_is_bought_is_the_most_profitable(seed):
     costs = {size: size * rng.random() for size in rng.sample(range(1, 16), 4)}
     profits = {0: 0} | {size: sum(accept_probs[-size:]) - cost for size, cost in costs.items()}
     assert best_size(np.array(accept_probs), sorted(costs.items())) == max(profits, key=profits.get)
+
+
+def share_drafted_by_answer(accept_probs_by_answer):
+    """One request at a time, where drafting costs half a pass."""
+    policy, load, shares = BudgetPolicy(3, has_model=True, has_lookups=False), Load(context=100, remaining=100), []
+    for accept_probs in accept_probs_by_answer:
+        drafted = 0
+        for _ in range(150):
+            decision = policy.decide(load)
+            policy.observe_pass(load, 4 if decision else 1, 1, 0.01, 0.005 * bool(decision))
+            if decision:
+                policy.observe_drafts(load, True, 1, Proposal(0, 0, 0, 0.005, histogram(accept_probs)), 0.005)
+            policy.prepare(load)
+            drafted += bool(decision)
+        policy.observe_answer(20, 150)
+        shares.append(drafted / 150)
+    return shares
+
+
+def test_a_hard_answer_does_not_end_drafting_for_the_next_but_a_useless_drafter_is_given_up():
+    hard, easy = [0.01, 0.02, 0.03], [0.2, 0.4, 0.7]
+    shares = share_drafted_by_answer([easy, hard, hard, easy])
+    assert shares[2] < 0.5 and shares[3] > 0.9
+    assert max(share_drafted_by_answer([hard] * 12)[7:]) < 0.05
+
+
+def test_a_prediction_is_tried_at_once_where_drafting_was_off():
+    policy, load = BudgetPolicy(11, has_model=False, has_lookups=True), Load(context=100)
+    for step in range(400):
+        policy.decide(load)
+        policy.observe_pass(load, 1 + step % 12, 1, 0.02 + 0.001 * (step % 12), 0.0)
+        policy.observe_drafts(load, False, 1, Proposal(0, 0, 0, 0.002, histogram([])), 0.002)
+        policy.prepare(load)
+    assert policy.expected_nodes(load) == 0
+    policy.expect_prediction(1)
+    assert policy.decide(load._replace(spare_nodes=36)).budget.nodes == 47

@@ -129,6 +129,14 @@ def test_four_cases_share_a_cached_system_prompt_and_nothing_else(draftwood, pee
     assert all(request["regex"].startswith("The answer") for request in peer[1])
 
 
+def test_a_repeated_prompt_drafts_nothing_from_its_earlier_answers(draftwood, tmp_path):
+    flags = ["--every", 4, "--max-tokens", 30, "--temperature", 3, "--rounds", 3, "--cases", "plain", "fixed"]
+    assert draftwood("bench", *flags, "--seed", 1, "--output", tmp_path / "b.json")[0] == 0
+    _, fixed = json.loads((tmp_path / "b.json").read_text())["results"]
+    (accept_length,) = {one["accept_length"] for one in fixed["rounds"]}
+    assert accept_length < 1.5
+
+
 def test_a_usable_handbook_answer_cites_sections_that_exist():
     folder = Path(__file__).parents[3] / "examples/handbook"
     is_usable = judge(Constraint("json_schema", (folder / "schema.json").read_text()))

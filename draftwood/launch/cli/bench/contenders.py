@@ -63,7 +63,8 @@ class Ours:
 
     def answer(self, task: Task, fields: Mapping[str, Any]) -> Timing:
         began, arrivals = time.perf_counter(), []
-        for delta in self._engine.stream(task.messages, **fields, **self._fields):
+        # Every case and round repeats the prompts, and would otherwise draft from its own earlier answers.
+        for delta in self._engine.stream(task.messages, reuse_answers=False, **fields, **self._fields):
             arrivals += [time.perf_counter()] * len(delta.token_ids)
             result = delta.result
         assert result

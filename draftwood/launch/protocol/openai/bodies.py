@@ -32,7 +32,7 @@ MAX_PROMPTS = 2048
 MAX_FIELDS = 256
 
 _COMPLETION_TOKENS = 16  # OpenAI's default for that route.
-_WITHOUT_EFFECT = {"model", "user", "metadata", "store", "service_tier", "prediction", "safety_identifier"}
+_WITHOUT_EFFECT = {"model", "user", "metadata", "store", "service_tier", "safety_identifier"}
 _WITHOUT_EFFECT |= {"prompt_cache_key", "prompt_cache_retention", "verbosity"}
 _ALIASES = {"no_stop_trim": "include_stop_str_in_output"}  # SGLang's.
 _NEUTRAL = {
@@ -178,16 +178,19 @@ def envelope(identifier: str, model: str, kind: str) -> dict[str, Any]:
 def totals(results: Sequence[Result]) -> dict[str, Any]:
     prompt_tokens = sum(result.prompt_tokens for result in results)
     completion_tokens = sum(result.completion_tokens for result in results)
-    reasoning_tokens = sum(choice.reasoning_tokens for result in results for choice in result.choices)
+    speculation = sum((result.speculation for result in results[1:]), results[0].speculation)
+    details = {"reasoning_tokens": sum(choice.reasoning_tokens for result in results for choice in result.choices)}
+    if speculation.predicted:
+        details["accepted_prediction_tokens"] = speculation.predicted
     return {
         "usage": {
             "prompt_tokens": prompt_tokens,
             "completion_tokens": completion_tokens,
             "total_tokens": prompt_tokens + completion_tokens,
             "prompt_tokens_details": {"cached_tokens": sum(result.cached_tokens for result in results)},
-            "completion_tokens_details": {"reasoning_tokens": reasoning_tokens},
+            "completion_tokens_details": details,
         },
-        "speculation": sum((result.speculation for result in results[1:]), results[0].speculation).to_dict(),
+        "speculation": speculation.to_dict(),
     }
 
 

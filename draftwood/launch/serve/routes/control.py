@@ -20,6 +20,11 @@ class _Abort(Model):
     abort_all: Switch = False
 
 
+class _Swap(Model):
+    draft_model_path: Text | None = None
+    algorithm: Text | None = None
+
+
 class ControlRoutes:
     def __init__(self, service: Service) -> None:
         self._service = service
@@ -44,7 +49,13 @@ class ControlRoutes:
         return json_response({"flushed_pages": sum((await self._service.call_all("flush_cache")).values())})
 
     async def _speculation(self, request: Request) -> Response:
-        await self._service.call_all("set_speculation", await self._service.parse(request, _read_switches))
+        changes, swap = await self._service.parse(request, lambda body: (_read_switches(body), _Swap.read(body)))
+        if swap.draft_model_path is not None or swap.algorithm is not None:
+            try:
+                await self._service.call_all("swap_drafter", swap.draft_model_path, swap.algorithm or "auto", False)
+            except ConfigError as error:
+                raise RequestError(str(error), "draft_model_path" if swap.draft_model_path else "algorithm") from None
+        await self._service.call_all("set_speculation", changes)
         return json_response(await self._service.call("stats"))
 
     async def _abort(self, request: Request) -> Response:
@@ -58,9 +69,12 @@ class ControlRoutes:
 def _read_switches(body: dict[str, Any]) -> dict[str, Any]:
     changes: dict[str, Any] = {}
     for name, value in body.items():
+        if name in _Swap.model_fields:
+            continue
         with blaming(name):
             if name not in _SWITCHES:
-                raise RequestError(f"Unsupported field {name}; the fields are {', '.join(_SWITCHES)}.")
+                known = ", ".join([*_SWITCHES, *_Swap.model_fields])
+                raise RequestError(f"Unsupported field {name}; the fields are {known}.")
             try:
                 changes |= speculation_changes(**{name: value})
             except ConfigError as error:

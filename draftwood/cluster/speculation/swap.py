@@ -1,0 +1,80 @@
+"""Chooses a drafter for an engine that is serving, within what its ranks were started for."""
+
+from dataclasses import replace
+from pathlib import Path
+from typing import NamedTuple
+
+import torch
+
+from draftwood.core.config import PAGE_SIZE, EngineConfig
+from draftwood.core.errors import ConfigError
+from draftwood.core.messages.lifecycle import Allocate
+from draftwood.drafters.base import DrafterSpec
+from draftwood.drafters.registry import choose_drafter
+from draftwood.drafters.training.recordings import layer_ids
+from draftwood.kernels.reference.kernels import ReferenceKernels
+from draftwood.workers.resolved_config import ResolvedConfig
+
+_RESTART = "start the engine again with it"
+_SLACK = 1.02  # Of the memory that the first drafter took, which the engine's own margin covers.
+
+
+class Swap(NamedTuple):
+    path: str | None
+    algorithm: str = "auto"
+    is_trusted: bool = True  # Otherwise it may name only the folders that the operator has allowed.
+
+
+def choose_replacement(started: ResolvedConfig, swap: Swap, size: Allocate, *, shares_gpu: bool) -> DrafterSpec:
+    if (first := started.drafter) is None:
+        raise ConfigError("This engine was started without a drafter, so it has none to replace; start it with NGRAM.")
+    config = replace(
+        started.config,
+        speculative_algorithm=swap.algorithm,
+        speculative_draft_model_path=swap.path if swap.is_trusted else _allowed(swap.path, started.config),
+        speculative_target_layer_ids=None,
+        speculative_num_draft_tokens=first.tree_size,
+    )
+    if (spec := choose_drafter(config, started.target, started.device, started.prefill_size)) is None:
+        raise ConfigError("NONE is no drafter; to stop drafting, set enabled to false.")
+    if started.device == "cuda":
+        _require_fit_on_gpu(first, spec)
+        if shares_gpu and _bytes(started, config, size) > _SLACK * _bytes(started, started.config, size):
+            raise ConfigError(f"It needs more of its GPU's memory than the first drafter left; {_RESTART}.")
+    return replace(spec, depth=min(spec.depth, first.deepest), run_depth=first.run_depth)
+
+
+def _allowed(path: str | None, config: EngineConfig) -> str | None:
+    """The answer is the same whether a folder elsewhere exists or not."""
+    if not (roots := config.speculative_allowed_dirs):
+        raise ConfigError("This server swaps no drafters; start it with --speculative-allowed-dirs.")
+    if path is None:
+        return None
+    try:
+        folder = Path(path).resolve()
+        if any(folder.is_relative_to(root) for root in roots) and folder.is_dir():
+            return str(folder)
+    except (OSError, RuntimeError, ValueError):  # A name that is too long, a loop of links, or a null character.
+        pass
+    raise ConfigError("draft_model_path must be a folder inside one that --speculative-allowed-dirs names.")
+
+
+def _require_fit_on_gpu(first: DrafterSpec, spec: DrafterSpec) -> None:
+    if spec.dtype and not first.dtype:
+        raise ConfigError(f"The first drafter had no model, so no GPU was set aside for one; {_RESTART}.")
+    if spec.taps and spec.taps != first.taps:
+        have = f"those of layers {layer_ids(first.taps)}" if first.taps else "none"
+        raise ConfigError(
+            f"It reads the outputs of layers {layer_ids(spec.taps)}, and the GPUs keep {have}; {_RESTART}."
+        )
+
+
+def _bytes(started: ResolvedConfig, config: EngineConfig, size: Allocate) -> int:
+    """Of the weights and the cache of the drafter that these settings name."""
+    spec = choose_drafter(config, replace(started.target, load_format="hollow"), "cuda", started.prefill_size)
+    if spec is None or spec.dtype is None:
+        return 0
+    kernels = ReferenceKernels(torch.device("meta"), spec.dtype)
+    kernels.gains_by_quantizing = config.kernel_backend != "reference"
+    drafter = spec.load(kernels)
+    return drafter.weight_bytes + drafter.cache_costs.token * size.num_pages * PAGE_SIZE
