@@ -4,6 +4,7 @@ The file is not in the prompt. The model writes one, and its old version is made
 """
 
 import argparse
+import itertools
 import statistics
 
 import draftwood
@@ -12,7 +13,17 @@ from draftwood.launch.cli.bench.contenders import Ours
 from draftwood.launch.cli.bench.workload import Task
 
 LINES = 60
-SUBJECTS = "a bank account with transfers and statements", "a library's books and loans", "a parking garage"
+FILES = 3  # The first so many that the model makes long enough.
+SUBJECTS = [
+    "bank accounts",
+    "a library's books and loans",
+    "a parking garage",
+    "a hotel's rooms and guests",
+    "a school's courses and grades",
+    "a shop's inventory and orders",
+    "a hospital's patients and doctors",
+    "an airline's flights and seats",
+]
 
 
 def old_version(lines):
@@ -22,19 +33,22 @@ def old_version(lines):
     return "".join([*old[:30], *old[32:45], "        print('debugging')\n", *old[45:]])
 
 
+def write_file(engine, subject):
+    """The task, the tokens in its answer's first lines, and their old version. `None` if the answer is too short."""
+    text = f"Write a long Python module that manages {subject}. Use five classes, with docstrings."
+    task = Task([{"role": "user", "content": text}], "coding")
+    deltas = engine.stream(task.messages, max_tokens=900, temperature=0, reuse_answers=False)
+    for count, written in enumerate(itertools.accumulate(piece for delta in deltas for piece, _ in delta.pieces), 1):
+        if written.count("\n") >= LINES:
+            return task, count, old_version(written.splitlines(keepends=True))
+    return None
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--quantization", choices=WIDTHS, default="auto")
     with draftwood.Engine(quantization=parser.parse_args().quantization, log_level="warning") as engine:
-        files = []
-        for subject in SUBJECTS:
-            text = f"Write a long Python module that manages {subject}. Use several classes, with docstrings."
-            task = Task([{"role": "user", "content": text}], "coding")
-            deltas = engine.stream(task.messages, max_tokens=900, temperature=0, reuse_answers=False)
-            pieces = [piece for delta in deltas for piece, _ in delta.pieces]
-            count = next(n for n in range(len(pieces)) if "".join(pieces[:n]).count("\n") >= LINES)
-            files.append((task, count, old_version("".join(pieces[:count]).splitlines(keepends=True))))
-
+        files = [*itertools.islice(filter(None, (write_file(engine, each) for each in SUBJECTS)), FILES)]
         answers = {case: [[] for _ in range(ROUNDS)] for case in ("plain", "drafting", "prediction")}
         for number in range(ROUNDS):
             for task, count, old in files:

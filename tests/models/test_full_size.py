@@ -17,7 +17,17 @@ from draftwood.models.loading.checkpoint import Checkpoint
 from draftwood.models.loading.stored import StoredWeights
 from draftwood.models.registry import ModelSpec
 from tests.support.engines import run_command, start
-from tests.support.models.full_size import KIMI, KIMI_DRAFTER, KIMI_TEXT, QWEN, QWEN_TEXT, as_int4, as_nvfp4, listing
+from tests.support.models.full_size import (
+    KIMI,
+    KIMI_DRAFTER,
+    KIMI_EAGLE3,
+    KIMI_TEXT,
+    QWEN,
+    QWEN_TEXT,
+    as_int4,
+    as_nvfp4,
+    listing,
+)
 from tests.support.servers import ROOT
 
 LISTINGS = {
@@ -40,7 +50,7 @@ class Listed(StoredWeights):
 @pytest.fixture(scope="module")
 def configs(tmp_path_factory):
     folder = tmp_path_factory.mktemp("configs")
-    for name, config in {"qwen": QWEN, "kimi": KIMI, "drafter": KIMI_DRAFTER}.items():
+    for name, config in {"qwen": QWEN, "kimi": KIMI, "drafter": KIMI_DRAFTER, "eagle": KIMI_EAGLE3}.items():
         (folder / f"{name}.json").write_text(json.dumps(config))
     return {path.stem: str(path) for path in folder.iterdir()}
 
@@ -89,6 +99,12 @@ def test_the_plan_estimates_the_speed_and_says_that_it_is_an_estimate(plan, conf
     for name, tokens in {"1 plain": 1, "512 plain": 512, "Tree of 16": 3.5, "Prompt of 32,000": 32000}.items():
         *_, collectives, ms, rate = map(float, re.search(f"^{name} (.*)", text, re.M)[1].replace(",", "").split())
         assert collectives >= 2 * 60 and rate == pytest.approx(1e3 * tokens / ms, rel=0.02)
+
+
+def test_the_kimi_example_with_eagle_passes_the_plan(plan, configs):
+    models = ["--model", configs["kimi"], "--speculative-draft-model-path", configs["eagle"]]
+    status, text, _ = plan("--config", ROOT / "examples/kimi_eagle3.yaml", *models)
+    assert status == 0 and "with EAGLE3 drafts" in text and "What would fit" not in text
 
 
 def test_the_kimi_example_passes_the_plan_and_what_does_not_fit_gets_remedies(plan, configs):

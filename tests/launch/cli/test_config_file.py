@@ -23,7 +23,9 @@ def read(tmp_path):
     return run
 
 
-@pytest.mark.parametrize("name", ["ray_config.yaml", "examples/kimi_ddtree.yaml", "examples/cpu.yaml"])
+@pytest.mark.parametrize(
+    "name", ["ray_config.yaml", *(f"examples/{name}.yaml" for name in ("kimi_ddtree", "kimi_eagle3", "cpu"))]
+)
 def test_our_configs_are_valid_for_serve_and_mean_the_same_to_both_readers(name):
     (application,) = ServeDeploySchema.model_validate(yaml.safe_load((ROOT / name).read_text())).applications
     config = EngineConfig(**read_config(ROOT / name).settings)

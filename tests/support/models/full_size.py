@@ -68,6 +68,13 @@ KIMI_DRAFTER = {
     "block_size": 8,
     "dflash_config": {"mask_token_id": 163838},
 }
+KIMI_EAGLE3 = {key: value for key, value in KIMI_TEXT.items() if key.endswith(("_rank", "_dim", "_size", "_heads"))} | {
+    "architectures": ["Eagle3DeepseekV2ForCausalLM"],
+    "num_hidden_layers": 1,
+    "fc_norm": True,
+    "norm_output": True,
+    "eagle_config": {"eagle_aux_hidden_state_layer_ids": [2, 30, 58]},
+}
 
 
 def listing(model_class, text_config, rename, pack):

@@ -1,0 +1,28 @@
+# Kimi K2.6 in INT4 on eight Blackwell GPUs, with EAGLE-3.1. It has not been run on them.
+
+http_options:
+  host: 127.0.0.1
+  port: 30000
+
+controller_options:  # Serve's proxies inherit this. It refuses large bodies early, and answers 503 while draining.
+  runtime_env:
+    env_vars:
+      RAY_SERVE_HTTP_PROXY_CALLBACK_IMPORT_PATH: draftwood.launch.serve.gate.middleware
+
+applications:
+  - name: kimi
+    import_path: draftwood.launch.serve:build_app
+    args:
+      model: moonshotai/Kimi-K2.6
+      trust_remote_code: true  # Its tokenizer is code.
+      device: cuda
+      tp_size: 8
+      speculative_algorithm: EAGLE3
+      speculative_draft_model_path: lightseekorg/kimi-k2.6-eagle3.1-mla
+      speculative_num_draft_tokens: 16
+      reasoning_parser: kimi_k2
+      tool_call_parser: kimi_k2
+      mem_fraction_static: 0.94  # The weights take three quarters of each GPU.
+      kv_cache_dtype: fp8_e4m3
+      context_length: 65536  # `draftwood plan` says what a longer one would take.
+      max_running_requests: 32
