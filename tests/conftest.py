@@ -114,10 +114,10 @@ def distilled(tmp_path_factory, tiny_chat, prompt_file):
     flags = ["--model", tiny_chat, "--executor", "local", "--device", "cpu", "--dtype", "float32", "--max-tokens", 48]
     flags += ["--prompts", prompt_file, "--recordings", folder / "recordings", "--record-minutes", 5, "--minutes", 11]
     flags += ["--cpu-threads", 1]
-    for algorithm, more in ("EAGLE3", ["--draft-vocab-size", 200]), ("DFLASH", []):
+    for algorithm, more in ("EAGLE3", ["--draft-vocab-size", 200]), ("DFLASH", []), ("DSPARK", []):
         with step_clock():
             assert run_command("distill", "--algorithm", algorithm, "--output", folder / algorithm, *flags, *more) == 0
-    return {algorithm: str(folder / algorithm) for algorithm in ("EAGLE3", "DFLASH")}
+    return {algorithm: str(folder / algorithm) for algorithm in ("EAGLE3", "DFLASH", "DSPARK")}
 
 
 @pytest.fixture(scope="module")

@@ -1,4 +1,4 @@
-"""Trained EAGLE-3 and DFlash drafters in a running engine."""
+"""Trained EAGLE-3, DFlash and DSpark drafters in a running engine."""
 
 import json
 from unittest import mock
@@ -12,14 +12,14 @@ from tests.support.engines import accepted, assert_drains, start, start_on_threa
 from tests.support.models.checkpoints import DEFAULT, random_prompts
 from tests.support.models.oracles import DFLASH, save
 
-ALGORITHMS = ["EAGLE3", "DDTREE", "DFLASH"]
+ALGORITHMS = ["EAGLE3", "DDTREE", "DFLASH", "DSPARK"]
 QUESTIONS = [user("one"), user("a second prompt"), user("3" * 40)]
 FREE = {"max_tokens": 48, "ignore_eos": True, "seed": 4}
 SCHEMA = {"properties": {"name": {"type": "string", "minLength": 30, "maxLength": 40}}, "required": ["name"]}
 
 
 def drafting(model, distilled, algorithm, start=start, **settings):
-    path = distilled["EAGLE3" if algorithm == "EAGLE3" else "DFLASH"]
+    path = distilled["DFLASH" if algorithm == "DDTREE" else algorithm]
     return start(model, speculative_algorithm=algorithm, speculative_draft_model_path=path, **settings)
 
 

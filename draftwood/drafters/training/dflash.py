@@ -37,6 +37,10 @@ class DFlashStudent(Student):
             del found["d2t"], found["t2d"]
         return found
 
+    def row_log_probs(self, x: Tensor, above: Tensor) -> Tensor:
+        """For rows of blocks, given the token that came before each."""
+        return self.log_probs(x)
+
     def loss(self, pack: Pack) -> tuple[Tensor, Tensor]:
         labels, label_rows = self.soft_labels(pack)
         anchors, rows = (label_rows >= 0).nonzero()[:, 0], torch.arange(self.recipe.depth + 1, device=labels.device)
@@ -51,9 +55,10 @@ class DFlashStudent(Student):
             x = layer.finish(x + attention(inputs, positions, own, context, pack, anchors, first=0))
 
         # Row j is drawn from the target's state at the position before its own.
-        wanted_rows = label_rows[(anchors[:, None] + rows[:-1]).clamp(max=len(label_rows) - 1)]
+        before = (anchors[:, None] + rows[:-1]).clamp(max=len(label_rows) - 1)
+        wanted_rows = label_rows[before]
         counts = (rows[:-1] <= pack.remaining[anchors, None]) & (wanted_rows >= 0)
-        log_probs, wanted = self.log_probs(x[counts]), labels[wanted_rows[counts]]
+        log_probs, wanted = self.row_log_probs(x[counts], pack.tokens[before[counts]]), labels[wanted_rows[counts]]
         depths = rows[:-1].expand_as(counts)[counts]
         weights = torch.exp(-depths / (len(rows) / 2))
         agreement = (log_probs.argmax(-1) == wanted.argmax(-1))[depths == 0].float().mean()

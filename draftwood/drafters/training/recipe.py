@@ -10,7 +10,7 @@ EPS, ROPE_THETA = 1e-5, 1e6
 
 @dataclass(frozen=True, kw_only=True)
 class Recipe:
-    algorithm: str  # "EAGLE3" or "DFLASH"
+    algorithm: str  # "EAGLE3", "DFLASH" or "DSPARK"
     taps: tuple[int, ...]
     layers: int
     heads: int

@@ -13,7 +13,9 @@ from safetensors.torch import save
 from draftwood.core.errors import ConfigError, EngineError
 from draftwood.drafters.training.data import Batches, frequent_tokens, tap_scales
 from draftwood.drafters.training.dflash import DFlashStudent
+from draftwood.drafters.training.dspark import DSparkStudent
 from draftwood.drafters.training.eagle3 import Eagle3Student
+from draftwood.drafters.training.layers import Student
 from draftwood.drafters.training.recipe import Recipe
 from draftwood.drafters.training.recordings import Recordings, write_whole
 from draftwood.drafters.training.warm_start import SAMPLE_TOKENS, warm_start
@@ -23,6 +25,7 @@ from draftwood.models.registry import ModelSpec
 SAVING_SECONDS = 120.0
 
 _FORMAT = 1
+_STUDENTS: dict[str, type[Student]] = {"EAGLE3": Eagle3Student, "DFLASH": DFlashStudent, "DSPARK": DSparkStudent}
 _WARM_UP_STEPS, _DECAY_SHARE = 20, 0.8
 
 
@@ -73,8 +76,7 @@ class Trainer:
         else:
             token_ids = frequent_tokens(recordings, paths, arch.vocab_size, recipe.draft_vocab_size)
             scales = tap_scales(recordings, paths, recipe.taps)
-        kind = Eagle3Student if recipe.algorithm == "EAGLE3" else DFlashStudent
-        self.student = kind(recipe, target, token_ids, scales).to(device)
+        self.student = _STUDENTS[recipe.algorithm](recipe, target, token_ids, scales).to(device)
         self._optimizer = torch.optim.AdamW(self.student.parameters(), betas=(0.9, 0.98), fused=True)
         taps = (*recipe.taps, arch.num_layers)
         self._batches = Batches(recordings, paths, taps, recipe.batch_tokens, recipe.seed)

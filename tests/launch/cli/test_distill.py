@@ -76,15 +76,15 @@ def test_specforge_loads_what_is_written(tiny_chat, distilled):
     assert expected.model.t2d.nonzero()[:, 0].equal(expected.model.d2t + torch.arange(200))
 
 
-@pytest.mark.parametrize("algorithm", ["EAGLE3", "DFLASH"])
+@pytest.mark.parametrize("algorithm", ["EAGLE3", "DFLASH", "DSPARK"])
 def test_what_trains_is_what_the_oracle_runs(tiny_chat, distilled, algorithm, monkeypatch):
     """Every row of logits in a loss equals one of the oracle's, which reads the published weights."""
     folder, recordings = Path(distilled[algorithm]), recorded(Path(distilled[algorithm]).parent, tiny_chat)
     recipe = Recipe(**(stored := read(folder, "report.json")["recipe"]) | {"taps": tuple(stored["taps"])})
     target, paths = Offline(EngineConfig(model=tiny_chat)).target, recordings.paths()
     student = trainer.Trainer(recipe, target, recordings, paths, torch.device("cpu"), folder / "training.pt").student
-    seen, log_probs = [], student.log_probs
-    monkeypatch.setattr(student, "log_probs", lambda x: seen.append(log_probs(x)) or seen[-1])
+    seen, log_probs = [], getattr(student, name := "log_probs" if algorithm == "EAGLE3" else "row_log_probs")
+    monkeypatch.setattr(student, name, lambda *given: seen.append(log_probs(*given)) or seen[-1])
     monkeypatch.setattr(torch, "rand_like", torch.zeros_like)  # Every chain goes on.
     batches = Batches(recordings, paths, (*recipe.taps, 3), 48, 0)
     pack = next(batches.on(torch.device("cpu")))
@@ -96,6 +96,12 @@ def test_what_trains_is_what_the_oracle_runs(tiny_chat, distilled, algorithm, mo
         tokens, hidden = pack.tokens[first : anchor + 1].tolist(), pack.taps[first:anchor].unflatten(1, (3, -1))
         if algorithm == "DFLASH":
             wanted += expected.logits(tokens, hidden)[1:]
+        elif algorithm == "DSPARK":
+            above = pack.tokens[None, anchor : anchor + recipe.depth]
+            x = expected.block(tokens, hidden)[:, 1 : 1 + above.shape[1]]
+            wanted += expected.model.apply_logits_head(
+                expected.target.lm_head(x), prev_token_ids=above, hidden_states=x
+            )[0]
         else:
             drafts = pack.tokens[anchor + 1 :].tolist()
             wanted += [expected.logits(tokens, hidden, drafts[:depth]) for depth in range(recipe.depth)]
@@ -104,7 +110,9 @@ def test_what_trains_is_what_the_oracle_runs(tiny_chat, distilled, algorithm, mo
     assert torch.cdist(rows, torch.stack(wanted).log_softmax(1), p=torch.inf).min(1).values.max() < 0.2  # bfloat16
 
 
-@pytest.mark.parametrize(("algorithm", "serves"), [("EAGLE3", "EAGLE3"), ("DFLASH", "DDTREE"), ("DFLASH", "DFLASH")])
+@pytest.mark.parametrize(
+    ("algorithm", "serves"), [("EAGLE3", "EAGLE3"), ("DFLASH", "DDTREE"), ("DFLASH", "DFLASH"), ("DSPARK", "DSPARK")]
+)
 def test_the_report_is_what_an_engine_achieves(tiny_chat, distilled, algorithm, serves):
     recordings = recorded(Path(distilled[algorithm]).parent, tiny_chat)
     held_out = [recordings.load(path, ()) for path in split(recordings)[1]]

@@ -1,4 +1,4 @@
-"""Train an EAGLE-3 or DFlash drafter on the target's own answers. A rerun goes on where it stopped."""
+"""Train an EAGLE-3, DFlash or DSpark drafter on the target's own answers. A rerun goes on where it stopped."""
 
 import argparse
 from pathlib import Path
@@ -8,17 +8,23 @@ from draftwood.core.setting_types import flag
 from draftwood.launch.cli.flags import add_prompt_flags, amount, positive
 
 DIMENSIONS = {
-    "layers": "DFlash's layers.",
+    "layers": "Of DFlash or DSpark.",
     "mlp_width": "Of each layer.",
     "draft_vocab_size": "The commonest tokens, which alone are drafted.",
-    "depth": "EAGLE-3's trained steps, or DFlash's block less its anchor.",
+    "depth": "EAGLE-3's trained steps, or a block less its anchor.",
     "batch_tokens": "Answer tokens in a step.",
 }
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
-    add("--algorithm", type=str.upper, choices=("EAGLE3", "DFLASH"), required=True, help="DFLASH also serves DDTREE.")
+    add(
+        "--algorithm",
+        type=str.upper,
+        choices=("EAGLE3", "DFLASH", "DSPARK"),
+        required=True,
+        help="DFLASH also serves DDTREE.",
+    )
     add("--output", type=Path, required=True, metavar="DIR", help="For the drafter, and the state of its training.")
     add_prompt_flags(parser, required=True, temperature=0.5)
     add("--minutes", type=amount, default=60, metavar="N", help="For recording and training together. Default: 60.")

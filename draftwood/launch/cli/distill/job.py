@@ -94,7 +94,7 @@ def _score(
 ) -> dict[str, Any]:
     """What was published, through the drafters that serve."""
     scores = {}
-    for algorithm in ("EAGLE3",) if recipe.algorithm == "EAGLE3" else ("DDTREE", "DFLASH"):
+    for algorithm in ("DDTREE", "DFLASH") if recipe.algorithm == "DFLASH" else (recipe.algorithm,):
         spec = offline.drafter(
             speculative_algorithm=algorithm,
             speculative_draft_model_path=str(folder),
