@@ -2,7 +2,6 @@
 
 import asyncio
 import contextlib
-import functools
 import traceback
 from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
@@ -142,15 +141,15 @@ class Controller:
         return self._loop.stats()
 
     async def _swap_drafter(self, swap: Swap) -> None:
-        supervisor = self._supervisor
+        def adopt() -> None:
+            self._loop.scheduler.speculation.use(spec, swap.path)
+            self._inputs.has_lookups = spec.has_lookups
+
         async with self._swapping:
             self._require_alive()
-            memories = [worker.memory_id for rank, worker in supervisor.workers.items() if rank is not None]
-            shares = None in supervisor.workers and supervisor.workers[None].memory_id in memories
-            spec = await asyncio.to_thread(choose_replacement, self._resolved, swap, supervisor.size, shares_gpu=shares)
-            done = supervisor.swap_drafter(
-                spec, functools.partial(self._loop.scheduler.speculation.use, spec, swap.path)
-            )
+            limits = self._supervisor.size, self._drafter_shares_memory
+            spec = await asyncio.to_thread(choose_replacement, self._resolved, swap, *limits)
+            done = self._supervisor.swap_drafter(spec, adopt)
             assert self._life
             await asyncio.wait([done, self._life], return_when=asyncio.FIRST_COMPLETED)
             self._require_alive()
@@ -194,6 +193,8 @@ class Controller:
         finally:
             starting.cancel()
             await asyncio.gather(starting, return_exceptions=True)
+        memories = {rank: worker.memory_id for rank, worker in self._supervisor.workers.items()}
+        self._drafter_shares_memory = memories.pop(None, None) in memories.values()
         vocab_size = resolved.target.architecture.vocab_size
         grammars = GrammarStore(config, inputs.tokenizer, vocab_size, self._metrics.compiles.observe)
         pool = PagePool(size.num_pages, share_prefixes=not config.disable_radix_cache)

@@ -37,6 +37,10 @@ class Drafter:
         """Make room for the pages of the target's cache, which the drafter's follows. Earlier pages and graphs go."""
         self.requests = requests
 
+    def state_bytes(self, slots: int) -> int:
+        """What `allocate` takes for the recurrent states of so many requests. They do not follow the target's."""
+        return 0
+
     def capture(self, rows: int) -> None:
         """After `allocate`: record graphs for up to so many rows, if the kernels take any."""
 

@@ -35,6 +35,11 @@ class RecurrentSpec(StandaloneSpec):
         return RecurrentDrafter(self, kernels)
 
 
+def _snapshot_states(slots: int) -> range:
+    first = slots + 2  # After the spare slot's.
+    return range(first, first + min(_SNAPSHOTS_A_SLOT * slots, _MOST_SNAPSHOTS))
+
+
 class Snapshots:
     """States at the ends of pages, from which a prefix hit goes on. The least recently used makes room."""
 
@@ -68,12 +73,17 @@ class Snapshots:
 class RecurrentDrafter(StandaloneDrafter):
     _on_host: tuple[list[int], list[int]] = ([], [])  # For the `Recurrence` of the pass over text that is laid out.
 
+    def __init__(self, spec: RecurrentSpec, kernels: Kernels) -> None:
+        super().__init__(spec, kernels)
+        self._state_size, self.cache_costs = self.cache_costs.state, replace(self.cache_costs, state=0)
+
+    def state_bytes(self, slots: int) -> int:
+        return self._state_size * _snapshot_states(slots).stop
+
     def allocate(self, requests: RequestTable, num_pages: int) -> None:
-        slots = len(requests.lengths)
-        first = slots + 2  # After the spare slot's.
-        self._num_states = first + min(_SNAPSHOTS_A_SLOT * slots, _MOST_SNAPSHOTS)
+        states = _snapshot_states(slots := len(requests.lengths))
+        self._snapshots, self._num_states = Snapshots(states), states.stop
         super().allocate(requests, num_pages)
-        self._snapshots = Snapshots(range(first, self._num_states))
         self._reached = np.full(slots, -1)  # The positions that each slot's state has taken in, or -1 for a stale one.
         self._answer_pages = np.full(slots, -1)  # Of each one's snapshot inside its answer, which moves along with it.
 

@@ -35,7 +35,8 @@ _SHAPES = {
     "DSPARK": {"cpu": (12, 15, 4), "cuda": (32, 15, 8)},
     "DFLASH": {"cpu": (12, 15, 1), "cuda": (16, 15, 1)},
 }
-_RUN_DEPTH = 47  # By then a CPU's pass is bound by arithmetic, and a longer one is hardly cheaper for each token.
+# By then a CPU's pass is bound by arithmetic. On a GPU, every step would pay for the longer paths in its graphs.
+_RUN_DEPTHS = {"cpu": 47, "cuda": 15}
 
 
 def choose_drafter(config: EngineConfig, target: ModelSpec, device: str, prefill_size: int) -> DrafterSpec | None:
@@ -115,10 +116,10 @@ def _shape(algorithm: str, config: EngineConfig, device: str) -> dict[str, Any]:
 def _lookup_shape(config: EngineConfig, size: int | None, device: str) -> dict[str, Any]:
     """A prediction's run stays within the limits that the user has set, and within a GPU's graphs."""
     shape = _shape("NGRAM", replace(config, speculative_num_draft_tokens=size) if size else config, device)
-    is_bounded = config.speculative_num_draft_tokens or device == "cuda"
-    return shape | {
-        "run_depth": 0 if config.speculative_num_steps else shape["tree_size"] - 1 if is_bounded else _RUN_DEPTH
-    }
+    shape["run_depth"] = 0 if config.speculative_num_steps else _RUN_DEPTHS[device]
+    if config.speculative_num_draft_tokens or device == "cuda":
+        shape["run_depth"] = min(shape["run_depth"], shape["tree_size"] - 1)
+    return shape
 
 
 def _read(checkpoint: Checkpoint, config: EngineConfig, target: ModelSpec, device: str, prefill: int) -> DrafterSpec:

@@ -5,6 +5,7 @@ import os
 import shutil
 import signal
 import threading
+from unittest import mock
 
 import pytest
 
@@ -12,6 +13,7 @@ from draftwood import ConfigError, EngineConfig
 from draftwood.cluster.resolve import resolve
 from draftwood.cluster.speculation.swap import Swap, choose_replacement
 from draftwood.core.messages.lifecycle import Allocate
+from draftwood.drafters.dflash.drafter import DFlashDrafter
 from tests.support.engines import assert_drains, processes_of, start, start_on_threads, wait_until
 from tests.support.models.checkpoints import random_prompts
 from tests.support.models.oracles import DFLASH, save
@@ -82,18 +84,35 @@ def test_a_bad_path_leaves_the_old_one_in_place(tiny, tiny_draft, expected, tmp_
     problems = {
         str(tmp_path / "absent"): "neither a folder",
         misfit: "300 tokens",
-        hollow: "lacks the tensor fc.* is kept",
+        hollow: "lacks the tensor fc",
     }
     with start(tiny, speculative_draft_model_path=tiny_draft) as engine, traffic(engine, expected):
         for path, problem in problems.items():
             with pytest.raises(ConfigError, match=problem):
                 engine.swap_drafter(path)
-            wait_until(lambda: engine.stats()["drafting"] == "on")
+            assert engine.stats()["drafting"] == "on"
             assert engine.stats()["drafter"]["draft_model_path"] == tiny_draft
             assert origins(engine, expected) == {"model"}
         for algorithm, problem in ("NONE", "set enabled to false"), ("best", "must be one of"):
             with pytest.raises(ConfigError, match=problem):
                 engine.swap_drafter(algorithm=algorithm)
+
+
+@pytest.mark.parametrize("takes_the_ranks", [False, True])
+def test_one_that_fails_as_it_starts_is_tried_once(tiny, tiny_draft, random_drafters, expected, takes_the_ranks):
+    def fail(*_):
+        if takes_the_ranks:
+            head = engine._head
+            head._loop.call_soon_threadsafe(head._controller._worker_group.ranks[0].end, "ran out of memory.")
+        raise MemoryError
+
+    with start(tiny, speculative_draft_model_path=tiny_draft) as engine, traffic(engine, expected):
+        problem = "ranks were lost" if takes_the_ranks else "MemoryError"
+        with mock.patch.object(DFlashDrafter, "allocate", fail), pytest.raises(ConfigError, match=problem):
+            engine.swap_drafter(random_drafters["DDTREE"])
+        wait_until(lambda: engine.stats()["drafting"] == "on")
+        assert engine.stats()["drafter"]["algorithm"] == "STANDALONE" and origins(engine, expected) == {"model"}
+        assert processes_of(engine.stats())[0]["restarts"] == takes_the_ranks
 
 
 def test_an_engine_without_a_drafter_says_how_to_start(tiny, tiny_draft):

@@ -62,11 +62,12 @@ class _RestartLimit:
         return self.failures <= self._limit
 
 
-@dataclass(frozen=True)
+@dataclass
 class _Swap:
     spec: DrafterSpec
     adopt: Callable[[], None]
     done: asyncio.Future[None]
+    has_begun: bool = False
 
 
 class Supervisor:
@@ -196,26 +197,38 @@ class Supervisor:
         return None
 
     async def _carry_out(self, swap: _Swap, recap: Callable[[], StepPlan]) -> None:
-        """The old drafter ends first, since a GPU has room for one. If the ranks are lost meanwhile, it starts over."""
-        await self._worker_group.finish_drafting()
-        await self.stop([None])
-        try:
-            await self._launch(dataclasses.replace(self._resolved, drafter=swap.spec), [None])
-        except (WorkerLostError, EngineError) as error:
-            await asyncio.sleep(0.3)  # As above.
-            await self.stop([None])
-            swap.done.set_exception(ConfigError(f"{error} The previous drafter is kept."))
+        if problem := await self._start_in_place(swap):
+            swap.done.set_exception(ConfigError(f"{problem} The previous drafter is started again."))
         else:
-            first, taps = self._resolved.drafter, swap.spec.taps
-            if first and taps and taps != first.taps:
-                self._resolved = dataclasses.replace(self._resolved, drafter=dataclasses.replace(first, taps=taps))
-                self._connections[0].write(frame(Retap(taps)))
+            self._retap(swap.spec.taps)
             self._drafter, self._has_given_up_drafter, self._drafter_restarts.failures = swap.spec, False, 0
             swap.adopt()
             self._add_drafter(recap)
             swap.done.set_result(None)
         self._swap = None
         self._swap_is_wanted.clear()
+
+    async def _start_in_place(self, swap: _Swap) -> str | None:
+        """Gives the reason if it fails. The old drafter ends first, since a GPU has room for one."""
+        if swap.has_begun:  # It may have been the cause, so it gets no second try.
+            return "The ranks were lost while the new drafter was loading."
+        await self._worker_group.finish_drafting()
+        await self.stop([None])
+        swap.has_begun = True
+        try:
+            await self._launch(dataclasses.replace(self._resolved, drafter=swap.spec), [None])
+        except (WorkerLostError, EngineError) as error:
+            await asyncio.sleep(0.3)  # As above.
+            await self.stop([None])
+            return str(error)
+        return None
+
+    def _retap(self, taps: tuple[int, ...]) -> None:
+        """A GPU's are part of its graphs, and stay."""
+        resolved = self._resolved
+        if resolved.drafter and resolved.device == "cpu" and taps != resolved.drafter.taps:
+            self._resolved = dataclasses.replace(resolved, drafter=dataclasses.replace(resolved.drafter, taps=taps))
+            self._connections[0].write(frame(Retap(taps)))
 
     def _add_drafter(self, recap: Callable[[], StepPlan]) -> None:
         self._worker_group.add_drafter(self._connections[None], recap())

@@ -24,7 +24,8 @@ from draftwood.workers.resolved_config import ResolvedConfig
 
 _DEFAULTS = {"temperature": 1.0, "top_p": 1.0, "top_k": 0, "min_p": 0.0, "repetition_penalty": 1.0}
 _TOKENIZED_CONTEXTS = 2  # The most that is tokenized or detokenized without being run.
-_PREDICTED_CHARACTERS = 8  # For each token of the context.
+_PREDICTED_TOKENS = 1 << 18  # For all the choices of a call, since the drafter indexes each one's.
+_PREDICTED_CHARACTERS = 8  # That are tokenized for each of those.
 _GREEDY_BELOW = 1e-5  # Dividing by less could overflow, and the noise would not matter anyway.
 
 
@@ -40,8 +41,8 @@ class InputProcessor:
                 config.tool_call_parser,
                 config.template_defaults,
             )
-        self._answer_scope = resolved.config.speculative_answer_scope
-        self._has_lookups = bool(resolved.drafter and resolved.drafter.has_lookups)
+        self._answer_rule = resolved.config.speculative_answer_scope
+        self.has_lookups = bool(resolved.drafter and resolved.drafter.has_lookups)
         self._vocab_size = resolved.target.architecture.vocab_size
         self._reasoning = choose_reasoning(resolved.config.reasoning_parser, self.tokenizer)
 
@@ -57,7 +58,7 @@ class InputProcessor:
         ends = {*self.tokenizer.end_tokens, *(end for each in sources for end in _as_list(each.get("eos_token_id")))}
         self._end_tokens = {token for token in ends if 0 <= token < self._vocab_size}
 
-    def open(self, request: Request, context_length: int) -> tuple[list[Sequence], int]:
+    def open(self, request: Request, context_length: int, prediction: bytes = b"") -> tuple[list[Sequence], int]:
         """One sequence for each choice, and the seed that they use."""
         with blaming("messages" if isinstance(request.prompt, Chat) else "prompt"):
             prompt, room = self._encode(request, context_length)
@@ -78,7 +79,7 @@ class InputProcessor:
         seed = secrets.randbits(63) if params.seed is None else params.seed
         is_either = bool(chat and chat.tools and request.params.constraint and not chat.tools.required)
         scope = hashlib.blake2b(ascii((request.tenant, params.cache_salt)).encode(), digest_size=16).digest()
-        hints = self._hints(params, scope, context_length)
+        hints = DraftHints(self._answer_scope(params, scope), prediction)
         max_tokens, sequences = room if params.max_tokens is None else min(params.max_tokens, room), []
         for index in range(params.n):
             sampling, parser = self._sampling(params, choice_seed(seed, index)), None
@@ -89,6 +90,14 @@ class InputProcessor:
                 Sequence(index, prompt, max_tokens, sampling, params, self.tokenizer, thinking, parser, scope, hints)
             )
         return sequences, seed
+
+    def encode_prediction(self, text: str, choices: int, context_length: int) -> bytes:
+        """For so many choices. It is only a hint, so a long one is cut off, and a lone surrogate is no error."""
+        if not (text and self.has_lookups):
+            return b""
+        most = min(context_length, _PREDICTED_TOKENS // choices)
+        text = text[: _PREDICTED_CHARACTERS * most].encode(errors="replace").decode()
+        return array("i", self.tokenizer.encode_fragment(text)[:most]).tobytes()
 
     def tokenize(self, prompt: str | Chat, context_length: int, *, with_special: bool) -> list[int]:
         """A prompt may be too long to run, since that is what a caller wants to know."""
@@ -106,15 +115,10 @@ class InputProcessor:
             self._require_known("tokens", tokens)
         return self.tokenizer.decode(tokens)
 
-    def _hints(self, params: SamplingParams, scope: bytes, context_length: int) -> DraftHints:
-        if not self._has_lookups:
-            return DraftHints()
-        rule = self._answer_scope
+    def _answer_scope(self, params: SamplingParams, cache_scope: bytes) -> int:
+        rule = self._answer_rule
         shares = params.reuse_answers and (rule in ("auto", "key") or (rule == "salt" and params.cache_salt))
-        # It is only a hint, so what no answer could reach is cut off, and a lone surrogate is no error.
-        text = params.prediction[: _PREDICTED_CHARACTERS * context_length].encode(errors="replace").decode()
-        prediction = self.tokenizer.encode_fragment(text)[:context_length] if text else []
-        return DraftHints(int.from_bytes(scope[:7]) + 1 if shares else 0, tuple(prediction))
+        return int.from_bytes(cache_scope[:7]) + 1 if shares and self.has_lookups else 0
 
     def _resume(self, chat: Chat, params: SamplingParams) -> Thinking:
         """A grammar starts with the answer, so it cannot complete JSON or a call that the last message has begun."""

@@ -21,6 +21,8 @@ from draftwood.core.requests.inputs import Request
 from draftwood.core.requests.outputs import Delta
 from draftwood.text.grammar.backends.base import Grammar
 
+_Opened = tuple[list[Sequence], int, PromptReport | None]  # With the seed that they use.
+
 
 class RequestManager:
     def __init__(
@@ -41,7 +43,7 @@ class RequestManager:
         """Queues all of these, or none."""
         arrival, choices = time.monotonic(), sum(request.params.n for request in requests)
         self._require_room(choices)  # Before the work of tokenizing them, and again after.
-        opened = await asyncio.to_thread(lambda: [*map(self._open, requests)])
+        opened = await asyncio.to_thread(self._open_all, requests, choices)
         constraints = (sequences[0].constraint for sequences, *_ in opened)
         if self._config.grammar_backend == "none" and (found := next(filter(None, constraints), None)):
             problem = "This engine takes no constraints: it was started with --grammar-backend none."
@@ -81,8 +83,13 @@ class RequestManager:
         self._metrics.ended(entry, "failed" if is_fault else "refused")
         self.outbox.refuse(entry, problem, is_fault=is_fault)
 
-    def _open(self, request: Request) -> tuple[list[Sequence], int, PromptReport | None]:
-        sequences, seed = self._inputs.open(request, self.context_length)
+    def _open_all(self, requests: abc.Sequence[Request], choices: int) -> list[_Opened]:
+        """The prompts of a call share a prediction, which is tokenized once."""
+        encode = functools.cache(lambda text: self._inputs.encode_prediction(text, choices, self.context_length))
+        return [self._open(request, encode(request.params.prediction)) for request in requests]
+
+    def _open(self, request: Request, prediction: bytes) -> _Opened:
+        sequences, seed = self._inputs.open(request, self.context_length, prediction)
         return sequences, seed, first_report(request, sequences[0].tokens, self._inputs.tokenizer)
 
     def _require_room(self, choices: int) -> None:

@@ -35,7 +35,7 @@ class DraftHints(NamedTuple):
     """See `Admission`."""
 
     answer_scope: int = 0
-    prediction: tuple[int, ...] = ()
+    prediction: bytes = b""
 
 
 class Sequence:

@@ -10,11 +10,16 @@ from draftwood.core.config import PAGE_SIZE, EngineConfig
 from draftwood.core.errors import ConfigError
 from draftwood.core.messages.lifecycle import Allocate
 from draftwood.drafters.base import DrafterSpec
+from draftwood.drafters.eagle.mtp import MtpSpec
+from draftwood.drafters.lookup.merged import MergedSpec
 from draftwood.drafters.registry import choose_drafter
+from draftwood.drafters.standalone import StandaloneSpec
+from draftwood.drafters.tapped import TappedSpec
 from draftwood.drafters.training.recordings import layer_ids
 from draftwood.kernels.reference.kernels import ReferenceKernels
 from draftwood.workers.resolved_config import ResolvedConfig
 
+_META = torch.device("meta")
 _RESTART = "start the engine again with it"
 _SLACK = 1.02  # Of the memory that the first drafter took, which the engine's own margin covers.
 
@@ -25,7 +30,7 @@ class Swap(NamedTuple):
     is_trusted: bool = True  # Otherwise it may name only the folders that the operator has allowed.
 
 
-def choose_replacement(started: ResolvedConfig, swap: Swap, size: Allocate, *, shares_gpu: bool) -> DrafterSpec:
+def choose_replacement(started: ResolvedConfig, swap: Swap, size: Allocate, shares_gpu: bool) -> DrafterSpec:
     if (first := started.drafter) is None:
         raise ConfigError("This engine was started without a drafter, so it has none to replace; start it with NGRAM.")
     config = replace(
@@ -39,8 +44,9 @@ def choose_replacement(started: ResolvedConfig, swap: Swap, size: Allocate, *, s
         raise ConfigError("NONE is no drafter; to stop drafting, set enabled to false.")
     if started.device == "cuda":
         _require_fit_on_gpu(first, spec)
-        if shares_gpu and _bytes(started, config, size) > _SLACK * _bytes(started, started.config, size):
+        if shares_gpu and _bytes(spec, started, size) > _SLACK * _bytes(first, started, size):
             raise ConfigError(f"It needs more of its GPU's memory than the first drafter left; {_RESTART}.")
+    _require_whole(_model_of(spec))
     return replace(spec, depth=min(spec.depth, first.deepest), run_depth=first.run_depth)
 
 
@@ -69,12 +75,27 @@ def _require_fit_on_gpu(first: DrafterSpec, spec: DrafterSpec) -> None:
         )
 
 
-def _bytes(started: ResolvedConfig, config: EngineConfig, size: Allocate) -> int:
-    """Of the weights and the cache of the drafter that these settings name."""
-    spec = choose_drafter(config, replace(started.target, load_format="hollow"), "cuda", started.prefill_size)
-    if spec is None or spec.dtype is None:
+def _require_whole(spec: DrafterSpec) -> None:
+    """Checks every tensor's name and shape while the old drafter still runs, since its folder may be this one."""
+    if spec.dtype and not isinstance(spec, MtpSpec):  # That is in the target's files, and large.
+        replace(spec, compression=None).load(ReferenceKernels(_META, spec.dtype))
+
+
+def _bytes(spec: DrafterSpec, started: ResolvedConfig, size: Allocate) -> int:
+    """Of a drafter's weights and caches, without reading its files."""
+    match spec := _model_of(spec):
+        case StandaloneSpec():
+            spec = replace(spec, model=replace(spec.model, load_format="hollow"))
+        case TappedSpec() | MtpSpec():
+            spec = replace(spec, target=replace(spec.target, load_format="hollow"))
+    if spec.dtype is None:
         return 0
-    kernels = ReferenceKernels(torch.device("meta"), spec.dtype)
-    kernels.gains_by_quantizing = config.kernel_backend != "reference"
+    kernels = ReferenceKernels(_META, spec.dtype)
+    kernels.gains_by_quantizing = started.config.kernel_backend != "reference"
     drafter = spec.load(kernels)
-    return drafter.weight_bytes + drafter.cache_costs.token * size.num_pages * PAGE_SIZE
+    caches = drafter.cache_costs.token * size.num_pages * PAGE_SIZE + drafter.cache_costs.node * started.max_nodes
+    return drafter.weight_bytes + drafter.state_bytes(started.config.max_running_requests) + caches
+
+
+def _model_of(spec: DrafterSpec) -> DrafterSpec:
+    return spec.model if isinstance(spec, MergedSpec) else spec

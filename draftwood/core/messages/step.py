@@ -42,7 +42,7 @@ class Admission(Record, frozen=True):
     cached: int = 0  # Positions that its first pages hold already.
     states: tuple[int, int] | None = None  # In a recurrent model: the one that it starts from, and its own.
     answer_scope: int = 0  # It may draft from the `Answer`s of this scope. 0: from none.
-    prediction: tuple[int, ...] = ()
+    prediction: bytes = b""  # int32 tokens, packed since only the drafter reads them.
 
 
 class Row(Record, frozen=True):

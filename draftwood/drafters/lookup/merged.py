@@ -37,6 +37,9 @@ class MergedDrafter(Drafter):
         self._model.allocate(requests, num_pages)
         self._lookups.allocate(requests, num_pages)
 
+    def state_bytes(self, slots: int) -> int:
+        return self._model.state_bytes(slots)
+
     def capture(self, rows: int) -> None:
         self._model.capture(rows)
 

@@ -1,7 +1,5 @@
 """Drafts from the text that a caller expects the answer to be, such as a file before an edit."""
 
-from collections.abc import Sequence
-
 import numpy as np
 from numpy.typing import NDArray
 
@@ -25,8 +23,8 @@ _WEIGHTS = np.random.default_rng(0).integers(1 << 62, size=(_SUFFIXES[-1], len(_
 class Prediction:
     """It keeps the place that the answer has reached, and finds it again after an edit, in time that does not grow."""
 
-    def __init__(self, tokens: Sequence[int]) -> None:
-        text = np.array([*[-1] * _LONGEST_MATCH, *tokens])
+    def __init__(self, tokens: NDArray) -> None:
+        text = np.append(np.full(_LONGEST_MATCH, -1), tokens)
         self.tokens = text[_LONGEST_MATCH:]
         self._before = np.lib.stride_tricks.sliding_window_view(text, _LONGEST_MATCH)  # By place.
         self._keys = np.sort(_keys(self._before[1:-1], np.arange(1, len(tokens))[:, None]), axis=None)
@@ -75,7 +73,7 @@ class PredictionDrafter(Drafter):
         for new in plan.admissions:
             self._by_slot.pop(new.slot, None)
             if new.prediction:
-                self._by_slot[new.slot] = Prediction(new.prediction)
+                self._by_slot[new.slot] = Prediction(np.frombuffer(new.prediction, np.int32))
 
     def propose(self, rows: DraftRows, budget: Budget) -> Drafts:
         chains, branches = [], False

@@ -28,7 +28,8 @@ class DSparkStudent(DFlashStudent):
         self.markov_out = linear(self._rank, hidden, 0.01)
 
     def config(self) -> dict[str, Any]:
-        config = super().config() | {"architectures": ["DSparkDraftModel"]}
+        config = super().config()
+        config["architectures"] = ["DSparkDraftModel"]
         # As in DFlash, the anchor's row predicts nothing. The warm start relies on that.
         config["dflash_config"] |= {"markov_rank": self._rank, "sample_from_anchor": False}
         config["dflash_config"]["attention_mode"] = "mha" if self.recipe.heads == self.recipe.kv_heads else "gqa"

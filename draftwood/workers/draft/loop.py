@@ -155,7 +155,7 @@ class DrafterLoop:
         progress, hidden = parcel
         news = np.frombuffer(bytearray(progress.tokens), np.int32).reshape(3, -1)
         self._requests.extend(news[0], news[1], news[2])
-        if progress.positions:
+        if progress.positions and self._has_taps:
             places, size = np.frombuffer(bytearray(progress.positions), np.int32).reshape(2, -1), self._pass_size
             hidden = hidden.to(self.kernels.device)
             with self._reading(len(hidden), is_prompt=len(hidden) >= news.shape[1] + _LEAST_PROMPT):

@@ -83,7 +83,7 @@ class Verifier:
         with taking_turns(resolved):
             requests = resolved.request_table(size.num_pages)
             self._runner = open_runner(resolved, model, kernels, group, requests, size, taps)
-            window = self._open_window(taps) if taps else None
+            window = self._open_window(taps)
         self._drafter = DrafterClient(connections, requests, window, resolved.draft_deadline)
         self._mailbox = Mailbox(controller)
         self._in_flight: _InFlight | None = None  # Launched, and not read yet.
@@ -109,7 +109,9 @@ class Verifier:
             else:
                 self._launch(message)
 
-    def _open_window(self, taps: Sequence[int]) -> HiddenWindow:
+    def _open_window(self, taps: Sequence[int]) -> HiddenWindow | None:
+        if not taps:
+            return None
         kernels, shape = self.kernels, (len(taps), self._hidden_size)
         return HiddenWindow(
             self._runner.requests, self._size.num_pages, shape, kernels.activation_dtype, kernels.device

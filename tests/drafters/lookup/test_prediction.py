@@ -12,6 +12,7 @@ from draftwood import RequestError
 from draftwood.cluster.speculation.budget import BudgetPolicy, DraftDecision
 from draftwood.core.messages.step import Budget
 from draftwood.drafters.lookup.prediction import Prediction
+from draftwood.text.tokenizer import PretrainedTokenizer
 from tests.support.engines import assert_drains, start, tokens_of
 from tests.support.models.checkpoints import write_model
 
@@ -83,6 +84,13 @@ def test_right_or_wrong_it_changes_no_token(tiny_chat, random_drafters, plain, d
     assert tokens_of(results) == [plain.token_ids] * 5 and "prediction" in origins
     counts = [result.speculation.predicted for result in results]
     assert counts[0] > 130 and counts[1] > 105 and counts[2] < 10 and counts[3] == 0
+
+
+def test_the_prompts_of_a_call_share_one_tokenizing_of_a_bounded_part(tiny_chat):
+    spy = mock.patch.object(PretrainedTokenizer, "encode_fragment", autospec=True, return_value=[1, 2, 3])
+    with start(tiny_chat, speculative_algorithm="NGRAM") as engine, spy as encode:
+        engine.generate(["a", "b", "c"], prediction="x" * 10**6, max_tokens=2)
+    assert [len(call.args[1]) for call in encode.call_args_list] == [8 * 256]
 
 
 def test_it_composes_with_a_grammar_choices_and_preemption(tiny_chat):

@@ -67,7 +67,8 @@ def forecast(config: EngineConfig, machine: Machine) -> Forecast:
             kernels = ReferenceKernels(torch.device("meta"), resolved.drafter.dtype or torch.float32)
             kernels.gains_by_quantizing = config.kernel_backend != "reference"
             drafter = resolved.drafter.load(kernels)
-            workers.append(Worker(None, device, drafter.weight_bytes, drafter.cache_costs))
+            fixed_bytes = drafter.weight_bytes + drafter.state_bytes(config.max_running_requests)
+            workers.append(Worker(None, device, fixed_bytes, drafter.cache_costs))
     try:
         return Forecast(resolved, workers, size_cache(resolved, [_loaded(w, workers, machine) for w in workers]))
     except ConfigError:
