@@ -14,7 +14,7 @@
 #define TILE_ROWS 4                       /* Whose chains of dot products are interleaved. */
 #define BLOCK_ROWS 128                    /* Whose sums stay in the first-level cache. */
 #define STREAMS (LANES == 16 ? 1 : 2)     /* Distant panels that are read together. See linear.c. */
-#define AHEAD (LANES == 16 ? 4096 : 1024) /* Bytes by which a stream's prefetching leads. */
+#define AHEAD (LANES == 16 ? 8192 : 1024) /* Bytes by which a stream's prefetching leads. */
 
 #if defined(__AVX512VNNI__) || defined(__AVXVNNI__)
 #define HAS_VNNI 1
@@ -122,7 +122,7 @@ INLINE void add_tile(vec *sums, const struct rounded *x, const char *group, cons
 
 /* sums[rows][2] += a group's weights times its inputs */
 INLINE void add_group(vec *sums, const struct rounded *x, const char *group, int format, int rows, const int coding) {
-    UNROLL for (size_t line = 0; line <= code_bytes(coding); line += 64) __builtin_prefetch(group + line + AHEAD, 0, 0);
+    UNROLL for (size_t line = 0; line <= code_bytes(coding); line += 64) PREFETCH_WEIGHTS(group + line + AHEAD, 0);
     ivec held[2 * WORDS];
     vec scales[2];
     if (HOLDS) UNROLL for (int i = 0; i < 2 * WORDS; i++) held[i] = unpack(group, i / 2, i % 2, coding);

@@ -78,8 +78,8 @@ INLINE void multiply(vec *out, const float *x, const char *const *panels, int st
     size_t at = 0, bytes = step_bytes(format);
     for (int left = steps; left >= 2; left -= 2, next += pace) {
         UNROLL for (size_t line = 0; line < 2 * bytes; line += 64) {
-            if (pace) __builtin_prefetch(next + line, 0, 3);
-            else UNROLL for (int s = 0; s < streams; s++) __builtin_prefetch(weights[s] + at + line + AHEAD, 0, 0);
+            if (pace) PREFETCH_WEIGHTS(next + line, 3);
+            else UNROLL for (int s = 0; s < streams; s++) PREFETCH_WEIGHTS(weights[s] + at + line + AHEAD, 0);
         }
         UNROLL for (int i = 0; i < 2; i++, x += rows, at += bytes)
             UNROLL for (int s = 0; s < streams; s++) step(sums + 2 * rows * s, x, weights[s] + at, rows, format);
