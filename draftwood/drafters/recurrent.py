@@ -165,7 +165,7 @@ class RecurrentDrafter(StandaloneDrafter):
             paths = torch.cat([F.pad(paths, (0, 1), value=-1), newest.view(-1, count, level)], dim=1)
             flat = tokens.flatten(), positions.flatten(), slots.flatten(), paths.flatten(0, 1)
             on_host = ([0] * len(rows), [-1] * tokens.numel()) if search.bounds else ((), ())
-            given = torch.zeros_like(states), rows.expand(-1, size).flatten(), torch.full_like(flat[0], -1)
+            given = torch.zeros_like(states), rows.repeat_interleave(size), torch.full_like(flat[0], -1)
             outputs = (size * rows + places[known:]).flatten()
             batch = flat_batch(search, first.page_table, lengths, *flat)
             return self._logits(replace(batch, outputs=outputs, recurrence=Recurrence(size, states, *given, on_host)))

@@ -214,6 +214,8 @@ def _launch(run, kernel, grid, arguments, constants):
     with _on_the_host():
         if not all(_is_on_gpu(tensor) or tensor.is_meta for tensor in _tensors(arguments)):
             raise DeviceError(f"{kernel.__name__} is given a tensor of the host")
+        if any(t.numel() and t.shape[-1:] > (1,) and t.stride(-1) == 0 for t in _tensors(arguments)):
+            raise DeviceError(f"{kernel.__name__} is given a broadcast view, and would read past its memory")
         call = functools.partial(run, kernel, grid, arguments, constants)
         if _state.recording is None:
             call()
