@@ -5,9 +5,12 @@ spills registers.
 """
 
 import argparse
+import ast
 import sys
+import threading
 from collections import defaultdict
 from concurrent.futures import ThreadPoolExecutor
+from unittest import mock
 
 import numpy as np
 import torch
@@ -60,6 +63,17 @@ def targets_of(kernel) -> tuple[int, ...]:
     return (120,) if kernel.fn.__module__ == fp4.__name__ else launches.TARGETS
 
 
+def one_parse_at_a_time():
+    """Triton parses each kernel as it compiles it, and some releases of Python 3.11 fail if two threads do at once."""
+    lock, parse = threading.Lock(), ast.parse
+
+    def locked(*arguments, **keywords):
+        with lock:
+            return parse(*arguments, **keywords)
+
+    return mock.patch.object(ast, "parse", locked)
+
+
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--every-size", action="store_true", help=trace.__doc__)
@@ -68,7 +82,7 @@ def main() -> int:
     variants = launches.specializations(trace(arguments.every_size))
     jobs = [(to, *each) for each in variants for to in targets_of(each[0])]
     usage = defaultdict(list)
-    with ThreadPoolExecutor(arguments.threads) as pool:
+    with one_parse_at_a_time(), ThreadPoolExecutor(arguments.threads) as pool:
         for (target, kernel, *_), found in zip(
             jobs, pool.map(lambda job: launches.compile_for(*job), jobs), strict=True
         ):
