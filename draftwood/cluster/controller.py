@@ -43,10 +43,9 @@ class Controller:
     def __init__(self, resolved: ResolvedConfig, make_executor: Callable[[], Executor]) -> None:
         self._resolved, self._executor = resolved, make_executor()
         self._timeline = Timeline()
-        self._worker_group = WorkerGroup(resolved, self._timeline)
-        self._supervisor = Supervisor(
-            resolved, self._executor, self._worker_group, lambda text: self._outbox.notify(Notice(text))
-        )
+        self._speculation = SpeculationControl(resolved, self._warn)
+        self._worker_group = WorkerGroup(resolved, self._timeline, self._speculation.learning.take)
+        self._supervisor = Supervisor(resolved, self._executor, self._worker_group, self._warn)
         self._outbox = Outbox(lambda entry: self._loop.requests.abort(entry))
         self._metrics, self._is_ready = Metrics(), False
         self._tokenizing, self._swapping = asyncio.Lock(), asyncio.Lock()
@@ -119,7 +118,7 @@ class Controller:
 
     async def set_speculation(self, changes: dict[str, Any]) -> None:
         self._require_alive()
-        speculation = self._loop.scheduler.speculation
+        speculation = self._speculation
         speculation.enabled = changes.get("enabled", speculation.enabled)
         speculation.batch_threshold = changes.get("disable_batch_threshold", speculation.batch_threshold)
         speculation.is_fixed = changes.get("fixed_budget", speculation.is_fixed)
@@ -142,7 +141,7 @@ class Controller:
 
     async def _swap_drafter(self, swap: Swap) -> None:
         def adopt() -> None:
-            self._loop.scheduler.speculation.use(spec, swap.path)
+            self._speculation.use(spec, swap.path)
             self._inputs.has_lookups = spec.has_lookups
 
         async with self._swapping:
@@ -160,6 +159,9 @@ class Controller:
         self._require_alive()
         async with self._tokenizing:
             return await asyncio.to_thread(work, self._loop.requests.context_length)
+
+    def _warn(self, text: str) -> None:
+        self._outbox.notify(Notice(text))
 
     def _require_alive(self) -> None:
         if self._outbox.error:
@@ -199,9 +201,7 @@ class Controller:
         grammars = GrammarStore(config, inputs.tokenizer, vocab_size, self._metrics.compiles.observe)
         pool = PagePool(size.num_pages, share_prefixes=not config.disable_radix_cache)
         states = StatePool(size.num_states, not config.disable_radix_cache) if size.num_states else None
-        scheduler = Scheduler(
-            pool, SpeculationControl(resolved), config.max_running_requests, resolved.prefill_size, states
-        )
+        scheduler = Scheduler(pool, self._speculation, config.max_running_requests, resolved.prefill_size, states)
         context_length = min(resolved.context_length, size.num_pages * PAGE_SIZE)
         requests = RequestManager(config, inputs, scheduler, grammars, self._metrics, self._outbox, context_length)
         self._loop = StepLoop(

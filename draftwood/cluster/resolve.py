@@ -12,6 +12,7 @@ from draftwood.core.environment import nccl_settings
 from draftwood.core.errors import ConfigError
 from draftwood.core.files import read_text
 from draftwood.drafters.base import DrafterSpec
+from draftwood.drafters.learning.choice import choose_learner
 from draftwood.drafters.registry import choose_drafter
 from draftwood.models.loading.checkpoint import Checkpoint
 from draftwood.models.registry import ModelSpec
@@ -61,6 +62,9 @@ def resolve(
         config = replace(config, trace_file=str(Path(config.trace_file).expanduser().resolve()))
     if folders := config.speculative_allowed_dirs:
         config = replace(config, speculative_allowed_dirs=tuple(str(Path(f).expanduser().resolve()) for f in folders))
+    if folder := config.speculative_learn:
+        config = replace(config, speculative_learn=str(Path(folder).expanduser().resolve()))
+    choose = choose_learner if folder else choose_drafter
     prefill_size = config.chunked_prefill_size or _PREFILL_SIZES[device]
     template = _read_template(config.chat_template) if config.chat_template else None
     resolved = ResolvedConfig(
@@ -68,7 +72,7 @@ def resolve(
         device=device,
         target=target,
         chat_template=template,
-        drafter=drafter or choose_drafter(config, target, device, prefill_size),
+        drafter=drafter or choose(config, target, device, prefill_size),
         tokenizer=tokenizer,
         context_length=context_length,
         prefill_size=prefill_size,

@@ -64,7 +64,7 @@ class StepLoop:
                 self._plan_ahead()
                 self._report(step, outcome, deltas)
             self.requests.arrived.clear()
-            with self.metrics.idling():
+            with self.metrics.idling(), self.scheduler.speculation.learning.idling(self.workers.tell_drafter):
                 await self.requests.arrived.wait()
 
     def _plan_ahead(self) -> None:
@@ -123,6 +123,7 @@ class StepLoop:
             "drafting": drafting,
             "drafter": scheduler.speculation.description,
             "fixed_budget": scheduler.speculation.is_fixed,
+            "learning": scheduler.speculation.learning.stats(),
             "grammars": self.requests.grammars.stats(),
             "decode_timing": asdict(self.timing),
             "processes": processes(self.supervisor),

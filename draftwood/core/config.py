@@ -124,6 +124,10 @@ class EngineConfig:
         "Who drafts from whose earlier answers. `auto` is `salt` in a server, and otherwise `key`.",
         choices="auto key salt none",
     )
+    speculative_learn: Text | None = _setting(
+        None,
+        "A folder in which to keep a drafter that trains on this engine's traffic while it is idle. Default: none.",
+    )
     speculative_allowed_dirs: Folders | None = _setting(
         None, "A folder whose drafters POST /speculation may load. Repeat it for several. Default: none."
     )

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from draftwood.core.drafts import Drafts
 from draftwood.core.messages.answers import Answer
+from draftwood.core.messages.learning import Learning
 from draftwood.core.messages.lifecycle import CacheCosts
 from draftwood.core.messages.step import Budget, StepPlan
 from draftwood.core.request_table import RequestTable, Spans
@@ -32,6 +33,7 @@ class Drafter:
     cache_costs = CacheCosts()
     pass_seconds = 0.0  # That its latest `propose` took on the device.
     is_catching_up = False  # Its latest `propose` also made up for steps that it missed.
+    idle_bytes = 0  # Of a GPU, that it may take while the engine is idle.
 
     def allocate(self, requests: RequestTable, num_pages: int) -> None:
         """Make room for the pages of the target's cache, which the drafter's follows. Earlier pages and graphs go."""
@@ -68,6 +70,16 @@ class Drafter:
     def forget_answers(self) -> None:
         pass
 
+    @property
+    def learning(self) -> Learning | None:
+        return None
+
+    def set_idle(self, is_idle: bool, threads: int) -> None:
+        """For one that learns: whether it may do so now, on so many threads. It gets no plan while it is idle."""
+
+    def close(self) -> None:
+        pass
+
     def propose(self, rows: DraftRows, budget: Budget) -> Drafts:
         """Scored continuations, whose rows are indices into these. The budget is a hint: the caller selects."""
         raise NotImplementedError
@@ -87,6 +99,7 @@ class DrafterSpec:
     shares_noise: bool = True
     compression: Compression | None = None  # None: its model stays as it is stored.
     has_model: ClassVar[bool] = True
+    learns: ClassVar[bool] = False
     has_lookups: ClassVar[bool] = False  # It drafts even for a budget that does not use a model.
 
     @property

@@ -145,6 +145,7 @@ class ModelDrafter(Drafter):
 class TappedDrafter(ModelDrafter):
     """Its cache entries come from the target's hidden states."""
 
+    trainable: Sequence[Tensor]  # Its weights as the kernels hold them, in an order that its config fixes.
     _hidden_size: int  # Of a tap.
     _stores_by_attending = False  # Then it needs the positions as rows.
 

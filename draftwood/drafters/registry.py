@@ -39,8 +39,11 @@ _SHAPES = {
 _RUN_DEPTHS = {"cpu": 47, "cuda": 15}
 
 
-def choose_drafter(config: EngineConfig, target: ModelSpec, device: str, prefill_size: int) -> DrafterSpec | None:
-    algorithm, path = config.speculative_algorithm, config.speculative_draft_model_path
+def choose_drafter(
+    config: EngineConfig, target: ModelSpec, device: str, prefill_size: int, start: Checkpoint | None = None
+) -> DrafterSpec | None:
+    """`start` takes the place of the configured draft model."""
+    algorithm, path = config.speculative_algorithm, start.name if start else config.speculative_draft_model_path
     algorithm = {"NEXTN": "MTP", "EAGLE": "EAGLE3" if path else "MTP"}.get(algorithm, algorithm)
     config = replace(config, speculative_algorithm=algorithm)
     if algorithm == "NONE":
@@ -50,7 +53,7 @@ def choose_drafter(config: EngineConfig, target: ModelSpec, device: str, prefill
             f"{algorithm} takes no draft model; drop --speculative-draft-model-path or --speculative-algorithm."
         )
     spec = _read_mtp(config, target, device) if algorithm == "MTP" or (algorithm == "auto" and not path) else None
-    if spec is None and (checkpoint := Checkpoint.locate(path) if path else find_bundled(target, algorithm)):
+    if spec is None and (checkpoint := start or (Checkpoint.locate(path) if path else find_bundled(target, algorithm))):
         spec = _read(checkpoint, config, target, device, prefill_size)
     if spec is None and algorithm not in ("auto", "NGRAM"):
         need = (

@@ -179,6 +179,7 @@ def warm_up_drafter(resolved: ResolvedConfig, drafter: Drafter, guard: Guard) ->
     step([made.prompt(made.longest_prompt, _COSTLY)])
     step(made.decoding(made.most_rows, _COSTLY, has_prefix=False))
     working_bytes = peak.bytes() + WINDOW_BYTES["cuda"] * bool(spec.taps)  # A backlog from rank 0.
+    working_bytes += drafter.idle_bytes
     kernels.end_tuning()
     drafter.allocate(RequestTable(1, 1), 1)
     torch.cuda.empty_cache()

@@ -103,7 +103,7 @@ def run_command(*arguments):
 
 def step_clock():
     """Each step of training takes one second, so that its result does not depend on the machine's speed."""
-    return mock.patch("draftwood.drafters.training.trainer.time", mock.Mock(monotonic=itertools.count().__next__))
+    return mock.patch("draftwood.drafters.training.distillation.time", mock.Mock(monotonic=itertools.count().__next__))
 
 
 def tokens_of(results):

@@ -2,6 +2,7 @@
 
 import asyncio
 from collections import deque
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -11,6 +12,7 @@ from draftwood.cluster.grammar.step import StepGrammars
 from draftwood.cluster.observability.timeline import Timeline
 from draftwood.cluster.scheduling.recurrent_states import BLANK
 from draftwood.core.messages.answers import Answer, ForgetAnswers
+from draftwood.core.messages.learning import Activity, Learning
 from draftwood.core.messages.step import (
     Admission,
     DraftCandidates,
@@ -41,12 +43,12 @@ class _InFlight:
 class WorkerGroup:
     """Only the oldest step in flight is served, since the next one's grammars go on from its outcome."""
 
-    def __init__(self, resolved: ResolvedConfig, timeline: Timeline) -> None:
+    def __init__(self, resolved: ResolvedConfig, timeline: Timeline, on_learning: Callable[[Learning], None]) -> None:
         self.ranks: list[WorkerConnection] = []
         self.drafter: WorkerConnection | None = None
         self._in_flight: deque[_InFlight] = deque()
         self._timeout, self._draft_deadline = resolved.config.watchdog_timeout, resolved.draft_deadline
-        self._resolved, self._timeline = resolved, timeline
+        self._resolved, self._timeline, self._on_learning = resolved, timeline, on_learning
         self._drafter_plans, self._misses = DrafterPlanBuilder(), 0
 
     def lose_ranks(self) -> None:
@@ -71,7 +73,7 @@ class WorkerGroup:
         if len(self._in_flight) == 1:
             self._begin_serving()
 
-    def tell_drafter(self, message: Answer | ForgetAnswers) -> None:
+    def tell_drafter(self, message: Activity | Answer | ForgetAnswers) -> None:
         """A drafter that starts later knows no answers."""
         if self.drafter:
             self.drafter.write(frame(message))
@@ -129,11 +131,13 @@ class WorkerGroup:
                     drafter.end(f"did not answer for {limit:g} seconds.")
 
     def handle(self, connection: WorkerConnection, message: Any) -> bool:
-        """Deal with a message, if it belongs to a step."""
+        """Deal with a message, unless it belongs to a worker's start."""
+        if isinstance(message, Learning):
+            self._on_learning(message)
         if isinstance(message, TraceSpans):
             self._timeline.add("drafter" if connection.rank is None else f"rank {connection.rank}", message)
         if not isinstance(message, DraftCandidates | Trees | StepOutcome):
-            return isinstance(message, TraceSpans)
+            return isinstance(message, Learning | TraceSpans)
         key = message.epoch, message.step
         step = next((each for each in self._in_flight if (each.plan.epoch, each.plan.step) == key), None)
         if step is None or step.outcome.done():

@@ -58,6 +58,8 @@ class Metrics:
         self._gauges = {key: Gauge(name, meaning, **ours) for key, (name, meaning) in _GAUGES.items()}
         self._usage = Gauge("cache_usage_ratio", "The share of pages that requests hold.", **ours)
         self._drafter_lost = Gauge("drafter_lost", "1 once the drafter has had all its restarts.", **ours)
+        self._updates = Counter("drafter_updates", "Rounds of learning while serving.", ["outcome"], **ours)
+        self._held_out = Gauge("held_out_accept_length", "In the latest of those rounds.", ["weights"], **ours)
         self._times: dict[int, _Times] = {}
         self._unlabelled: Tally[tuple[Counter, str, int]] = Tally()  # Labelling at each step would cost 0.1 ms.
         self._counted: Tally[str] = Tally()  # Of the totals in the stats, what the counters have.
@@ -132,13 +134,18 @@ class Metrics:
         self._catch_up("preemptions", self._preemptions, stats["preemptions"])
         for role, restarts in {process["role"]: process["restarts"] for process in stats["processes"]}.items():
             self._catch_up(role, self._restarts.labels(role), restarts)
+        if (learning := stats["learning"]) and learning["latest"]:
+            self._catch_up("adopted", self._updates.labels("adopted"), learning["adopted"])
+            self._catch_up("rejected", self._updates.labels("rejected"), learning["updates"] - learning["adopted"])
+            self._held_out.labels("new").set(learning["latest"][-1]["accept_length"])
+            self._held_out.labels("previous").set(learning["latest"][-1]["previous_accept_length"])
         families = list(self._registry.collect())
         for family in families:
             family.samples = [sample for sample in family.samples if not sample.name.endswith("_created")]
         return families
 
     def _catch_up(self, key: str, counter: Counter, total: int) -> None:
-        counter.inc(total - self._counted[key])
+        counter.inc(max(total - self._counted[key], 0))
         self._counted[key] = total
 
 

@@ -95,12 +95,14 @@ class Scheduler:
         if any(entry.sequence.hints.prediction for entry in admitted):
             self.speculation.policy.expect_prediction(load.rows)
         decision = self.speculation.decide(load)
-        places = (decision.rows or len(shares)) if decision else 0
-        uses_model = bool(decision and decision.budget.uses_model)
+        places = 0 if decision is None else len(shares) if decision.rows is None else decision.rows
+        readers = places if decision and decision.budget.uses_model else 0
+        if decision and self.speculation.learning.is_listening:
+            readers = len(shares)
         plan = StepPlan(
             self._epoch,
             next(self._steps),
-            tuple(self._row(share, number < places, uses_model) for number, share in enumerate(shares)),
+            tuple(self._row(share, number < places, number < readers) for number, share in enumerate(shares)),
             tuple(entry.admission for entry in admitted),
             tuple(self._released),
             tuple(self._blank_pages),
@@ -189,7 +191,7 @@ class Scheduler:
         rows = min(len(self.running) + len(self.waiting), self._max_running) if prompt_tokens else decoding
         return Load(decoding, rows, prompt_tokens, context / len(shares), draft_backlog, remaining, spare_nodes)
 
-    def _row(self, share: Share, may_draft: bool, uses_model: bool) -> Row:
+    def _row(self, share: Share, may_draft: bool, may_read: bool) -> Row:
         entry, sequence, states = share.entry, share.entry.sequence, self.states
         depth = self._reserve_depth(entry) if share.decodes and may_draft else 0
         will_draft = share.decodes or sequence.room > 2 or (self.speculation.is_fixed and sequence.wants_answer)
@@ -197,7 +199,7 @@ class Scheduler:
             states.offer(entry.id, entry.planned, entry.planned + share.tokens) if states and not share.decodes else ()
         )
         at_page = states.offer_page(entry.least_length, entry.most_length + depth) if states and share.draws else None
-        return entry.next_row(share, depth, snapshots, at_page, may_draft and uses_model and will_draft)
+        return entry.next_row(share, depth, snapshots, at_page, may_read and will_draft)
 
     def _reserve_roots(self) -> bool:
         """Give every running request a page for its newest token. Only a step that is not ahead may preempt for one."""

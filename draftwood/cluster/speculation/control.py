@@ -1,6 +1,9 @@
 """Applies the user's switches and limits to the budget policy's decision."""
 
+from collections.abc import Callable
+
 from draftwood.cluster.speculation.budget import BudgetPolicy, DraftDecision, Load
+from draftwood.cluster.speculation.learning import LearningControl
 from draftwood.core.messages.step import Budget, StepOutcome, StepPlan
 from draftwood.drafters.base import DrafterSpec
 from draftwood.workers.resolved_config import ResolvedConfig
@@ -9,7 +12,8 @@ _DOES_NOT_PAY = "does not pay"
 
 
 class SpeculationControl:
-    def __init__(self, resolved: ResolvedConfig) -> None:
+    def __init__(self, resolved: ResolvedConfig, warn: Callable[[str], None] = lambda _: None) -> None:
+        self.learning = LearningControl(warn)
         self.enabled, self.is_fixed = True, resolved.config.speculative_fixed_budget
         self.batch_threshold = resolved.config.speculative_disable_batch_threshold
         self.drafter_trouble: str | None = None
@@ -21,6 +25,7 @@ class SpeculationControl:
         self._drafter, self._row_nodes = drafter, drafter.tree_size - 1 if drafter else 0
         self.description = {"algorithm": drafter.name if drafter else "NONE", "draft_model_path": path}
         self.has_model, has_lookups = not drafter or drafter.has_model, bool(drafter and drafter.has_lookups)
+        self.learning.is_on = bool(drafter and drafter.learns)
         self.policy = BudgetPolicy(self._row_nodes, has_model=self.has_model, has_lookups=has_lookups)
 
     def depth(self, *, has_prediction: bool) -> int:
@@ -41,7 +46,9 @@ class SpeculationControl:
             return DraftDecision(
                 Budget(max(load.decoding, 1) * self._row_nodes, self._row_nodes, uses_model=self.has_model)
             )
-        return self.policy.decide(load)
+        if (decision := self.policy.decide(load)) is None and self.learning.is_listening:
+            return DraftDecision(Budget(0, self._row_nodes, uses_model=False), rows=0)
+        return decision
 
     def status(self, load: Load) -> tuple[int, str]:
         """The nodes that a step is expected to verify, and "on" or the reason that drafting is off."""
@@ -57,6 +64,8 @@ class SpeculationControl:
         if self._drafter is None or not outcome.rows:
             return
         timing, proposal = outcome.timing, outcome.proposal
+        if self.learning.is_listening and plan.budget:
+            self.learning.hear(sum(len(run.tokens) for run in outcome.runs))
         wait = timing.idle if plan.wants_trees else 0.0
         self.policy.observe_pass(load, outcome.tokens, outcome.rows, timing.busy + timing.idle - wait, wait)
         if plan.budget and plan.budget.rate and proposal and proposal.seconds is not None:

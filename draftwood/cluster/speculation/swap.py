@@ -11,6 +11,8 @@ from draftwood.core.errors import ConfigError
 from draftwood.core.messages.lifecycle import Allocate
 from draftwood.drafters.base import DrafterSpec
 from draftwood.drafters.eagle.mtp import MtpSpec
+from draftwood.drafters.learning.choice import choose_learner
+from draftwood.drafters.learning.drafter import LearningSpec
 from draftwood.drafters.lookup.merged import MergedSpec
 from draftwood.drafters.registry import choose_drafter
 from draftwood.drafters.standalone import StandaloneSpec
@@ -40,7 +42,10 @@ def choose_replacement(started: ResolvedConfig, swap: Swap, size: Allocate, shar
         speculative_target_layer_ids=None,
         speculative_num_draft_tokens=first.tree_size,
     )
-    if (spec := choose_drafter(config, started.target, started.device, started.prefill_size)) is None:
+    path = config.speculative_draft_model_path
+    learns = path and str(Path(path).expanduser().resolve()) == config.speculative_learn
+    choose = choose_learner if learns else choose_drafter
+    if (spec := choose(config, started.target, started.device, started.prefill_size)) is None:
         raise ConfigError("NONE is no drafter; to stop drafting, set enabled to false.")
     if started.device == "cuda":
         _require_fit_on_gpu(first, spec)
@@ -98,4 +103,4 @@ def _bytes(spec: DrafterSpec, started: ResolvedConfig, size: Allocate) -> int:
 
 
 def _model_of(spec: DrafterSpec) -> DrafterSpec:
-    return spec.model if isinstance(spec, MergedSpec) else spec
+    return spec.model if isinstance(spec, MergedSpec | LearningSpec) else spec

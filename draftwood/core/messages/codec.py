@@ -4,7 +4,7 @@ from typing import Any, Union
 
 import msgspec
 
-from draftwood.core.messages import answers, client, compiler, lifecycle, step  # noqa: F401  (For the subclasses.)
+from draftwood.core.messages import answers, client, compiler, learning, lifecycle, step  # noqa: F401  (Subclasses.)
 from draftwood.core.messages.base import Message
 
 

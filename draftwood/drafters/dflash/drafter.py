@@ -11,6 +11,7 @@ import torch
 from msgspec.structs import replace
 from torch import Tensor
 
+from draftwood.core.config import PAGE_SIZE
 from draftwood.core.errors import ConfigError
 from draftwood.core.request_table import RequestTable
 from draftwood.drafters.base import Drafter
@@ -28,7 +29,7 @@ from draftwood.kernels.layout import Batch, Tensors, upload
 from draftwood.models.layers.linear import ColumnLinear, Loader
 from draftwood.models.loading.stored import unpickle
 
-_MASK_EMBEDDING = "mask_embedding.pt"
+MASK_EMBEDDING = "mask_embedding.pt"
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -100,6 +101,7 @@ class DFlashDrafter(TappedDrafter):
         super().__init__(spec, loader.kernels, model.caches, size, head.token_ids, head.text_rows, form.block_size)
         self._model, self._form, self._beams = model, form, Beams()
         self._hidden_size, self.weight_bytes = form.target_hidden_size, loader.loaded_bytes
+        self.trainable = loader.tracked or ()
         self._grows, device = model.transition is not None, loader.kernels.device
         self._pass_tokens = max(form.block_size, spec.width * self._grows)
         self._offsets = torch.arange(form.block_size, dtype=torch.int32, device=device)
@@ -160,24 +162,25 @@ class DFlashDrafter(TappedDrafter):
     ) -> Batch:
         """Tokens and their scratch slots are [rows, block]."""
         size, positions = tokens.shape[1], anchors[:, None] + self._offsets
+        window = mask.window if mask.window and mask.window < search.pages * PAGE_SIZE + size else None
         # From here on, all of a block sees the context.
-        shared = torch.minimum(anchors + size - mask.window, anchors).clamp(min=0) if mask.window else None
+        shared = torch.minimum(anchors + size - window, anchors).clamp(min=0) if window else None
         context = self._coverage.context(slots, shared, anchors, search.pages)
         paths = [context.loose[:, None].expand(-1, size, -1), self._paths[mask][: len(slots)]]
-        if mask.window and shared is not None:
+        if window and shared is not None:
             edge = shared[:, None] - 1 - self._offsets
             places = self._pages.cache_slots(slots[:, None], edge.clamp(min=0))
-            in_window = edge[:, None] >= (positions - mask.window + 1).clamp(min=0)[..., None]
+            in_window = edge[:, None] >= (positions - window + 1).clamp(min=0)[..., None]
             paths.append(torch.where(in_window & self._coverage.holds(places)[:, None], places[:, None], -1))
         flat = tokens.flatten(), positions.flatten(), scratch.flatten(), torch.cat(paths, dim=2).flatten(0, 1)
         return flat_batch(search, context.pages, context.lengths, *flat)
 
 
 def _read_mask_embedding(spec: DFlashSpec, kernels: Kernels) -> Tensor | None:
-    if _MASK_EMBEDDING not in spec.checkpoint.files:
+    if MASK_EMBEDDING not in spec.checkpoint.files:
         return None
-    stored = unpickle(spec.checkpoint.path(_MASK_EMBEDDING))
+    stored = unpickle(spec.checkpoint.path(MASK_EMBEDDING))
     embedding = stored.get("embedding") if isinstance(stored, dict) else stored
     if not (isinstance(embedding, Tensor) and embedding.numel() == spec.format.layers.hidden_size):
-        raise ConfigError(f"{_MASK_EMBEDDING} does not hold one embedding; download or copy it again.")
+        raise ConfigError(f"{MASK_EMBEDDING} does not hold one embedding; download or copy it again.")
     return kernels.vector(embedding.flatten())

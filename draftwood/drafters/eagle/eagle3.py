@@ -23,7 +23,7 @@ class Eagle3Spec(TappedSpec):
     def load(self, kernels: Kernels) -> Drafter:
         with self.loading(kernels) as loader:
             model = Eagle3(self, loader)
-            return FeatureDrafter(self, model, loader, model.head.text_rows)
+            return FeatureDrafter(self, model, loader, model.head.text_rows, self.format.window)
 
 
 class Eagle3:

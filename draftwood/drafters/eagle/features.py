@@ -60,13 +60,19 @@ class FeatureDrafter(TappedDrafter):
     _precedes: Tensor  # For each of those, the position that follows it, or -1.
 
     def __init__(
-        self, spec: DrafterSpec, model: FeatureModel, loader: Loader, text_rows: TextRows | None = None
+        self,
+        spec: DrafterSpec,
+        model: FeatureModel,
+        loader: Loader,
+        text_rows: TextRows | None = None,
+        window: int | None = None,
     ) -> None:
         columns = np.arange(model.vocab_size) if model.token_ids is None else model.token_ids
         scratch = spec.width * spec.depth
         super().__init__(spec, loader.kernels, model.caches, model.vocab_size, columns, text_rows, scratch)
         self._model, self._hidden_size, self.weight_bytes = model, model.hidden_size, loader.loaded_bytes
-        self._stores_by_attending = len(model.caches) > 1
+        self.trainable = loader.tracked or ()
+        self._stores_by_attending, self._window = len(model.caches) > 1, window
         feature_bytes = model.width * loader.kernels.activation_dtype.itemsize
         self.cache_costs = CacheCosts.total([self.cache_costs, CacheCosts(token=feature_bytes // PAGE_SIZE)])
 
@@ -104,7 +110,8 @@ class FeatureDrafter(TappedDrafter):
     def _propose(self, search: Search, inputs: Tensors) -> list[Tensor]:
         slots, roots, model = inputs["slots"], inputs["lengths"] - 1, self._model
         features, is_known = self._feature_before(slots, roots)
-        context = self._coverage.context(slots, None, roots, search.pages)
+        starts = roots + 1 - window if (window := self._window) and window < search.pages * PAGE_SIZE else None
+        context = self._coverage.context(slots, starts, roots, search.pages)
         batches = NodeBatches(search, context.pages, context.lengths, roots, context.loose, self._first_scratch_slot)
 
         def expand(level: int, tokens: Tensor, parents: Tensor | None) -> Tensor:

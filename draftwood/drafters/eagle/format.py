@@ -19,6 +19,7 @@ class Eagle3Format(DraftFormat):
     norm_before_fc: bool
     fc_norm: bool
     norm_output: bool
+    window: int | None  # All of a tree sees what its root sees: so many positions, its own among them.
 
     @property
     def algorithms(self) -> tuple[str, ...]:
@@ -26,8 +27,9 @@ class Eagle3Format(DraftFormat):
 
 
 def read_eagle3(settings: Config, layers: Config, target: Architecture) -> Eagle3Format:
-    if layers.get("use_sliding_window") or "sliding_attention" in (layers.get("layer_types") or ()):
-        raise ConfigError("EAGLE-3 with a sliding window is not supported; choose another drafter.")
+    slides = layers.get("use_sliding_window") or "sliding_attention" in (layers.get("layer_types") or ())
+    if slides and layers["num_hidden_layers"] > 1:
+        raise ConfigError("EAGLE-3 with a sliding window and several layers is not supported; choose another drafter.")
     return Eagle3Format(
         **read_sizes(settings, _read_layers(layers)),
         **_read_taps(settings, target),
@@ -35,6 +37,7 @@ def read_eagle3(settings: Config, layers: Config, target: Architecture) -> Eagle
         norm_before_fc=bool(settings.get("norm_before_fc")),
         fc_norm=bool(settings.get("fc_norm") or settings.get("use_aux_norm")),
         norm_output=bool(settings.get("norm_output")),
+        window=layers["sliding_window"] if slides else None,
     )
 
 

@@ -25,12 +25,12 @@ class MergedSpec(DrafterSpec):
     def load(self, kernels: Kernels) -> Drafter:
         model = self.model.load(kernels)
         assert isinstance(model, ModelDrafter)
-        return MergedDrafter(model, LookupDrafter(self))
+        return MergedDrafter(model, self)
 
 
 class MergedDrafter(Drafter):
-    def __init__(self, model: ModelDrafter, lookups: LookupDrafter) -> None:
-        self._model, self._lookups = model, lookups
+    def __init__(self, model: ModelDrafter, spec: MergedSpec) -> None:
+        self._model, self._lookups = model, LookupDrafter(spec)
         self.weight_bytes, self.cache_costs = model.weight_bytes, model.cache_costs
 
     def allocate(self, requests: RequestTable, num_pages: int) -> None:

@@ -11,7 +11,6 @@ from torch import Tensor
 from draftwood.drafters.training.recordings import Recording, Recordings
 
 _HELD_OUT_SHARE, _MOST_HELD_OUT = 32, 64
-_SCALE_SAMPLE = 32
 _MOST_POSITIONS = 4  # In a batch, for each answer token that it is meant to have. Prompts can be long.
 
 
@@ -37,41 +36,30 @@ def split(recordings: Recordings) -> tuple[list[Path], list[Path]]:
     return paths[count:], paths[: min(count, _MOST_HELD_OUT)]
 
 
-def frequent_tokens(recordings: Recordings, paths: Sequence[Path], vocab_size: int, count: int) -> Tensor:
+def frequent_tokens(texts: Iterable[Recording], vocab_size: int, count: int) -> Tensor:
     """By the texts that have them, answers counting double. Ties go to low ids, where tokenizers put common ones."""
     counts = torch.zeros(vocab_size, dtype=torch.int64)
-    for path in paths:
-        recording = recordings.load(path, ())
+    for recording in texts:
         counts[recording.tokens.unique()] += 1
         counts[recording.tokens[recording.num_prompt_tokens :].unique()] += 1
     return counts.argsort(descending=True, stable=True)[:count].sort().values
 
 
-def tap_scales(recordings: Recordings, paths: Sequence[Path], taps: Sequence[int]) -> Tensor:
-    """[taps * width]: factors that bring each feature of the answers to unit size. They differ a thousandfold."""
-    sample = (recordings.load(path, taps) for path in paths[:_SCALE_SAMPLE])
-    squares = [each.hidden[each.num_prompt_tokens :].float().square().mean(0).flatten() for each in sample]
-    return torch.stack(squares).mean(0).clamp(min=1e-12).rsqrt()
-
-
 class Batches:
     """Endless, and shuffled anew for each pass. `drawn` alone says where it stands."""
 
-    def __init__(
-        self, recordings: Recordings, paths: Sequence[Path], taps: Sequence[int], answer_tokens: int, seed: int
-    ) -> None:
-        """The last tap is the stream before the final norm."""
-        self._recordings, self._paths, self._taps = recordings, paths, taps
-        self._answer_tokens, self._seed = answer_tokens, seed
+    def __init__(self, texts: Sequence[Recording], answer_tokens: int, context: int | None, seed: int) -> None:
+        """The last tap is the stream before the final norm. Of what precedes an answer, `context` positions stay."""
+        self._texts, self._answer_tokens, self._context, self._seed = texts, answer_tokens, context, seed
         self.drawn = 0
 
     def on(self, device: torch.device) -> Iterator[Pack]:
         texts, count = [], 0
         while True:
-            epoch, done = divmod(self.drawn, len(self._paths))
-            for path in random.Random(f"{self._seed} {epoch}").sample(self._paths, len(self._paths))[done:]:
-                texts.append(text := self._excerpt(self._recordings.load(path, self._taps)))
-                self.drawn, count = self.drawn + 1, count + len(text.hidden) - text.num_prompt_tokens
+            epoch, done = divmod(self.drawn, size := len(self._texts))
+            for index in random.Random(f"{self._seed} {epoch}").sample(range(size), size)[done:]:
+                texts.append(text := self._excerpt(self._texts[index]))
+                self.drawn, count = self.drawn + 1, count + text.answer_tokens
                 positions = sum(len(text.hidden) for text in texts)
                 if count >= self._answer_tokens or positions >= _MOST_POSITIONS * self._answer_tokens:
                     yield _pack(texts, device)
@@ -82,8 +70,8 @@ class Batches:
         start = random.Random(self.drawn).randint(
             text.num_prompt_tokens, max(text.num_prompt_tokens, len(text.hidden) - self._answer_tokens)
         )
-        end = start + self._answer_tokens
-        return Recording(text.tokens[: end + 1], text.hidden[:end], start, text.sampling)
+        first, end = max(start - self._context, 0) if self._context else 0, start + self._answer_tokens
+        return Recording(text.tokens[first : end + 1], text.hidden[first:end], start - first, text.sampling)
 
 
 def _pack(texts: Sequence[Recording], device: torch.device) -> Pack:
@@ -99,6 +87,6 @@ def _pack(texts: Sequence[Recording], device: torch.device) -> Pack:
         is_answer=join(torch.arange(len(text.hidden)) >= text.num_prompt_tokens for text in texts),
         tokens=join(text.tokens[:-1] for text in texts),
         next_tokens=join(text.tokens[1:] for text in texts),
-        taps=hidden[:, :-1].flatten(1).float(),
-        final=hidden[:, -1].float(),
+        taps=hidden[:, :-1].flatten(1),
+        final=hidden[:, -1],
     )

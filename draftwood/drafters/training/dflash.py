@@ -1,65 +1,63 @@
 """DFlash's training: a block at each position of the answers, all in one pass."""
 
-from typing import Any
-
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 
+from draftwood.drafters.dflash.format import DFlashFormat
 from draftwood.drafters.training.data import Pack
-from draftwood.drafters.training.layers import Layer, Student
-from draftwood.drafters.training.recipe import EPS, Recipe
+from draftwood.drafters.training.layers import Layer, Norm, for_products
+from draftwood.drafters.training.student import Labels, Student
 from draftwood.models.registry import ModelSpec
 
 
 class DFlashStudent(Student):
-    def __init__(self, recipe: Recipe, target: ModelSpec, token_ids: Tensor, tap_scales: Tensor) -> None:
-        super().__init__(recipe, target, token_ids, tap_scales)
-        hidden = self.target.hidden_size
-        self.hidden_norm = nn.RMSNorm(hidden, EPS)
-        self.layers = nn.ModuleList(Layer(recipe, hidden, hidden, qk_norm=True) for _ in range(recipe.layers))
-        self._mask_token = self.target.vocab_size - 1  # Padding, or else the rarest word.
+    form: DFlashFormat
 
-    def config(self) -> dict[str, Any]:
-        return {
-            "architectures": ["DFlashDraftModel"],
-            "model_type": "qwen3",
-            **self.recipe.layer_config(self.target),
-            "block_size": self.recipe.depth + 1,
-            "dflash_config": {
-                "mask_token_id": self._mask_token,
-                "target_layer_ids": [tap - 1 for tap in self.recipe.taps],
-            },
-        }
+    def __init__(self, form: DFlashFormat, target: ModelSpec, token_ids: Tensor) -> None:
+        super().__init__(form, target, token_ids)
+        arch, windows = form.layers, [mask.window or 0 for mask in form.masks]
+        self.hidden_norm = Norm(arch.hidden_size, arch.eps)
+        self.layers = nn.ModuleList(Layer(arch, arch.hidden_size) for _ in range(arch.num_layers))
+        self.context = max(windows) if all(windows) else None
 
     def tensors(self) -> dict[str, Tensor]:
         found = super().tensors()
-        if self.recipe.draft_vocab_size == self.target.vocab_size:  # The original layout has no place for these.
+        if len(self.token_ids) == self.target.vocab_size:  # The original layout has no place for these.
             del found["d2t"], found["t2d"]
         return found
 
-    def row_log_probs(self, x: Tensor, above: Tensor) -> Tensor:
+    def row_logits(self, normalized: Tensor, above: Tensor, labels: Labels) -> Tensor:
         """For rows of blocks, given the token that came before each."""
-        return self.log_probs(x)
+        return self.logits(normalized, labels)
 
-    def loss(self, pack: Pack) -> tuple[Tensor, Tensor]:
-        labels, label_rows = self.soft_labels(pack)
-        anchors, rows = (label_rows >= 0).nonzero()[:, 0], torch.arange(self.recipe.depth + 1, device=labels.device)
-        features, positions = self.hidden_norm(self.fuse(pack)), pack.positions[anchors, None] + rows
-        x = self.embed(torch.where(rows == 0, pack.tokens[anchors, None], self._mask_token))  # [anchors, block, width]
-        for layer in self.layers:
+    def loss(self, pack: Pack, labels: Labels) -> tuple[Tensor, Tensor]:
+        anchors = (labels.rows >= 0).nonzero()[:, 0]
+        x, depths = self._blocks(pack, anchors), torch.arange(self.form.depth, device=anchors.device)
+        # The draft at each depth is drawn from the target's state at the position before its own.
+        before = (anchors[:, None] + depths).clamp(max=len(labels.rows) - 1)
+        counts = ((depths <= pack.remaining[anchors, None]) & (labels.rows[before] >= 0)).cummin(1).values
+        logits = self.row_logits(self.norm(x[counts]), pack.tokens[before[counts]], labels)
+        losses, agrees, goes_on = labels.score(logits, before[counts])
+        # Each depth counts as often as a tree would reach it.
+        reached = F.pad(goes_on.new_zeros(counts.shape).masked_scatter(counts, goes_on).cumprod(1), (1, -1), value=1)
+        return (losses * reached[counts]).sum(), agrees[depths.expand_as(counts)[counts] == 0].float().mean()
+
+    def _blocks(self, pack: Pack, anchors: Tensor) -> Tensor:
+        """[anchors, depth, width]: the stream of the rows that predict."""
+        form = self.form
+        rows = torch.arange(form.block_size, device=anchors.device)
+        features, positions = for_products(self.hidden_norm(self.fuse(pack))), pack.positions[anchors, None] + rows
+        x = self.embed(torch.where(rows == 0, pack.tokens[anchors, None], form.mask_token)) * form.embedding_scale
+        ahead = rows - rows[:, None]  # [queries, keys]
+        for layer, mask in zip(self.layers, form.masks, strict=True):
             assert isinstance(layer, Layer)
-            attention, inputs = layer.self_attn, layer.input_layernorm(x)
+            attention, inputs = layer.self_attn, for_products(layer.input_layernorm(x))
             own, context = attention.key_values(inputs, positions), attention.key_values(features, pack.positions)
-            if layer is self.layers[-1]:  # The anchor's row predicts nothing.
-                x, inputs, positions = x[:, 1:], inputs[:, 1:], positions[:, 1:]
-            x = layer.finish(x + attention(inputs, positions, own, context, pack, anchors, first=0))
-
-        # Row j is drawn from the target's state at the position before its own.
-        before = (anchors[:, None] + rows[:-1]).clamp(max=len(label_rows) - 1)
-        wanted_rows = label_rows[before]
-        counts = (rows[:-1] <= pack.remaining[anchors, None]) & (wanted_rows >= 0)
-        log_probs, wanted = self.row_log_probs(x[counts], pack.tokens[before[counts]]), labels[wanted_rows[counts]]
-        depths = rows[:-1].expand_as(counts)[counts]
-        weights = torch.exp(-depths / (len(rows) / 2))
-        agreement = (log_probs.argmax(-1) == wanted.argmax(-1))[depths == 0].float().mean()
-        return -((wanted * log_probs).sum(-1) * weights).sum() / self.recipe.batch_tokens, agreement
+            if layer is self.layers[-1] and not form.anchor_predicts:
+                x, inputs, positions, ahead = x[:, 1:], inputs[:, 1:], positions[:, 1:], ahead[1:]
+            reach = (mask.window or form.block_size) - 1
+            starts = positions - reach if mask.window else positions[:, :1] * 0
+            sight = self.sight(pack, anchors, starts, (ahead >= -reach) & (ahead <= reach * (not mask.causal)))
+            x = layer.finish(x + attention(inputs, positions, own, context, sight))
+        return x

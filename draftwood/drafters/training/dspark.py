@@ -1,50 +1,68 @@
 """DSpark's training: DFlash's, in which each row of a block also learns from the token that came before it."""
 
-from typing import Any
-
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from draftwood.drafters.dflash.format import DFlashFormat, MarkovShape
 from draftwood.drafters.training.dflash import DFlashStudent
 from draftwood.drafters.training.layers import linear
-from draftwood.drafters.training.recipe import Recipe
+from draftwood.drafters.training.student import Labels
+from draftwood.models.loading.weights import Weights
 from draftwood.models.registry import ModelSpec
 
-_TABLE_ROWS = 8192  # That are computed at once.
+_TABLE_ROWS = 2048  # That are computed at once.
+_FIRST, _SECOND = "markov_head.markov_w1.weight", "markov_head.markov_w2.weight"
 
 
 class DSparkStudent(DFlashStudent):
-    """The Markov head's two tables are learned as functions of the target's embedding and head.
+    """The Markov head's two tables are learned as functions of the embedding and the head.
 
-    Rows of their own would stay untrained for every token that a few hours of answers lack.
+    Rows of their own would stay untrained for every token that a few hours of answers lack. Of a published drafter, the
+    first table gets that function added, and the second stays as it is.
     """
 
-    def __init__(self, recipe: Recipe, target: ModelSpec, token_ids: Tensor, tap_scales: Tensor) -> None:
-        super().__init__(recipe, target, token_ids, tap_scales)
-        hidden = self.target.hidden_size
-        self._rank = min(hidden, 256 if hidden >= 2048 else 128)
-        self.markov_in = nn.Sequential(linear(hidden, 4 * self._rank), nn.SiLU(), linear(4 * self._rank, self._rank, 2))
-        self.markov_out = linear(self._rank, hidden, 0.01)
+    first: Tensor | None
+    second: Tensor | None
 
-    def config(self) -> dict[str, Any]:
-        config = super().config()
-        config["architectures"] = ["DSparkDraftModel"]
-        # As in DFlash, the anchor's row predicts nothing. The warm start relies on that.
-        config["dflash_config"] |= {"markov_rank": self._rank, "sample_from_anchor": False}
-        config["dflash_config"]["attention_mode"] = "mha" if self.recipe.heads == self.recipe.kv_heads else "gqa"
-        return config
+    def __init__(self, form: DFlashFormat, target: ModelSpec, token_ids: Tensor) -> None:
+        super().__init__(form, target, token_ids)
+        assert isinstance(form.transition, MarkovShape)
+        hidden, rank = form.layers.hidden_size, form.transition.rank
+        self._rank, self.state_in, self.state_out = rank, linear(hidden, 4 * rank), linear(4 * rank, rank, 2)
+        self.to_head = linear(rank, hidden, 0.01)
+        gates = {"gate_proj": linear(hidden + rank, rank, 0.1, bias=True)} if form.transition.gated else {}
+        self.markov_head = nn.ModuleDict(gates)
+        for name in "first", "second":
+            self.register_buffer(name, None, persistent=False)
+
+    def start_from(self, weights: Weights) -> None:
+        super().start_from(weights)
+        self.first = weights.read(_FIRST, [len(self.embedding), self._rank]).clone()
+        self.second = weights.read(_SECOND, [len(self.token_ids), self._rank]).clone()
+        nn.init.zeros_(self.state_out.weight)
+
+    def _published(self, weights: Weights) -> dict[str, Tensor]:
+        return {name: each for name, each in self.named_parameters() if not name.startswith(("state_", "to_head"))}
 
     @torch.no_grad()
     def tensors(self) -> dict[str, Tensor]:
-        tokens = torch.arange(self.target.vocab_size, device=self.head.device)
-        tables = torch.cat([*map(self._markov_state, tokens.split(_TABLE_ROWS))]), self.head @ self.markov_out.weight
-        found = {name: tensor for name, tensor in super().tensors().items() if not name.startswith("markov_")}
-        return found | {f"markov_head.markov_w{n}.weight": table.bfloat16() for n, table in enumerate(tables, 1)}
+        tokens = torch.arange(len(self.embedding), device=self.head.device)
+        first = torch.cat([*map(self._state, tokens.split(_TABLE_ROWS))])
+        second = self.head.float() @ self.to_head.weight if self.second is None else self.second
+        found = {name: each for name, each in super().tensors().items() if not name.startswith(("state_", "to_head"))}
+        return found | {_FIRST: first.bfloat16(), _SECOND: second.bfloat16()}
 
-    def row_log_probs(self, x: Tensor, above: Tensor) -> Tensor:
-        return F.linear(self.norm(x) + self.markov_out(self._markov_state(above)), self.head).float().log_softmax(-1)
+    def row_logits(self, normalized: Tensor, above: Tensor, labels: Labels) -> Tensor:
+        tokens, places = above.unique(return_inverse=True)
+        state = F.embedding(places, self._state(tokens))
+        if "gate_proj" in self.markov_head:
+            state = state * self.markov_head["gate_proj"](torch.cat([normalized, state], dim=1)).sigmoid()
+        if self.second is None:
+            return self.logits(normalized + self.to_head(state), labels)
+        return self.logits(normalized, labels) + F.linear(state, self.second[labels.columns].float())
 
-    def _markov_state(self, tokens: Tensor) -> Tensor:
+    def _state(self, tokens: Tensor) -> Tensor:
         embedded = self.embed(tokens)
-        return self.markov_in(F.rms_norm(embedded, embedded.shape[-1:]))
+        state = self.state_out(F.silu(self.state_in(F.rms_norm(embedded, embedded.shape[-1:])))).float()
+        return state if self.first is None else state + self.first[tokens]

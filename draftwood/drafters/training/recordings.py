@@ -4,6 +4,7 @@ import json
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import torch
 from msgspec.structs import asdict
@@ -13,15 +14,10 @@ from torch import Tensor
 
 from draftwood.core.errors import ConfigError
 from draftwood.core.messages.step import Sampling
+from draftwood.drafters.training.files import write_whole
 
 _FORMAT = 1
 _MANIFEST = "recordings.json"
-
-
-def write_whole(path: Path, content: bytes) -> None:
-    """Or not at all. The libraries' own writers would make the file private, and hide a full disk in their errors."""
-    (partial := path.with_suffix(".partial")).write_bytes(content)
-    partial.replace(path)
 
 
 @dataclass(frozen=True, slots=True)
@@ -30,6 +26,10 @@ class Recording:
     hidden: Tensor  # [positions, taps, width]
     num_prompt_tokens: int
     sampling: Sampling
+
+    @property
+    def answer_tokens(self) -> int:
+        return len(self.hidden) - self.num_prompt_tokens
 
 
 @dataclass(frozen=True)
@@ -78,6 +78,10 @@ class Recordings:
         """In an order that is random, and the same each time."""
         return sorted(self.folder.glob("[0-9a-f]" * 16 + ".safetensors"))
 
+    def texts(self, paths: Sequence[Path], taps: Sequence[int]) -> Sequence[Recording]:
+        """Each is read when it is asked for."""
+        return _Texts(self, paths, taps)
+
     def save(self, recording: Recording) -> None:
         path = self.path(recording.sampling.noise_seed)
         facts = {"prompt": str(recording.num_prompt_tokens), "sampling": json.dumps(asdict(recording.sampling))}
@@ -93,6 +97,19 @@ class Recordings:
             raise ConfigError(f"Cannot read the recording {path} ({error}); delete it and run again.") from None
         hidden = torch.stack(parts, dim=1) if parts else torch.empty(len(tokens) - 1, 0, 0)
         return Recording(tokens, hidden, int(facts["prompt"]), Sampling(**json.loads(facts["sampling"])))
+
+
+@dataclass(frozen=True)
+class _Texts(Sequence[Recording]):
+    recordings: Recordings
+    paths: Sequence[Path]
+    taps: Sequence[int]
+
+    def __len__(self) -> int:
+        return len(self.paths)
+
+    def __getitem__(self, index: Any) -> Any:
+        return self.recordings.load(self.paths[index], self.taps)
 
 
 def layer_ids(taps: Sequence[int]) -> str:

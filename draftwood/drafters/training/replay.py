@@ -2,9 +2,9 @@
 
 import time
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field
-from pathlib import Path
 
 import numpy as np
 import torch
@@ -14,8 +14,8 @@ from draftwood.core.config import pages_for
 from draftwood.core.drafts import Drafts, rank, select
 from draftwood.core.messages.step import Admission, Budget, Row, StepPlan
 from draftwood.core.request_table import RequestTable, Spans
-from draftwood.drafters.base import DrafterSpec, DraftRows
-from draftwood.drafters.training.recordings import Recordings
+from draftwood.drafters.base import Drafter, DrafterSpec, DraftRows
+from draftwood.drafters.training.recordings import Recording
 from draftwood.kernels.interface import Kernels
 
 
@@ -37,11 +37,16 @@ class Agreement:
 
 
 @torch.inference_mode()
-def replay(spec: DrafterSpec, kernels: Kernels, recordings: Recordings, paths: Sequence[Path]) -> Agreement:
-    """As an engine with a fixed budget would run it."""
-    drafter, found = spec.load(kernels), Agreement()
-    budget = Budget(spec.tree_size - 1, spec.tree_size - 1)
-    longest = max(len(recordings.load(path, ()).tokens) for path in paths)
+def replay(
+    drafter: Drafter,
+    spec: DrafterSpec,
+    kernels: Kernels,
+    texts: Sequence[Recording],
+    turn: Callable[[], AbstractContextManager[None]] = nullcontext,
+) -> Agreement:
+    """As an engine with a fixed budget would run it. The texts begin with its taps. Each step runs in a `turn`."""
+    found, budget = Agreement(), Budget(spec.tree_size - 1, spec.tree_size - 1)
+    longest = max(len(text.tokens) for text in texts)
     requests, pages, slot = RequestTable(1, longest), tuple(range(pages_for(longest))), np.zeros(1, int)
     drafter.allocate(requests, len(pages))
 
@@ -55,24 +60,29 @@ def replay(spec: DrafterSpec, kernels: Kernels, recordings: Recordings, paths: S
         elif not start:
             drafter.read_prompts(Spans.of([(0, start, end)]))
 
-    for recording in (recordings.load(path, spec.taps) for path in paths):
+    def step(known: int) -> None:
+        depth, run = min(spec.depth, len(tokens) - known - 1), 1
+        if depth:
+            drafts = drafter.propose(DraftRows(slot, slot + depth, slot > 0), budget)
+            run += _accepted(select(drafts, rank(drafts, budget.row_nodes), budget.nodes), tokens[known:])
+        found.reached.update(range(1, min(run, depth) + 1))
+        found.accepted.update(range(1, run))
+        found.steps, found.tokens = found.steps + 1, found.tokens + run
+        drafter.follow(StepPlan(0, 0, ()))  # The next plan comes before this step's outcome.
+        settle(known - 1, known - 1 + run)
+
+    for recording in texts:
         tokens, known = recording.tokens.numpy(), recording.num_prompt_tokens
-        hidden = recording.hidden.to(kernels.device, kernels.activation_dtype)
+        hidden = recording.hidden[:, : len(spec.taps)].to(kernels.device, kernels.activation_dtype).contiguous()
         admission = Admission(0, tuple(tokens[:known].tolist()), known, len(tokens), recording.sampling)
         requests.apply(plan := StepPlan(0, 0, (Row(0, 0, pages),), (admission,), blank_pages=pages))
-        drafter.follow(plan)
-        settle(0, known)
+        with turn():
+            drafter.follow(plan)
+            settle(0, known)
         began = time.perf_counter()
         while (known := int(requests.lengths[0])) < len(tokens):
-            depth, run = min(spec.depth, len(tokens) - known - 1), 1
-            if depth:
-                drafts = drafter.propose(DraftRows(slot, slot + depth, slot > 0), budget)
-                run += _accepted(select(drafts, rank(drafts, budget.row_nodes), budget.nodes), tokens[known:])
-            found.reached.update(range(1, min(run, depth) + 1))
-            found.accepted.update(range(1, run))
-            found.steps, found.tokens = found.steps + 1, found.tokens + run
-            drafter.follow(StepPlan(0, 0, ()))  # The next plan comes before this step's outcome.
-            settle(known - 1, known - 1 + run)
+            with turn():
+                step(known)
         found.answers, found.seconds = found.answers + 1, found.seconds + time.perf_counter() - began
     return found
 

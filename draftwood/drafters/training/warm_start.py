@@ -4,26 +4,34 @@ From random weights, a drafter needs millions of tokens to find two things that 
 guess at the target's next state, and heads that copy what followed the same token before.
 """
 
+from collections.abc import Sequence
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from draftwood.drafters.training.data import Pack
+from draftwood.drafters.training.data import Batches, Pack
 from draftwood.drafters.training.dflash import DFlashStudent
 from draftwood.drafters.training.eagle3 import Eagle3Student
-from draftwood.drafters.training.layers import Attention, Student
+from draftwood.drafters.training.layers import GroupedAttention
+from draftwood.drafters.training.recipe import Recipe
+from draftwood.drafters.training.recordings import Recording
+from draftwood.drafters.training.student import Student
 
-SAMPLE_TOKENS = 16_000
-
+_SAMPLE_TOKENS, _SAMPLE_CONTEXT = 16_000, 16
 _CODE_SIZE = 0.6  # In the residual stream: enough to outlast training's noise, and too little to move the logits.
 _COPY_GAIN = 0.25
 _LEFTOVER = 0.1  # Of the random weights, under those that are set.
 
 
-def warm_start(student: Student, sample: Pack) -> None:
-    if student.recipe.kv_heads >= 4:  # Fewer cannot share out the jobs.
+def draw_sample(texts: Sequence[Recording], device: torch.device) -> Pack:
+    return next(Batches(texts, _SAMPLE_TOKENS, _SAMPLE_CONTEXT, -1).on(device))
+
+
+def warm_start(student: Student, recipe: Recipe, sample: Pack) -> None:
+    if recipe.kv_heads >= 4:  # Fewer cannot share out the jobs.
         with torch.no_grad():
-            facts = _Facts(student, sample)
+            facts = _Facts(student, recipe, sample)
             if isinstance(student, Eagle3Student):
                 _start_eagle3(student, facts)
             elif isinstance(student, DFlashStudent):
@@ -50,10 +58,11 @@ def _principal(x: Tensor) -> tuple[Tensor, Tensor]:
 class _Facts:
     """What is linear in a sample of answers."""
 
-    def __init__(self, student: Student, pack: Pack) -> None:
+    def __init__(self, student: Student, recipe: Recipe, pack: Pack) -> None:
+        self.recipe = recipe
         self._student, self._pack, self._here = student, pack, pack.is_answer.nonzero()[:, 0]
         self.taps = pack.taps[self._here - 1] * student.tap_scales  # Of the position before each token.
-        wanted = _unit(pack.final[self._here])
+        wanted = _unit(pack.final[self._here].float())
         guess = _regress(torch.cat([self.taps, self.tokens(0)], dim=1), wanted, 0.3)
         self.from_taps, self.from_token = guess.split([self.taps.shape[1], wanted.shape[1]], dim=1)
         self.quiet_axes = _principal(wanted)[1].flip(0)
@@ -62,10 +71,10 @@ class _Facts:
         sizes, axes = _principal(self.vocabulary)
         self.token_axes = axes[1:]  # The first is common to all tokens.
         # A token's code is matched in the pairs that RoPE turns slowly, so that distance does not matter.
-        half = student.recipe.head_dim // 2
+        half = recipe.head_dim // 2
         self.code_places = [*range(half * 3 // 8, half), *range(half + half * 3 // 8, 2 * half)]
         self.code = (axes / sizes[:, None])[1 : 1 + len(self.code_places)]
-        self.copying_heads = student.recipe.kv_heads * 3 // 10
+        self.copying_heads = recipe.kv_heads * 3 // 10
 
     def tokens(self, back: int) -> Tensor:
         """As a layer sees them: each token, or the one this many positions before it."""
@@ -75,7 +84,7 @@ class _Facts:
 class _Heads:
     """Sets an attention layer's weights, one KV head after another, each with the first query head of its group."""
 
-    def __init__(self, attention: Attention, dim: int) -> None:
+    def __init__(self, attention: GroupedAttention, dim: int) -> None:
         projections = attention.q_proj, attention.k_proj, attention.v_proj, attention.o_proj
         q, k, v, o = (projection.weight.mul_(_LEFTOVER) for projection in projections)
         self._k, self._v = k.unflatten(0, (-1, dim)), v.unflatten(0, (-1, dim))
@@ -104,7 +113,7 @@ def _without(axes: Tensor, writes: Tensor) -> Tensor:
 
 def _start_eagle3(student: Eagle3Student, facts: _Facts) -> None:
     """A feature holds the taps' share of the guess, and its own token's code. Attention brings the rest."""
-    dim, hidden, layer = student.recipe.head_dim, student.target.hidden_size, student.midlayer
+    dim, hidden, layer = facts.recipe.head_dim, student.target.hidden_size, student.midlayer
     quiet = facts.quiet_axes[: len(facts.code)]
     previous_code = _regress(facts.taps, facts.tokens(1) @ facts.code.T, 0.05)
     student.fc.weight.copy_(_without(quiet, facts.from_taps.T).T + _CODE_SIZE * quiet.T @ previous_code)
@@ -113,10 +122,11 @@ def _start_eagle3(student: Eagle3Student, facts: _Facts) -> None:
     def of_token(rows: Tensor) -> Tensor:
         return F.pad(rows, (0, hidden))
 
+    assert isinstance(layer.self_attn, GroupedAttention)
     heads, copied = _Heads(layer.self_attn, dim), facts.token_axes[: facts.copying_heads * dim]
     match = F.pad(quiet, (hidden, 0)) * size / _CODE_SIZE
     heads.add(1.5 * of_token(facts.code), 1.2 * match, of_token(copied), _COPY_GAIN * copied, facts.code_places)
-    reads, writes = _factors(facts.from_token, (student.recipe.kv_heads - facts.copying_heads) * dim)
+    reads, writes = _factors(facts.from_token, (facts.recipe.kv_heads - facts.copying_heads) * dim)
     for read, write in zip(reads.split(dim), writes.split(dim), strict=True):
         own = torch.randn(dim, 2 * hidden, device=read.device) * (2 * hidden) ** -0.5
         heads.add(own, own, of_token(read), write)  # A query that equals its key finds itself.
@@ -124,8 +134,8 @@ def _start_eagle3(student: Eagle3Student, facts: _Facts) -> None:
 
 
 def _start_dflash(student: DFlashStudent, facts: _Facts) -> None:
-    """The first layer fetches the guess and the anchor's code. In the second, the first two masks copy."""
-    recipe, dim, code = student.recipe, student.recipe.head_dim, facts.code
+    """The first layer fetches the guess and the anchor's code. In the second, the first two drafts copy."""
+    recipe, dim, code = facts.recipe, facts.recipe.head_dim, facts.code
     # Along this axis all embeddings have about one value. The context gets the opposite sign, for keys to see.
     level = F.normalize(_regress(facts.vocabulary, torch.ones_like(facts.vocabulary[:, :1]), 1e-4))
     context_heads, copied = recipe.kv_heads * 2 // 5, facts.token_axes[: facts.copying_heads * dim]
@@ -145,7 +155,7 @@ def _start_dflash(student: DFlashStudent, facts: _Facts) -> None:
 
     attentions = [layer.get_submodule("self_attn") for layer in student.layers]
     first, quiet = attentions[0], facts.quiet_axes[: 2 * len(code)]
-    assert isinstance(first, Attention)
+    assert isinstance(first, GroupedAttention)
     flag = level * 8 / (facts.vocabulary @ level.T).mean()
 
     def aimed(back: int, pairs: range, sign: int) -> tuple[Tensor, Tensor]:
@@ -155,14 +165,17 @@ def _start_dflash(student: DFlashStudent, facts: _Facts) -> None:
         return sign * first.rotate(key, key.new_tensor(-back)).T * flag, key.T * flag
 
     heads, sharp, broad = _Heads(first, dim), range(max(dim // 16, 1)), range(1, max(dim // 6 + 1, 2))
-    heads.add(*aimed(0, broad, -1), guess_reads, _without(quiet, guess_axes * sizes[:, None]))
+    heads.add(
+        *aimed(-student.form.anchor_predicts, broad, -1), guess_reads, _without(quiet, guess_axes * sizes[:, None])
+    )
     reads, writes = _factors(facts.from_token, (recipe.kv_heads - context_heads - 1) * dim - len(code))
     code_writes = (_CODE_SIZE * quiet).chunk(2)
-    heads.add(*aimed(1, sharp, 1), torch.cat([reads, code]), torch.cat([_without(quiet, writes), code_writes[0]]))
-    heads.add(*aimed(2, sharp, 1), code, code_writes[1])
+    row = int(not student.form.anchor_predicts)  # Of the first draft.
+    heads.add(*aimed(row, sharp, 1), torch.cat([reads, code]), torch.cat([_without(quiet, writes), code_writes[0]]))
+    heads.add(*aimed(row + 1, sharp, 1), code, code_writes[1])
 
     for layer, (attention, gain) in enumerate(zip(attentions, (2.4, 1.3), strict=False)):
-        assert isinstance(attention, Attention)
+        assert isinstance(attention, GroupedAttention)
         for norm in attention.q_norm, attention.k_norm:
             norm.get_parameter("weight").fill_(gain)
         if layer:

@@ -19,7 +19,7 @@ _GROUPS = {
         max_running_requests max_queued_requests chunked_prefill_size cuda_graph_max_bs disable_radix_cache""",
     "drafting": """speculative_algorithm speculative_draft_model_path speculative_num_draft_tokens speculative_num_steps
         speculative_eagle_topk speculative_disable_batch_threshold speculative_target_layer_ids
-        speculative_answer_scope""",
+        speculative_answer_scope speculative_learn""",
     "chat, tools and constraints": """chat_template default_chat_template_kwargs reasoning_parser tool_call_parser
         grammar_backend grammar_timeout""",
     "serving": """served_model_name api_key allowed_origins speculative_allowed_dirs watchdog_timeout max_restarts

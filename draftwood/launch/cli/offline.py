@@ -39,4 +39,6 @@ class Offline:
         return choose_drafter(config, self.target, self.device.type, self.target.architecture.max_positions)
 
     def replay(self, spec: DrafterSpec, recordings: Recordings, paths: Sequence[Path]) -> Agreement:
-        return replay(spec, self.kernels(), recordings, paths)
+        kernels = self.kernels()
+        with torch.inference_mode():
+            return replay(spec.load(kernels), spec, kernels, recordings.texts(paths, spec.taps))

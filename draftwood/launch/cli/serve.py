@@ -16,6 +16,7 @@ from draftwood.launch.serve.keys import for_serving
 
 _HOST, _PORT = "127.0.0.1", 30000
 _PATHS = ("model", "tokenizer_path", "chat_template", "speculative_draft_model_path")
+_NEW_PATHS = ("trace_file", "speculative_learn")  # These need not exist yet.
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -67,7 +68,7 @@ def _anchored(config: EngineConfig) -> EngineConfig:
     """A replica has another working directory."""
     paths = {name: Path(given).expanduser() for name in _PATHS if (given := getattr(config, name))}
     changes: dict[str, Any] = {name: path.absolute() for name, path in paths.items() if os.path.exists(path)}
-    changes["trace_file"] = config.trace_file and Path(config.trace_file).expanduser().absolute()
+    changes |= {name: Path(given).expanduser().absolute() for name in _NEW_PATHS if (given := getattr(config, name))}
     if folders := config.speculative_allowed_dirs:
         changes["speculative_allowed_dirs"] = [Path(folder).expanduser().absolute() for folder in folders]
     return replace(config, served_model_name=config.served_model_name or config.model, **changes)

@@ -131,6 +131,7 @@ class LatentAttention:
         up_parts = up.unflatten(0, (length(heads), dim)).split([arch.plain_dim, arch.value_dim], dim=1)
         key_up, value_up = map(loader.kernels.vector, up_parts)
         loader.loaded_bytes += key_up.nbytes + value_up.nbytes
+        loader.track(key_up, value_up)
         rule = LatentRule(latent_norm, key_up, value_up, arch.interleaved, query_dim**-0.5 * arch.rope.score_scale)
         shape = (arch.hidden_size, arch.heads * arch.value_dim)
         self._out = RowLinear(loader, f"{name}.o_proj", shape, scaled(heads, arch.value_dim))

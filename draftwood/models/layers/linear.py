@@ -28,6 +28,7 @@ class Loader:
     fp8_cache: bool = False
     report: Callable[[float], object] = lambda _: None  # Takes the share of the model that is loaded.
     loaded_bytes: int = 0
+    tracked: list[Tensor] | None = None  # If it is a list, it gets each tensor that a layer keeps of its weights.
 
     @property
     def leads(self) -> bool:
@@ -36,7 +37,12 @@ class Loader:
 
     def norm(self, name: str, width: int, eps: float, *, zero_centred: bool = False) -> Norm:
         weight = self.weights.read(f"{name}.weight", [width])
-        return Norm(self.exact(weight) + 1 if zero_centred else self.kernels.vector(weight), eps)
+        self.track(weight := self.exact(weight) + 1 if zero_centred else self.kernels.vector(weight))
+        return Norm(weight, eps)
+
+    def track(self, *tensors: Tensor | None) -> None:
+        if self.tracked is not None:
+            self.tracked += [each for each in tensors if each is not None]
 
     def exact(self, tensor: Tensor) -> Tensor:
         """For what 16 bits would spoil."""
@@ -45,6 +51,7 @@ class Loader:
     def pack(self, weight: Tensor, bias: Tensor | None = None, *, gated: bool = False) -> Matrix:
         matrix = self.kernels.pack(weight, bias, gated=gated)
         self.loaded_bytes += matrix.weight.nbytes
+        self.track(matrix.weight, matrix.bias)
         return matrix
 
     def linear(self, parts: Sequence[Stack], bias: Tensor | None, *, gated: bool = False) -> Matrix | QuantizedMatrix:
@@ -53,7 +60,8 @@ class Loader:
             weight = torch.cat([part.codes[0] for part in parts]) if parts[1:] else parts[0].codes[0]
             return self.pack(weight, bias, gated=gated)
         kept = tuple(self.keep(part.map(torch.clone)) for part in parts)
-        return QuantizedMatrix(kept, None if bias is None else self.kernels.vector(bias), gated)
+        self.track(bias := None if bias is None else self.kernels.vector(bias))
+        return QuantizedMatrix(kept, bias, gated)
 
     def head(self, weight: Tensor) -> Matrix | QuantizedMatrix:
         """For a head that is not read with `Weights.matrix`."""
@@ -70,6 +78,7 @@ class Loader:
         """For a stack that is no view of a file."""
         stack = self.kernels.keep(stack)
         self.loaded_bytes += stack.nbytes
+        self.track(*stack.tensors)
         return stack
 
     def share(self, width: int) -> slice:

@@ -27,6 +27,7 @@ class RoundingLoader(Loader):
     def linear(self, parts: Sequence[Stack], bias: Tensor | None, *, gated: bool = False) -> Matrix | QuantizedMatrix:
         if matrix := self.kernels.pack_integers(parts, bias, gated=gated):
             self.loaded_bytes += matrix.weight.nbytes
+            self.track(matrix.weight, matrix.bias)
             return matrix
         # Queries, keys and values take one launch if they are one stack.
         return super().linear([join(parts)] if not gated and can_join(parts) else parts, bias, gated=gated)

@@ -2,7 +2,7 @@
 
 import re
 import zipfile
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -146,15 +146,21 @@ class SafetensorsWeights(StoredWeights):
         return tensor
 
 
-class PickledWeights(StoredWeights):
-    def __init__(self, path: Path) -> None:
-        self._tensors = unpickle(path)
-        if not (isinstance(self._tensors, dict) and all(isinstance(t, Tensor) for t in self._tensors.values())):
-            raise ConfigError(f"{path} does not hold named tensors; save the model's state_dict.")
-        super().__init__(self._tensors)
+class HeldWeights(StoredWeights):
+    def __init__(self, tensors: Mapping[str, Tensor]) -> None:
+        super().__init__(tensors)
+        self._tensors = tensors
 
     def _find(self, name: str) -> Tensor:
         return self._tensors[name]
+
+
+class PickledWeights(HeldWeights):
+    def __init__(self, path: Path) -> None:
+        tensors = unpickle(path)
+        if not (isinstance(tensors, dict) and all(isinstance(t, Tensor) for t in tensors.values())):
+            raise ConfigError(f"{path} does not hold named tensors; save the model's state_dict.")
+        super().__init__(tensors)
 
 
 def unpickle(path: Path) -> Any:

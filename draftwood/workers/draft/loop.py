@@ -13,6 +13,7 @@ from numpy.typing import NDArray
 
 from draftwood.core.drafts import MOST_ROWS, NO_DRAFTS, Drafts, concatenate
 from draftwood.core.messages.answers import Answer, ForgetAnswers
+from draftwood.core.messages.learning import Activity, Learning
 from draftwood.core.messages.lifecycle import Ping, Ready
 from draftwood.core.messages.step import Budget, DraftCandidates, Proposal, Pruned, StepPlan
 from draftwood.core.request_table import Spans
@@ -39,14 +40,13 @@ class DrafterLoop:
         config, spec = resolved.config, resolved.drafter
         assert spec and connections.link
         self._controller, self._link = controller, connections.link
+        self._threads = config.cpu_threads or usable_cores()
         with taking_turns(resolved):
             if spec.dtype is None:
                 self.kernels: Kernels = ReferenceKernels(torch.device("cpu"), torch.float32)
             else:  # The ranks sleep while it drafts, so it takes all their cores.
-                device, threads = torch.device(resolved.device), config.cpu_threads or usable_cores()
-                self.kernels = choose_kernels(
-                    device, spec.dtype, threads, config.kernel_backend, not config.disable_cuda_graph
-                )
+                device, graphs = torch.device(resolved.device), not config.disable_cuda_graph
+                self.kernels = choose_kernels(device, spec.dtype, self._threads, config.kernel_backend, graphs)
             self._drafter = drafter = spec.load(self.kernels)
         await_others(controller)
         with taking_turns(resolved):
@@ -66,22 +66,37 @@ class DrafterLoop:
         self._in_flight: StepPlan | None = None  # The target's step, whose outcome it has not taken in.
         self._trace = Tracer(controller.send if config.trace_file else None)
         self._token_seconds: deque[float] = deque(maxlen=5)  # Of recent prompts.
+        self._reported: Learning | None = None
+        self._report_learning()
         controller.send(Ready(tuple(self.kernels.notes), tuple(self.kernels.fallbacks)))
 
     def serve(self) -> None:
-        while True:
-            match message := self._mailbox.receive():
-                case Ping():
-                    self._await_outcome()
-                    self._controller.send(message)
-                case Answer():
-                    with self._trace("remember"):
-                        self._drafter.remember(message)
-                case ForgetAnswers():
-                    self._drafter.forget_answers()
-                case _:
-                    self._step(message)
-            self._trace.flush()
+        with contextlib.closing(self._drafter):
+            while True:
+                self._handle(self._mailbox.receive())
+                self._trace.flush()
+
+    def _handle(self, message: Ping | Activity | Answer | ForgetAnswers | StepPlan) -> None:
+        match message:
+            case Ping():
+                self._await_outcome()
+                self._report_learning()
+                self._controller.send(message)
+            case Activity():
+                self._await_outcome()
+                self._drafter.set_idle(message.is_idle, self._threads)
+            case Answer():
+                with self._trace("remember"):
+                    self._drafter.remember(message)
+            case ForgetAnswers():
+                self._drafter.forget_answers()
+            case _:
+                self._step(message)
+
+    def _report_learning(self) -> None:
+        if (learning := self._drafter.learning) is not self._reported:
+            self._controller.send(learning)
+            self._reported = learning
 
     def _step(self, plan: StepPlan) -> None:
         """All that does not depend on the previous step's outcome is done before waiting for that."""

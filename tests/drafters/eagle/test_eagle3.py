@@ -30,6 +30,7 @@ def assert_equals_oracle(tiny, path, expected, skip=(), **settings):
     for requests, hidden, unseen in rounds(spec, drafter, 5 + 2 * len(skip), skip):
         for request, branch, position, logits in propose(drafter, requests, 3)[1]:
             gaps = {*unseen[request.id], *(at + 1 for at in unseen[request.id])}  # An entry needs the feature before.
+            gaps.update(range(len(request.tokens) - expected.config.get("sliding_window", 999)))
             wanted = expected.logits(request.tokens, hidden[request.id], branch, gaps)
             torch.testing.assert_close(logits, wanted, atol=2e-4, rtol=2e-4)
             assert position == len(request.tokens) + len(branch)
@@ -44,6 +45,7 @@ def assert_equals_oracle(tiny, path, expected, skip=(), **settings):
         {},
         {"fc_norm": True, "norm_output": True},
         {"draft_vocab_size": 258},
+        {"use_sliding_window": True, "sliding_window": 21},
         {"hidden_size": 40, "target_hidden_size": 56},
     ],
     ids=str,

@@ -8,10 +8,11 @@ import torch
 from safetensors.torch import load_file
 
 from draftwood import EngineConfig
-from draftwood.drafters.training import trainer
+from draftwood.drafters.training import distillation
 from draftwood.drafters.training.data import Batches, split
 from draftwood.drafters.training.recipe import Recipe
 from draftwood.drafters.training.recordings import Recordings
+from draftwood.drafters.training.student import Labels
 from draftwood.launch.cli.offline import Offline
 from draftwood.models.loading.checkpoint import Checkpoint
 from tests.support.drafting import load_drafter, propose, rounds
@@ -82,23 +83,25 @@ def test_what_trains_is_what_the_oracle_runs(tiny_chat, distilled, algorithm, mo
     folder, recordings = Path(distilled[algorithm]), recorded(Path(distilled[algorithm]).parent, tiny_chat)
     recipe = Recipe(**(stored := read(folder, "report.json")["recipe"]) | {"taps": tuple(stored["taps"])})
     target, paths = Offline(EngineConfig(model=tiny_chat)).target, recordings.paths()
-    student = trainer.Trainer(recipe, target, recordings, paths, torch.device("cpu"), folder / "training.pt").student
-    seen, log_probs = [], getattr(student, name := "log_probs" if algorithm == "EAGLE3" else "row_log_probs")
-    monkeypatch.setattr(student, name, lambda *given: seen.append(log_probs(*given)) or seen[-1])
+    student = distillation.Distillation(
+        recipe, target, recordings, paths, torch.device("cpu"), folder / "training.pt"
+    ).student
+    seen, score = [], Labels.score
+    monkeypatch.setattr(Labels, "score", lambda *given: seen.append(given[1].log_softmax(1)) or score(*given))
     monkeypatch.setattr(torch, "rand_like", torch.zeros_like)  # Every chain goes on.
-    batches = Batches(recordings, paths, (*recipe.taps, 3), 48, 0)
+    batches = Batches(recordings.texts(paths, (*recipe.taps, 3)), 48, None, 0)
     pack = next(batches.on(torch.device("cpu")))
-    student.loss(pack)
+    student.loss(pack, labels := student.label(pack))
 
     expected, wanted = published(folder, tiny_chat), []
-    for anchor in (student.soft_labels(pack)[1] >= 0).nonzero()[:, 0].tolist():
+    for anchor in (labels.rows >= 0).nonzero()[:, 0].tolist():
         first = anchor - pack.positions[anchor]
-        tokens, hidden = pack.tokens[first : anchor + 1].tolist(), pack.taps[first:anchor].unflatten(1, (3, -1))
+        tokens, hidden = pack.tokens[first : anchor + 1].tolist(), pack.taps[first:anchor].float().unflatten(1, (3, -1))
         if algorithm == "DFLASH":
             wanted += expected.logits(tokens, hidden)[1:]
         elif algorithm == "DSPARK":
             above = pack.tokens[None, anchor : anchor + recipe.depth]
-            x = expected.block(tokens, hidden)[:, 1 : 1 + above.shape[1]]
+            x = expected.block(tokens, hidden)[:, : above.shape[1]]
             wanted += expected.model.apply_logits_head(
                 expected.target.lm_head(x), prev_token_ids=above, hidden_states=x
             )[0]
@@ -137,16 +140,16 @@ def test_the_report_is_what_an_engine_achieves(tiny_chat, distilled, algorithm, 
 def test_an_interrupted_run_goes_on_where_it_stopped(draftwood, prompt_file, tmp_path, monkeypatch):
     (tmp_path / "in").write_text("\n".join(prompt_file.read_text().splitlines()[:8]))
     flags = ["--algorithm", "EAGLE3", "--prompts", tmp_path / "in", "--output", tmp_path / "out", *QUICK]
-    monkeypatch.setattr(trainer, "SAVING_SECONDS", 2)
+    monkeypatch.setattr(distillation, "SAVING_SECONDS", 2)
     flags += ["--minutes", 5.1, "--batch-tokens", 10, "--compact"]
-    run = trainer.Trainer.run
+    run = distillation.Distillation.run
 
     def interrupted(self, seconds):
         yield from (progress for progress, _ in zip(run(self, seconds), range(2), strict=False))
         raise KeyboardInterrupt
 
     with monkeypatch.context() as patch, step_clock():
-        patch.setattr(trainer.Trainer, "run", interrupted)
+        patch.setattr(distillation.Distillation, "run", interrupted)
         assert draftwood("distill", *flags)[0] == 130
     state = torch.load(tmp_path / "out/training.pt")
     assert state["progress"]["steps"] == 2 and not (tmp_path / "out/config.json").exists()

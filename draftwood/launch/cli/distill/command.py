@@ -11,7 +11,8 @@ DIMENSIONS = {
     "layers": "Of DFlash or DSpark.",
     "mlp_width": "Of each layer.",
     "draft_vocab_size": "The commonest tokens, which alone are drafted.",
-    "depth": "EAGLE-3's trained steps, or a block less its anchor.",
+    "depth": "The tokens ahead that it learns to guess.",
+    "sliding_window": "The latest positions, which alone it attends to. Default: all.",
     "batch_tokens": "Answer tokens in a step.",
 }
 
@@ -30,7 +31,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--minutes", type=amount, default=60, metavar="N", help="For recording and training together. Default: 60.")
     add("--record-minutes", type=amount, metavar="N", help="The part of that for recording. Default: half.")
     add("--recordings", type=Path, metavar="DIR", help="Drafters can share them. Default: recordings in --output.")
-    add("--compact", action="store_true", help="Leave out the rows of the target's head. Only Draftwood loads that.")
+    add("--compact", action="store_true", help="8 bits, and no rows of the target's head. Only Draftwood loads that.")
     add = parser.add_argument_group("drafter", "Defaults depend on the target, and are smaller on a CPU.").add_argument
     for name, text in DIMENSIONS.items():
         add(flag(name), type=positive, metavar="N", help=text)

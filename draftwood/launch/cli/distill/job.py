@@ -16,9 +16,9 @@ from draftwood.core.config import EngineConfig
 from draftwood.core.errors import ConfigError, EngineError
 from draftwood.drafters.formats import require_taps
 from draftwood.drafters.training.data import split
+from draftwood.drafters.training.distillation import Distillation, read_state
 from draftwood.drafters.training.recipe import Recipe
 from draftwood.drafters.training.recordings import Recordings
-from draftwood.drafters.training.trainer import Trainer, read_state
 from draftwood.launch.cli.distill.recording import Prompts, record
 from draftwood.launch.cli.flags import engine_settings
 from draftwood.launch.cli.offline import Offline
@@ -39,10 +39,17 @@ def distill(arguments: argparse.Namespace, choices: Mapping[str, Any]) -> None:
         raise ConfigError("No time is left for training; give --minutes above 0, and above --record-minutes.")
     prompts = Prompts.from_flags(arguments)
     offline = Offline(config)
-    recipe, target = _recipe(arguments.algorithm, choices, offline), offline.target
+    target, state = offline.target, read_state(output / _STATE)
+    recipe = _recipe(arguments.algorithm, choices, offline, state["settings"] if state else {})
     model, arch = target.checkpoint.identity(), target.architecture
+    for name, value in ({"model": model} | asdict(recipe)).items():
+        if state and state["settings"][name] != value:
+            raise ConfigError(
+                f"{output} was trained with {name} {state['settings'][name]}, not {value}; "
+                "repeat those settings, or choose another --output."
+            )
     try:
-        if not read_state(output / _STATE, recipe, model) and (output / "config.json").exists():
+        if not state and (output / "config.json").exists():
             raise ConfigError(f"{output} already holds a model; choose another --output.")
         output.mkdir(parents=True, exist_ok=True)
         folder = (arguments.recordings or output / "recordings").expanduser().resolve()
@@ -56,10 +63,10 @@ def distill(arguments: argparse.Namespace, choices: Mapping[str, Any]) -> None:
             raise ConfigError("One answer is too few to train on and to score; give more prompts, or more time.")
 
         torch.set_num_threads(config.cpu_threads or usable_cores())
-        trainer = Trainer(recipe, target, recordings, training, offline.device, output / _STATE)
-        _train(trainer, 60 * (arguments.minutes - recording_minutes))
-        trainer.publish(output, compact=arguments.compact)
-        report: dict[str, Any] = {"model": model, "recipe": asdict(recipe), "training": asdict(trainer.progress)}
+        run = Distillation(recipe, target, recordings, training, offline.device, output / _STATE)
+        _train(run, 60 * (arguments.minutes - recording_minutes))
+        run.publish(output, compact=arguments.compact)
+        report: dict[str, Any] = {"model": model, "recipe": asdict(recipe), "training": asdict(run.progress)}
         report |= {"answers": len(training), "held_out": _score(output, recipe, offline, recordings, held_out)}
         (output / _REPORT).write_text(json.dumps(report, indent=2) + "\n")
     except OSError as error:
@@ -67,24 +74,30 @@ def distill(arguments: argparse.Namespace, choices: Mapping[str, Any]) -> None:
     print(f"Use it with --speculative-draft-model-path {arguments.output}", file=sys.stderr)
 
 
-def _recipe(algorithm: str, choices: Mapping[str, Any], offline: Offline) -> Recipe:
+def _recipe(algorithm: str, choices: Mapping[str, Any], offline: Offline, earlier: Mapping[str, Any]) -> Recipe:
+    """What is not given stays as in the earlier run, whatever the defaults are today."""
     target = offline.target.architecture
     given: dict[str, Any] = {**choices, "taps": offline.config.taps}
-    chosen = {name: value for name, value in given.items() if value is not None}
+    chosen = {name: value for name, value in earlier.items() if name not in ("model", "algorithm")}
+    chosen |= {name: value for name, value in given.items() if value is not None}
     recipe = replace(Recipe.default(algorithm, target, offline.device.type == "cuda"), **chosen)
     require_taps(recipe.taps, target)
     if offline.target.load_format == "dummy":
         raise ConfigError("A drafter learns nothing from random weights; drop --load-format dummy.")
-    if algorithm == "EAGLE3" and (recipe.layers, len(recipe.taps)) != (1, 3):
+    if (
+        algorithm == "EAGLE3"
+        and earlier.get("algorithm", algorithm) == algorithm
+        and (recipe.layers, len(recipe.taps)) != (1, 3)
+    ):
         raise ConfigError("EAGLE-3 has one layer and reads three; check --layers and --speculative-target-layer-ids.")
     return replace(recipe, draft_vocab_size=min(recipe.draft_vocab_size, target.vocab_size))
 
 
-def _train(trainer: Trainer, seconds: float) -> None:
+def _train(run: Distillation, seconds: float) -> None:
     layout = "{l_bar}{bar}| {remaining} left{postfix}"
-    interval, done = 1 if sys.stderr.isatty() else 30, min(trainer.progress.seconds, seconds)
+    interval, done = 1 if sys.stderr.isatty() else 30, min(run.progress.seconds, seconds)
     with tqdm(desc="Training", total=seconds, initial=done, bar_format=layout, mininterval=interval) as bar:
-        for progress in trainer.run(seconds):
+        for progress in run.run(seconds):
             bar.set_postfix(tokens=str(progress.tokens), agreement=f"{progress.agreement:.3f}", refresh=False)
             bar.update(min(progress.seconds, seconds) - bar.n)
 
