@@ -1,6 +1,6 @@
-"""One narrow kind of traffic, with pauses, on an engine that learns and one that does not: python -m benchmarks.learning
+"""One kind of traffic, with pauses, on an engine that learns and one that does not: python -m benchmarks.learning
 
-The requests are made-up messages to a furniture shop, to which the model drafts replies. None is sent twice to an engine.
+The requests are made-up messages to a furniture shop, to which the model drafts replies. No engine gets one twice.
 """
 
 import argparse
@@ -65,7 +65,7 @@ def main():
     ):
         drafter = psutil.Process(next(p["pid"] for p in learning.stats()["processes"] if p["role"] == "drafter"))
         left, pairs = 60 * arguments.minutes, []
-        for number in itertools.takewhile(lambda _: left > 0, itertools.count()):
+        for number in itertools.count():
             burst = [*itertools.islice(requests, BURST)]
             tokens, seconds = timed(learning, burst, seed=number, **sampling)
             if number % COMPARED == 0:
@@ -82,7 +82,8 @@ def main():
                     flush=True,
                 )
             time.sleep(PAUSE_SECONDS)
-            left -= seconds + PAUSE_SECONDS
+            if (left := left - seconds - PAUSE_SECONDS) <= 0:
+                break
 
         stats, new = learning.stats()["learning"], [*itertools.islice(requests, 32)]
         for name, fields in ("greedy", {}), (f"at {arguments.temperature}", sampling | {"seed": 1}):

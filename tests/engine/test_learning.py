@@ -10,6 +10,7 @@ import time
 from pathlib import Path
 
 import pytest
+from prometheus_client.parser import text_string_to_metric_families
 from safetensors.torch import load_file
 
 from draftwood import ConfigError, Speculation
@@ -22,6 +23,7 @@ from tests.support.models.oracles import write_random_drafter
 FIELDS = {"max_tokens": 40, "temperature": 0, "ignore_eos": True}
 SYSTEM = "Every request begins with these words. "
 NEW = [f"{SYSTEM}new {number}" for number in range(16)]
+RECORDS = {"learning.json", "learning.lock"}
 NUMBERS = itertools.count()
 
 
@@ -30,7 +32,7 @@ def quick(monkeypatch):
     monkeypatch.setattr("draftwood.drafters.training.warm_start._SAMPLE_TOKENS", 2000)
     monkeypatch.setattr("draftwood.workers.draft.loop.usable_cores", lambda: 1)
     monkeypatch.setattr("draftwood.cluster.executor.worker_group._HEARTBEAT_SECONDS", 0.1)
-    monkeypatch.setattr(learner, "ROUND_STEPS", 20)
+    monkeypatch.setattr(learner, "MOST_STEPS", 30)
     monkeypatch.setattr(learner, "LEAST_HELD_OUT", 200)
 
 
@@ -45,7 +47,8 @@ def traffic(engine, count=96):
 
 def await_update(engine, key="adopted", count=1):
     def found():
-        assert (stats := engine.stats()["learning"])["problem"] is None, stats["problem"]
+        stats = engine.stats()["learning"]
+        assert stats["problem"] is None, stats["problem"]
         return stats[key] >= count
 
     wait_until(found, 120)
@@ -63,7 +66,10 @@ def plain(tiny_chat):
 
 
 @pytest.mark.parametrize("origin", [None, "DSPARK", "DFLASH", "latent EAGLE3"])
-def test_it_accepts_more_gives_the_same_answers_and_outlives_the_engine(tiny_chat, tmp_path, plain, origin):
+def test_it_accepts_more_gives_the_same_answers_and_outlives_the_engine(
+    tiny_chat, tmp_path, plain, origin, monkeypatch
+):
+    monkeypatch.setattr(learner, "TUNING_SHARE", 10)  # These origins are random, and far from any use.
     folder = tmp_path / "learned"
     settings = {"speculative_draft_model_path": write_random_drafter(tmp_path / "a", origin)} if origin else {}
     with learning(tiny_chat, folder, **settings) as engine:
@@ -75,7 +81,7 @@ def test_it_accepts_more_gives_the_same_answers_and_outlives_the_engine(tiny_cha
     assert tokens_of(before) == tokens_of(after) == plain and accept_length(after) > 1.15 * accept_length(before)
     first = stats["latest"][0]
     assert first["adopted"] and first["accept_length"] > first["previous_accept_length"] >= 1
-    assert {each.name for each in folder.iterdir()} == {"config.json", "model.safetensors", "learning.json"}
+    assert {each.name for each in folder.iterdir()} == {"config.json", "model.safetensors", *RECORDS}
     assert folder.stat().st_mode & 0o077 == 0
 
     with (
@@ -93,8 +99,43 @@ def test_it_learns_while_drafting_does_not_pay(tiny_chat, tmp_path, monkeypatch)
     monkeypatch.setattr(BudgetPolicy, "decide", lambda *_: None)
     with learning(tiny_chat, tmp_path, speculative_fixed_budget=False, disable_ngram_merge=False) as engine:
         traffic(engine)
-        await_update(engine)
+        first = await_update(engine)["latest"][0]
         assert accepted(engine.generate(NEW, **FIELDS)) == 0
+        samples = [sample for family in text_string_to_metric_families(engine.metrics()) for sample in family.samples]
+    found = {(sample.name, *sample.labels.values()): sample.value for sample in samples}
+    assert found["draftwood_drafter_updates_total", "adopted"] >= 1
+    assert found["draftwood_held_out_accept_length", "new"] > first["previous_accept_length"]
+
+
+def test_a_replica_without_traffic_takes_over_what_another_has_learned(tiny_chat, tmp_path, plain):
+    with learning(tiny_chat, tmp_path) as quiet:
+        before = quiet.generate(NEW, **FIELDS)
+        with learning(tiny_chat, tmp_path) as busy:
+            traffic(busy)
+            await_update(busy)
+        quiet.generate("It looks whenever it falls idle.", max_tokens=1)
+        await_update(quiet)
+        after = quiet.generate(NEW, **FIELDS)
+    assert tokens_of(after) == plain and accept_length(after) > 1.15 * accept_length(before)
+
+
+def test_a_flush_ends_the_round_that_trains_on_its_answers(tiny_chat, tmp_path, monkeypatch):
+    steps, step, may_go_on = [], Trainer.step, threading.Event()
+    monkeypatch.setattr(Trainer, "step", lambda *given: steps.append(0) or (may_go_on.wait(), step(*given)))
+    with learning(tiny_chat, tmp_path) as engine:
+        traffic(engine)
+        wait_until(lambda: steps)
+        engine.flush_cache()
+        engine.generate("The drafter has the flush before this step.", max_tokens=4)
+        may_go_on.set()
+        time.sleep(1)
+        assert len(steps) == 1 and engine.stats()["learning"]["updates"] == 0
+
+
+@pytest.mark.parametrize("command", [["plan"], ["doctor", "--num-prompts", 2, "--max-tokens", 8, "--prompts"]])
+def test_other_commands_take_the_setting_and_write_nothing(draftwood, prompt_file, tmp_path, command):
+    status, out, err = draftwood(*command, *[prompt_file] * (len(command) > 1), "--speculative-learn", tmp_path / "new")
+    assert status == 0 and "EAGLE3" in out and not (tmp_path / "new").exists(), err
 
 
 def test_training_stands_still_while_a_request_runs(tiny_chat, tmp_path, plain, monkeypatch):
@@ -118,7 +159,7 @@ def test_training_stands_still_while_a_request_runs(tiny_chat, tmp_path, plain, 
         while engine.stats()["learning"]["updates"] == 0:  # Requests now break into every part of a round.
             assert tokens_of(engine.generate(NEW[:2], **FIELDS)) == plain[:2]
             time.sleep(0.2)
-        assert engine.stats()["learning"]["adopted"] == 1
+        assert engine.stats()["learning"]["adopted"] >= 1
 
 
 def test_worse_weights_never_serve(tiny_chat, distilled, tmp_path, monkeypatch):
@@ -129,7 +170,7 @@ def test_worse_weights_never_serve(tiny_chat, distilled, tmp_path, monkeypatch):
         traffic(engine)
         stats = await_update(engine, "updates")
         assert accepted(engine.generate(NEW, **FIELDS)) == accepted(before) > 0
-    assert stats["adopted"] == 0 and [each.name for each in tmp_path.iterdir()] == ["learning.json"]
+    assert stats["adopted"] == 0 and {each.name for each in tmp_path.iterdir()} == RECORDS
 
 
 def test_a_lost_folder_ends_the_learning_and_not_the_drafting(tiny_chat, distilled, tmp_path, plain):
@@ -144,6 +185,7 @@ def test_a_lost_folder_ends_the_learning_and_not_the_drafting(tiny_chat, distill
 
 def test_a_swap_ends_it_and_one_to_its_folder_goes_on(tiny_chat, distilled, tmp_path, plain):
     with learning(tiny_chat, tmp_path) as engine:
+        engine.swap_drafter(str(tmp_path))  # Which holds no drafter yet.
         traffic(engine)
         await_update(engine)
         engine.swap_drafter(distilled["DFLASH"])

@@ -8,7 +8,7 @@ from typing import Any
 from draftwood.core.messages.learning import Activity, Learning
 
 LULL_SECONDS = 0.1  # A client that sends its next request at once leaves no time to learn in.
-_LISTENING_TOKENS = 50_000  # Between two updates. An engine that is never idle then pays nothing more.
+_LISTENING_TOKENS = 50_000  # Since it was last idle. An engine that never is then pays nothing more.
 
 
 class LearningControl:
@@ -25,7 +25,7 @@ class LearningControl:
         self._heard += tokens
 
     def take(self, learning: Learning) -> None:
-        self._learning, self._heard = learning, 0
+        self._learning = learning
         if learning.problem:
             self._warn(f"The drafter has stopped learning, and goes on drafting. {learning.problem}")
 
@@ -35,7 +35,7 @@ class LearningControl:
 
         def announce() -> None:
             nonlocal was_told
-            was_told = True
+            was_told, self._heard = True, 0
             tell(Activity(is_idle=True))
 
         timer = asyncio.get_running_loop().call_later(LULL_SECONDS, announce) if self.is_on else None

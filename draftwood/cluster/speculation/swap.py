@@ -45,6 +45,8 @@ def choose_replacement(started: ResolvedConfig, swap: Swap, size: Allocate, shar
     path = config.speculative_draft_model_path
     learns = path and str(Path(path).expanduser().resolve()) == config.speculative_learn
     choose = choose_learner if learns else choose_drafter
+    if learns:  # The folder may hold no drafter yet.
+        config = replace(started.config, speculative_num_draft_tokens=first.tree_size)
     if (spec := choose(config, started.target, started.device, started.prefill_size)) is None:
         raise ConfigError("NONE is no drafter; to stop drafting, set enabled to false.")
     if started.device == "cuda":
@@ -73,8 +75,9 @@ def _allowed(path: str | None, config: EngineConfig) -> str | None:
 def _require_fit_on_gpu(first: DrafterSpec, spec: DrafterSpec) -> None:
     if spec.dtype and not first.dtype:
         raise ConfigError(f"The first drafter had no model, so no GPU was set aside for one; {_RESTART}.")
-    if spec.taps and spec.taps != first.taps:
-        have = f"those of layers {layer_ids(first.taps)}" if first.taps else "none"
+    kept = _model_of(first).taps  # Learning adds one, which another drafter ignores.
+    if spec.taps and _model_of(spec).taps != kept:
+        have = f"those of layers {layer_ids(kept)}" if kept else "none"
         raise ConfigError(
             f"It reads the outputs of layers {layer_ids(spec.taps)}, and the GPUs keep {have}; {_RESTART}."
         )

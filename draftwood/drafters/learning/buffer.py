@@ -6,6 +6,7 @@ from collections.abc import Sequence
 
 import numpy as np
 import torch
+from msgspec.structs import replace
 from numpy.typing import NDArray
 from torch import Tensor
 
@@ -13,6 +14,7 @@ from draftwood.core.config import PAGE_SIZE
 from draftwood.core.request_table import RequestTable
 from draftwood.drafters.training.recordings import Recording
 from draftwood.kernels.interface import Kernels
+from draftwood.kernels.sampling.noise import shifted_seed
 
 CONTEXT = 1024  # Positions that are kept before an answer.
 _LONGEST = 4096  # And in all.
@@ -27,14 +29,21 @@ class RecentStates:
         """`shape` is a position's, and `size` is in bytes."""
         self._kernels, self._requests = kernels, requests
         count = max(size // (shape[0] * shape[1] * _DTYPE.itemsize), 1)
-        self._ring = torch.empty(count, *shape, dtype=_DTYPE, pin_memory=kernels.device.type == "cuda")
+        self._ring = torch.empty(count, *shape, dtype=_DTYPE)
+        if kernels.device.type == "cuda":
+            self._ring = self._ring.pin_memory()
         self._serials = np.full((num_pages, PAGE_SIZE), -count - 1)  # By cache slot: how many were written before it.
         self._written = self._outdated = 0
+        self._ends = np.zeros_like(requests.lengths)  # By request slot. Past its end, the page table may be another's.
+
+    def admit(self, slot: int) -> None:
+        self._ends[slot] = 0
 
     def forget(self, pages: Sequence[int] | slice) -> None:
         self._serials[pages] = -len(self._ring) - 1
 
-    def add(self, slots: NDArray | int, positions: NDArray, hidden: Tensor) -> None:
+    def add(self, slots: NDArray, positions: NDArray, hidden: Tensor) -> None:
+        np.maximum.at(self._ends, slots, positions + 1)
         size = len(self._ring)
         places, hidden = self._requests.cache_slots(slots, positions)[-size:], hidden[-size:]
         first = self._written % size
@@ -57,7 +66,7 @@ class RecentStates:
     def answer(self, slot: int, length: int) -> Recording | None:
         """Of a request that has ended at this length, the last stretch that has no gap."""
         requests, request = self._requests, self._requests.admissions[slot]
-        end = min(length, int(requests.lengths[slot])) - 1
+        end = min(length - 1, int(requests.lengths[slot]) - 1, int(self._ends[slot]))
         wanted = np.arange(max(request.num_prompt_tokens - CONTEXT, end - _LONGEST, 0), end)
         positions, serials = self._held(slot, wanted)
         if not len(positions):
@@ -66,7 +75,8 @@ class RecentStates:
         if (start := max(request.num_prompt_tokens, first + 1)) >= end - 1:
             return None
         tokens = torch.tensor(requests.text(slot)[first : end + 1], dtype=torch.int64)
-        return Recording(tokens, self._read(serials), start - first, request.sampling) if tokens[-1] >= 0 else None
+        sampling = replace(request.sampling, noise_seed=shifted_seed(request.sampling.noise_seed, first))
+        return Recording(tokens, self._read(serials), start - first, sampling) if tokens[-1] >= 0 else None
 
     def _held(self, slot: int, positions: NDArray) -> tuple[NDArray, NDArray]:
         """The last run of these that it has, and their serial numbers."""
@@ -88,6 +98,7 @@ class AnswerBuffer:
         self._size, self._bytes = size, 0
         self._answers: deque[tuple[bool, Recording]] = deque()
         self.heard = 0  # Answer tokens to train on, since it was made.
+        self.clears = 0
 
     def add(self, answer: Recording, prompt: NDArray) -> None:
         is_held_out = zlib.crc32(prompt.data) % _HELD_OUT_SHARE == 0
@@ -99,7 +110,7 @@ class AnswerBuffer:
 
     def clear(self) -> None:
         self._answers.clear()
-        self._bytes = 0
+        self._bytes, self.clears = 0, self.clears + 1
 
     def split(self) -> tuple[list[Recording], list[Recording]]:
         """For training, and held out. The newest come last."""

@@ -20,6 +20,8 @@ from draftwood.drafters.training.recipe import Recipe
 from draftwood.models.loading.checkpoint import Checkpoint
 from draftwood.models.registry import ModelSpec
 
+_MOST_BATCH_TOKENS = 1536  # A GPU needs its memory for the cache.
+
 
 @dataclass(frozen=True)
 class _Untrained(Checkpoint):
@@ -59,6 +61,8 @@ def choose_learner(config: EngineConfig, target: ModelSpec, device: str, prefill
     if target.load_format == "hollow":
         return chosen
     stored = model.checkpoint.read_json("config.json")
+    if stored.get("quantization_config"):
+        raise _cannot_learn("a quantized drafter")
     if config.taps:  # This key comes before the others.
         ids = {"target_layer_ids": [tap - 1 for tap in config.taps]}
         stored = stored | ({"dflash_config": stored["dflash_config"] | ids} if "dflash_config" in stored else ids)
@@ -77,7 +81,8 @@ def choose_learner(config: EngineConfig, target: ModelSpec, device: str, prefill
 def _recipe(algorithm: str, target: ModelSpec, device: str) -> Recipe:
     """With the whole vocabulary, since no answers are known yet by which to reduce it."""
     recipe = Recipe.default(algorithm, target.architecture, device == "cuda")
-    return replace(recipe, draft_vocab_size=target.architecture.vocab_size)
+    tokens = min(recipe.batch_tokens, _MOST_BATCH_TOKENS)
+    return replace(recipe, draft_vocab_size=target.architecture.vocab_size, batch_tokens=tokens)
 
 
 def _require_twin(spec: TappedSpec) -> None:

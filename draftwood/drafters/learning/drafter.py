@@ -6,7 +6,6 @@ from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
-import msgspec
 import torch
 from numpy.typing import NDArray
 from torch import Tensor
@@ -75,6 +74,7 @@ class LearningDrafter(Drafter):
             learning,
         )
         self._thread: threading.Thread | None = None
+        self._unseen_bytes = 0  # Of the answers that have come since the engine was last idle.
         self.weight_bytes, self.cache_costs = serving.weight_bytes, serving.cache_costs
         # Weights, gradients and momenta in 32 bits, and copies in 16. The trial and the student each have all tables.
         trainable = sum(each.nbytes for each in serving.trainable) * (2 if model.compression else 1)
@@ -84,12 +84,18 @@ class LearningDrafter(Drafter):
     def learning(self) -> Learning:
         return self._learner.learning
 
+    @property
+    def _collects(self) -> bool:
+        """An engine that is never idle stops paying for the copies once the buffer is full."""
+        return self._unseen_bytes < self._size and not self.learning.problem
+
     def set_idle(self, is_idle: bool, threads: int) -> None:
         if not is_idle:
             return self._gate.shut()
         if self._thread is None:
             self._thread = threading.Thread(target=self._learn, args=[threads], name="draftwood-learner", daemon=True)
             self._thread.start()
+        self._unseen_bytes = 0
         self._gate.open()
 
     def close(self) -> None:
@@ -106,7 +112,9 @@ class LearningDrafter(Drafter):
         self._inner.capture(rows)
 
     def release(self, slot: int, length: int) -> None:
-        if (request := self.requests.admissions.get(slot)) and (answer := self._recent.answer(slot, length)):
+        request = self.requests.admissions.get(slot)
+        if request and self._collects and (answer := self._recent.answer(slot, length)):
+            self._unseen_bytes += answer.hidden.nbytes
             self._buffer.add(answer, self.requests.tokens[slot, : request.num_prompt_tokens])
         self._inner.release(slot, length)
 
@@ -115,6 +123,7 @@ class LearningDrafter(Drafter):
         self._inner.follow(plan)
         reading = {row.slot for row in plan.rows if row.drafter_reads} if plan.admissions else ()
         for new in plan.admissions:
+            self._recent.admit(new.slot)
             if new.slot in reading and (prefix := self._recent.to_renew(new.slot, new.cached)):
                 positions, hidden = prefix
                 self.ingest(
@@ -126,7 +135,8 @@ class LearningDrafter(Drafter):
 
     def ingest(self, slots: NDArray, positions: NDArray, hidden: Tensor) -> None:
         self._inner.ingest(slots, positions, hidden[:, : self._taps].contiguous())
-        self._recent.add(slots, positions, hidden)
+        if self._collects:
+            self._recent.add(slots, positions, hidden)
 
     def remember(self, answer: Answer) -> None:
         self._inner.remember(answer)
@@ -135,6 +145,7 @@ class LearningDrafter(Drafter):
         self._inner.forget_answers()
         self._recent.forget(slice(None))
         self._buffer.clear()
+        self._unseen_bytes = 0
 
     def propose(self, rows: DraftRows, budget: Budget) -> Drafts:
         drafts = self._inner.propose(rows, budget)
@@ -146,10 +157,11 @@ class LearningDrafter(Drafter):
         device = self._kernels.device
         try:
             torch.set_num_threads(threads)  # For this thread, and not for those that have begun their work.
-            with torch.cuda.device(device) if device.type == "cuda" else contextlib.nullcontext():
+            with torch.cuda.device(device) if device.index else contextlib.nullcontext():
                 self._learner.run()
         except ClosedError:
             pass
         except Exception as error:
-            problem = f"{type(error).__name__}: {first_line(error)}"
-            self._learner.learning = msgspec.structs.replace(self.learning, problem=problem)
+            self._learner.give_up(f"{type(error).__name__}: {first_line(error)}")
+        if device.type == "cuda" and self.learning.problem:  # Only now is the failed step's memory free.
+            torch.cuda.empty_cache()

@@ -20,10 +20,11 @@ class Gate:
     def __init__(self) -> None:
         self._changed = threading.Condition()
         self._is_open = self._is_closed = self._is_alone = False
+        self._openings = 0
 
     def open(self) -> None:
         with self._changed:
-            self._is_open = True
+            self._is_open, self._openings = True, self._openings + 1
             self._changed.notify_all()
 
     def shut(self) -> None:
@@ -38,9 +39,14 @@ class Gate:
             self._changed.notify_all()
 
     def await_work(self, is_due: Callable[[], bool]) -> None:
-        """It is asked whenever the gate opens."""
-        with self._changed:
-            self._await(is_due)
+        """It is asked whenever the gate opens, and may take its time."""
+        seen = -1
+        while True:
+            with self._changed:
+                self._await(seen)
+                seen = self._openings
+            if is_due():
+                return
 
     @contextlib.contextmanager
     def yielding(self) -> Iterator[None]:
@@ -52,7 +58,7 @@ class Gate:
     def alone(self) -> Iterator[None]:
         """For a moment's use of the serving weights, or of the kernels' workspaces."""
         with self._changed:
-            self._await(lambda: True)
+            self._await()
             self._is_alone = True
         try:
             yield
@@ -67,10 +73,11 @@ class Gate:
 
     def _pause(self) -> None:
         if not (self._is_open or self._is_alone):
-            self.await_work(lambda: True)
+            with self._changed:
+                self._await()
 
-    def _await(self, is_due: Callable[[], bool]) -> None:
-        self._changed.wait_for(lambda: self._is_closed or (self._is_open and is_due()))
+    def _await(self, after: int = -1) -> None:
+        self._changed.wait_for(lambda: self._is_closed or (self._is_open and self._openings > after))
         if self._is_closed:
             raise ClosedError
 

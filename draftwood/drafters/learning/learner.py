@@ -5,6 +5,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
+import msgspec
 import torch
 from torch import Tensor
 
@@ -15,7 +16,7 @@ from draftwood.drafters.learning.gate import Gate
 from draftwood.drafters.model_drafter import TappedDrafter
 from draftwood.drafters.tapped import TappedSpec, read_token_ids
 from draftwood.drafters.training.data import Batches
-from draftwood.drafters.training.files import publish
+from draftwood.drafters.training.files import serialize
 from draftwood.drafters.training.recipe import Recipe
 from draftwood.drafters.training.recordings import Recording
 from draftwood.drafters.training.replay import replay
@@ -24,14 +25,13 @@ from draftwood.drafters.training.warm_start import draw_sample, warm_start
 from draftwood.kernels.interface import Kernels
 from draftwood.models.loading.stored import HeldWeights
 
-ROUND_STEPS = 40
-LEAST_HELD_OUT, _MOST_HELD_OUT = 500, 3000  # Answer tokens.
+LEAST_STEPS, MOST_STEPS = 24, 64  # In a round.
+LEAST_HELD_OUT, _MOST_HELD_OUT = 500, 2000  # Answer tokens.
 _PASSES = 5  # That an answer is trained on, on average. More would learn it by heart.
 _WARM_UP_STEPS = 3
-_TUNING_SHARE = 0.5  # Of the learning rate, for weights that are trained already.
+TUNING_SHARE = 0.5  # Of the learning rate, for weights that are trained already.
 _LEAST_GAIN = 1.003
 _MOST_LOSS = 0.9  # Below this share of the serving weights' accept length, training starts again from those.
-_REPORTED = 100
 
 
 @dataclass(eq=False)
@@ -53,31 +53,56 @@ class Learner:
 
     def run(self) -> None:
         while True:
-            self.gate.await_work(self._is_due)
+            self.gate.await_work(lambda: self._is_behind() or self._steps_due() > 0)
             with self.gate.yielding():
-                self._round(*self.buffer.split())
+                self._catch_up()
+                if steps := self._steps_due():
+                    self._round(steps)
 
-    def _is_due(self) -> bool:
+    def give_up(self, problem: str) -> None:
+        self._trainer, self.learning = None, msgspec.structs.replace(self.learning, problem=problem)
+
+    def _steps_due(self) -> int:
         training, held_out = (sum(each.answer_tokens for each in part) for part in self.buffer.split())
-        self._spent = max(
-            self._spent, self.buffer.heard - training
-        )  # What the buffer has dropped is no reason to train.
-        wanted = min(ROUND_STEPS * self.recipe.batch_tokens / _PASSES, training)
-        return held_out >= LEAST_HELD_OUT and self.buffer.heard - self._spent >= wanted > LEAST_HELD_OUT
+        self._spent = max(self._spent, self.buffer.heard - training)  # What the buffer has dropped earns no steps.
+        steps = int(_PASSES * (self.buffer.heard - self._spent) / self.recipe.batch_tokens)
+        return min(steps, MOST_STEPS) if steps >= LEAST_STEPS and held_out >= LEAST_HELD_OUT else 0
 
-    def _round(self, training: list[Recording], held_out: list[Recording]) -> None:
-        trainer = self._trainer = self._trainer or self._begin(training)
-        packs = Batches(training, self.recipe.batch_tokens, trainer.student.context, self.learning.updates)
-        rate, tokens = self.recipe.learning_rate * (1 if self.spec.is_untrained else _TUNING_SHARE), 0
-        try:
-            for step, pack in enumerate(itertools.islice(packs.on(trainer.device), ROUND_STEPS)):
-                self._spent += (count := int(pack.is_answer.sum())) / _PASSES
-                tokens += count
-                trainer.step(pack, rate * min((step + 1) / _WARM_UP_STEPS, 1 - step / ROUND_STEPS))
-        except DivergedError:
-            self._trainer = None
+    def _round(self, steps: int) -> None:
+        clears, (training, held_out) = self.buffer.clears, self.buffer.split()
+        if not (training and held_out):
             return
-        self._offer({name: each.cpu() for name, each in trainer.student.tensors().items()}, _newest(held_out), tokens)
+        trainer, self._trainer = (
+            self._trainer or self._begin(training),
+            None,
+        )  # Unless it ends well, the next begins anew.
+        packs = Batches(training, self.recipe.batch_tokens, trainer.student.context, self.learning.updates)
+        rate, tokens = self.recipe.learning_rate * (1 if self.spec.is_untrained else TUNING_SHARE), 0
+        for step, pack in enumerate(itertools.islice(packs.on(trainer.device), steps)):
+            self._spent += (count := int(pack.is_answer.sum())) / _PASSES
+            tokens += count
+            try:
+                trainer.step(pack, rate * min((step + 1) / _WARM_UP_STEPS, 1 - step / steps))
+            except DivergedError:
+                return
+            if self.buffer.clears != clears:  # Its answers are to be forgotten.
+                return
+        self._catch_up()
+        if self._offer(
+            {name: each.cpu() for name, each in trainer.student.tensors().items()}, _newest(held_out), tokens
+        ):
+            self._trainer = trainer
+
+    def _is_behind(self) -> bool:
+        return self.folder.learning().adopted != self.learning.adopted
+
+    def _catch_up(self) -> None:
+        """Takes over what another replica has put into the folder."""
+        if (learning := self.folder.learning()).adopted != self.learning.adopted and (found := self.folder.drafter()):
+            with torch.inference_mode():
+                self._adopt(spec := replace(self.spec, checkpoint=found, held=None), self._load(spec).trainable)
+            self._trainer = None
+        self.learning = learning
 
     def _begin(self, training: Sequence[Recording]) -> Trainer:
         spec, device = self.spec, self.kernels.device
@@ -92,27 +117,34 @@ class Learner:
             warm_start(student, self.recipe, sample)
         return Trainer(student)
 
-    def _offer(self, tensors: dict[str, Tensor], held_out: list[Recording], tokens: int) -> None:
-        spec = replace(self.spec, held=HeldWeights(tensors))
+    def _offer(self, tensors: dict[str, Tensor], held_out: list[Recording], tokens: int) -> bool:
+        """Says whether training should go on from these weights."""
+        spec, before = replace(self.spec, held=HeldWeights(tensors)), self.learning
         with torch.inference_mode():
-            trial = spec.load(self.kernels)
-            assert isinstance(trial, TappedDrafter)
+            trial = self._load(spec)
             offered = [each.clone() for each in trial.trainable]
             new = replay(trial, spec, self.kernels, held_out, self.gate.alone).accept_length
             _overwrite(trial.trainable, self.serving.trainable)
             old = replay(trial, spec, self.kernels, held_out, self.gate.alone).accept_length
-            if is_better := new > _LEAST_GAIN * old:
-                publish(self.folder.path, self.config, tensors)
-                with self.gate.alone():
-                    _overwrite(self.serving.trainable, offered)
-                    self.on_adoption()
-                self.spec = spec
-            elif new < _MOST_LOSS * old:
-                self._trainer = None
-        before = self.learning
-        update = Update(before.updates + 1, new, old, len(held_out), tokens, is_better)
-        self.learning = Learning(update.number, before.adopted + is_better, (*before.latest, update)[-_REPORTED:])
-        self.folder.note(self.learning)
+            weights = serialize(tensors) if new > _LEAST_GAIN * old else None
+            update = Update(0, new, old, len(held_out), tokens, adopted=False)
+            learning = self.folder.add(update, self.config, weights, before.adopted)
+            if is_adopted := learning.latest[-1].adopted:
+                self._adopt(spec, offered)
+        if learning.adopted == before.adopted + is_adopted:  # Otherwise it has yet to catch up.
+            self.learning = learning
+        return new > _MOST_LOSS * old
+
+    def _load(self, spec: TappedSpec) -> TappedDrafter:
+        drafter = spec.load(self.kernels)
+        assert isinstance(drafter, TappedDrafter)
+        return drafter
+
+    def _adopt(self, spec: TappedSpec, weights: Sequence[Tensor]) -> None:
+        with self.gate.alone():
+            _overwrite(self.serving.trainable, weights)
+            self.on_adoption()
+        self.spec = spec
 
 
 def _newest(answers: list[Recording]) -> list[Recording]:

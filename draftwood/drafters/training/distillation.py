@@ -13,7 +13,7 @@ from draftwood.core.errors import ConfigError
 from draftwood.drafters.compact import shrink
 from draftwood.drafters.published import read_format
 from draftwood.drafters.training.data import Batches, frequent_tokens
-from draftwood.drafters.training.files import publish, write_whole
+from draftwood.drafters.training.files import publish, serialize, write_whole
 from draftwood.drafters.training.recipe import Recipe
 from draftwood.drafters.training.recordings import Recordings
 from draftwood.drafters.training.trainer import Trainer, make_student
@@ -114,10 +114,10 @@ class Distillation:
         """A compact drafter has 8 bits, and leaves out its rows of the target's head. Only Draftwood reads that."""
         tensors = self.student.tensors()
         if compact:
-            publish(folder, self._config | {"lm_head_from_target": True}, shrink(tensors))
+            publish(folder, self._config | {"lm_head_from_target": True}, serialize(shrink(tensors)))
         else:
             head = {"lm_head.weight": self.student.head.to(torch.bfloat16)} if "d2t" in tensors else {}
-            publish(folder, self._config, tensors | head)
+            publish(folder, self._config, serialize(tensors | head))
 
     def _save(self) -> None:
         state = {

@@ -1,7 +1,7 @@
 """Writes what training makes, so that a reader or a crash finds each file whole."""
 
 import json
-import uuid
+import os
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -12,23 +12,25 @@ from torch import Tensor
 CONFIG, WEIGHTS = "config.json", "model.safetensors"
 
 
-def write_whole(path: Path, content: bytes) -> None:
+def write_whole(path: Path, content: bytes, *, syncs: bool = True) -> None:
     """Or not at all. The libraries' own writers would make the file private, and hide a full disk in their errors."""
-    partial = path.with_suffix(f".{uuid.uuid4().hex}.partial")  # Replicas may share a folder.
-    try:
-        partial.write_bytes(content)
-        partial.replace(path)
-    finally:
-        partial.unlink(missing_ok=True)
+    with (partial := path.with_suffix(".partial")).open("wb") as file:
+        file.write(content)
+        if syncs:
+            file.flush()
+            os.fsync(file.fileno())
+    partial.replace(path)
 
 
 def write_json(path: Path, content: Any) -> None:
     write_whole(path, (json.dumps(content, indent=2) + "\n").encode())
 
 
-def publish(folder: Path, config: Mapping[str, Any], tensors: Mapping[str, Tensor]) -> None:
+def serialize(tensors: Mapping[str, Tensor]) -> bytes:
+    return save({name: each.cpu().contiguous() for name, each in tensors.items()}, {"format": "pt"})
+
+
+def publish(folder: Path, config: Mapping[str, Any], weights: bytes) -> None:
     """The config comes last, and so says that there is a drafter."""
-    write_whole(
-        folder / WEIGHTS, save({name: each.cpu().contiguous() for name, each in tensors.items()}, {"format": "pt"})
-    )
+    write_whole(folder / WEIGHTS, weights)
     write_json(folder / CONFIG, config)

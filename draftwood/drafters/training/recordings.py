@@ -69,7 +69,7 @@ class Recordings:
 
     def note_seconds(self, seconds: float) -> None:
         manifest = {"format": _FORMAT, "model": self.model, "taps": self.taps, "seconds": seconds}
-        write_whole(self.folder / _MANIFEST, json.dumps(manifest).encode())
+        write_whole(self.folder / _MANIFEST, json.dumps(manifest).encode(), syncs=False)
 
     def path(self, noise_seed: int) -> Path:
         return self.folder / f"{noise_seed:016x}.safetensors"
@@ -86,7 +86,7 @@ class Recordings:
         path = self.path(recording.sampling.noise_seed)
         facts = {"prompt": str(recording.num_prompt_tokens), "sampling": json.dumps(asdict(recording.sampling))}
         taps = {str(tap): part.contiguous() for tap, part in zip(self.taps, recording.hidden.unbind(1), strict=True)}
-        write_whole(path, save({"tokens": recording.tokens, **taps}, facts))
+        write_whole(path, save({"tokens": recording.tokens, **taps}, facts), syncs=False)
 
     def load(self, path: Path, taps: Sequence[int]) -> Recording:
         try:

@@ -11,10 +11,11 @@ from torch import Tensor
 
 _MASK_64 = 2**64 - 1
 _MASK_32 = 2**32 - 1
+_INCREMENT = 0x9E3779B97F4A7C15
 
 
 def _splitmix(state: Any, counter: Any) -> Any:
-    x = (state + (counter + 1) * 0x9E3779B97F4A7C15) & _MASK_64
+    x = (state + (counter + 1) * _INCREMENT) & _MASK_64
     x = ((x ^ (x >> 30)) * 0xBF58476D1CE4E5B9) & _MASK_64
     x = ((x ^ (x >> 27)) * 0x94D049BB133111EB) & _MASK_64
     return x ^ (x >> 31)
@@ -27,6 +28,11 @@ def choice_seed(seed: int, choice: int) -> int:
 def position_key(noise_seed: Any, position: Any) -> Any:
     """The key for the token at `position`, in 63 bits so that it fits an int64. It takes integers or uint64 arrays."""
     return _splitmix(noise_seed, position) >> 1
+
+
+def shifted_seed(noise_seed: int, first: int) -> int:
+    """The seed that gives a text the same noise after its tokens before `first` are cut off."""
+    return (noise_seed + first * _INCREMENT) & _MASK_64
 
 
 def _mix(x: Tensor) -> Tensor:

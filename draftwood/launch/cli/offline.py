@@ -10,6 +10,8 @@ import torch
 from draftwood.core.config import EngineConfig
 from draftwood.core.errors import ConfigError
 from draftwood.drafters.base import DrafterSpec
+from draftwood.drafters.learning.choice import choose_learner
+from draftwood.drafters.learning.drafter import LearningSpec
 from draftwood.drafters.registry import choose_drafter
 from draftwood.drafters.training.recordings import Recordings
 from draftwood.drafters.training.replay import Agreement, replay
@@ -36,7 +38,12 @@ class Offline:
     def drafter(self, **changes: Any) -> DrafterSpec | None:
         """That of the settings with these changes, on its own."""
         config = replace(self.config, disable_ngram_merge=True, max_running_requests=1, **changes)
-        return choose_drafter(config, self.target, self.device.type, self.target.architecture.max_positions)
+        given = config, self.target, self.device.type, self.target.architecture.max_positions
+        if config.speculative_learn and "speculative_draft_model_path" not in changes:
+            learner = choose_learner(*given)
+            assert isinstance(learner, LearningSpec)
+            return learner.model
+        return choose_drafter(*given)
 
     def replay(self, spec: DrafterSpec, recordings: Recordings, paths: Sequence[Path]) -> Agreement:
         kernels = self.kernels()

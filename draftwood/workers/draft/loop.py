@@ -61,7 +61,7 @@ class DrafterLoop:
             drafter.allocate(self._requests, pages)
             drafter.capture(resolved.graph_rows)
         self._vocab_size = resolved.target.architecture.vocab_size
-        self._has_taps, self._pass_size = bool(spec.taps), resolved.prefill_size
+        self._taps, self._pass_size = len(spec.taps), resolved.prefill_size
         self._mailbox, self._calibration = Mailbox(controller), Calibration(self._requests)
         self._in_flight: StepPlan | None = None  # The target's step, whose outcome it has not taken in.
         self._trace = Tracer(controller.send if config.trace_file else None)
@@ -116,7 +116,7 @@ class DrafterLoop:
             self._await_progress(plan)
         if budget:
             self._propose(plan, budget, DraftRows(slots, np.minimum(depths, self._requests.room(slots) - 1), steered))
-        if prompts and not self._has_taps:
+        if prompts and not self._taps:
             with self._reading(sum(end - start for _, start, end in prompts), is_prompt=True):
                 self._drafter.read_prompts(Spans.of(prompts))
         self._in_flight = plan
@@ -170,9 +170,10 @@ class DrafterLoop:
         progress, hidden = parcel
         news = np.frombuffer(bytearray(progress.tokens), np.int32).reshape(3, -1)
         self._requests.extend(news[0], news[1], news[2])
-        if progress.positions and self._has_taps:
+        if progress.positions and self._taps:
             places, size = np.frombuffer(bytearray(progress.positions), np.int32).reshape(2, -1), self._pass_size
-            hidden = hidden.to(self.kernels.device)
+            # After a swap, a GPU may still send the further tap of a drafter that learned.
+            hidden = hidden[:, : self._taps].contiguous().to(self.kernels.device)
             with self._reading(len(hidden), is_prompt=len(hidden) >= news.shape[1] + _LEAST_PROMPT):
                 for first in range(0, len(hidden), size):
                     part = slice(first, first + size)

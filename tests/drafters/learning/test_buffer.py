@@ -11,6 +11,7 @@ from draftwood.drafters.learning.buffer import AnswerBuffer, RecentStates
 from draftwood.drafters.learning.gate import ClosedError, Gate
 from draftwood.drafters.training.recordings import Recording
 from draftwood.kernels.reference.kernels import ReferenceKernels
+from draftwood.kernels.sampling.noise import position_key
 from tests.support.engines import wait_until
 
 
@@ -25,10 +26,13 @@ class Ring:
     def admit(self, slot, tokens, prompt, pages):
         admission = Admission(slot, tuple(tokens), prompt, 64, Sampling())
         self.requests.apply(StepPlan(0, 0, (Row(slot, 0, tuple(pages)),), (admission,)))
+        self.states.admit(slot)
 
     def hear(self, slot, positions):
         positions = np.array(positions)
-        self.states.add(slot, positions, torch.tensor(self.requests.tokens[slot, positions]).float()[:, None, None])
+        self.states.add(
+            positions * 0 + slot, positions, torch.tensor(self.requests.tokens[slot, positions]).float()[:, None, None]
+        )
 
 
 @pytest.mark.parametrize("seed", range(20))
@@ -46,6 +50,15 @@ def test_an_answer_is_the_last_stretch_that_the_ring_still_holds(seed):
     else:
         assert found.tokens.tolist() == tokens[first : end + 1] and found.hidden.flatten().tolist() == tokens[first:end]
         assert found.num_prompt_tokens == max(30 - first, 1)
+        assert position_key(found.sampling.noise_seed, 3) == position_key(0, first + 3)
+
+
+def test_a_request_that_ran_without_the_drafter_does_not_get_its_slots_earlier_states():
+    ring = Ring(200)
+    ring.admit(0, range(40), 20, [0, 1, 2])
+    ring.hear(0, range(39))
+    ring.admit(0, range(100, 140), 20, [])
+    assert ring.states.answer(0, 40) is None
 
 
 def test_a_prefix_hit_finds_its_states_until_the_page_is_handed_out_again():
@@ -59,7 +72,7 @@ def test_a_prefix_hit_finds_its_states_until_the_page_is_handed_out_again():
     ring.states.outdate()
     positions, hidden = ring.states.to_renew(1, 16)
     assert positions.tolist() == hidden.flatten().tolist() == [*range(16)]
-    ring.states.add(1, positions, hidden)
+    ring.states.add(positions * 0 + 1, positions, hidden)
     assert not ring.states.to_renew(1, 16)
     ring.states.forget([0])
     assert ring.states.answer(1, 40).tokens.tolist() == tokens[16:]

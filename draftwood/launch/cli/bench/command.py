@@ -95,7 +95,7 @@ def run(arguments: argparse.Namespace) -> int:
     for peer in contenders.values():  # Also finds a wrong URL before our weights load.
         peer.answer(warm_ups[0], fields)
     if not any(_CASES[case][0] for case in cases):
-        settings["speculative_algorithm"] = "NONE"
+        settings |= {"speculative_algorithm": "NONE", "speculative_learn": None}
     # Rounds repeat their prompts, which a prefix cache would answer.
     settings["disable_radix_cache"] = system is None or settings.get("disable_radix_cache", False)
     with open_engine(arguments.connect, settings) as engine, _leaving_speculation(engine) as is_fixed:

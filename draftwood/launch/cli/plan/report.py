@@ -20,6 +20,7 @@ _NO_DRAFTER: dict[str, Any] = {
     "speculative_algorithm": "NONE",
     "speculative_draft_model_path": None,
     "speculative_target_layer_ids": None,
+    "speculative_learn": None,
 }
 
 
