@@ -23,7 +23,7 @@ from draftwood.launch.cli.distill.recording import Prompts, record
 from draftwood.launch.cli.offline import Offline
 from draftwood.models.loading.rounded import RoundedWeights
 
-DRAFTERS = {"STANDALONE": "HuggingFaceTB/SmolLM2-135M-Instruct", "EAGLE3": None, "DDTREE": None}  # None: the bundled.
+DRAFTERS = {"STANDALONE": "HuggingFaceTB/SmolLM2-135M-Instruct", "EAGLE3": None, "DSPARK": None}  # None: the bundled.
 OTHER_SCRIPTS = [
     "Расскажи по-русски, почему зимой идёт снег.",
     "Напиши короткое письмо другу о поездке на море.",  # noqa: RUF001

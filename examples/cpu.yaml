@@ -1,4 +1,4 @@
-# ray_config.yaml's twin for a machine without GPUs: two ranks, and the bundled DDTree drafter.
+# ray_config.yaml's twin for a machine without GPUs: two ranks, and the bundled drafter.
 
 http_options:
   host: 127.0.0.1

@@ -29,7 +29,7 @@ logger = logging.getLogger("draftwood")
 _SHAPES = {
     "NGRAM": {"cpu": (12, 11, 3), "cuda": (16, 12, 4)},
     "STANDALONE": {"cpu": (12, 7, 3), "cuda": (16, 6, 4)},
-    "EAGLE3": {"cpu": (12, 4, 6), "cuda": (32, 6, 8)},
+    "EAGLE3": {"cpu": (12, 7, 4), "cuda": (32, 6, 8)},
     "MTP": {"cpu": (8, 4, 3), "cuda": (16, 5, 4)},
     "DDTREE": {"cpu": (12, 15, 64), "cuda": (32, 15, 64)},
     "DSPARK": {"cpu": (12, 15, 4), "cuda": (32, 15, 8)},

@@ -114,7 +114,7 @@ def test_a_drafter_without_its_tensors_stops_the_start(tiny, tmp_path):
         start(tiny, speculative_draft_model_path=save(tmp_path, DFLASH, {}))
 
 
-@pytest.mark.parametrize(("algorithm", "least"), [("auto", 1.6), ("EAGLE3", 1.8)])
+@pytest.mark.parametrize(("algorithm", "least"), [("auto", 2), ("EAGLE3", 2), ("DSPARK", 1.8), ("DDTREE", 1.8), ("DFLASH", 1.4)])
 @pytest.mark.download
 def test_the_default_model_has_bundled_drafters(algorithm, least):
     settings = {"speculative_algorithm": algorithm, "speculative_num_draft_tokens": 16, "dtype": "auto"}

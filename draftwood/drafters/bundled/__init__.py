@@ -14,7 +14,7 @@ from draftwood.models.registry import ModelSpec
 _ROOT = Path(__file__).parent
 _TARGET, _DIMENSIONS = "smollm2-360m-instruct", (49152, 960, 32)
 _NORM, _NORM_DIGEST = "model.norm.weight", "da0b559bcdc1ca28"
-_FOLDERS = {"auto": "dflash", "EAGLE3": "eagle3", "DFLASH": "dflash", "DDTREE": "dflash"}
+_FOLDERS = {"auto": "eagle3", "EAGLE3": "eagle3", "DSPARK": "dspark", "DDTREE": "dspark", "DFLASH": "dspark"}
 
 
 @dataclass(frozen=True)
