@@ -112,7 +112,7 @@ def distilled(tmp_path_factory, tiny_chat, prompt_file):
     """Drafters for `tiny_chat`, by algorithm. EAGLE-3's vocabulary is reduced."""
     folder = tmp_path_factory.mktemp("distilled")
     flags = ["--model", tiny_chat, "--executor", "local", "--device", "cpu", "--dtype", "float32", "--max-tokens", 48]
-    flags += ["--prompts", prompt_file, "--recordings", folder / "recordings", "--record-minutes", 5, "--minutes", 11]
+    flags += ["--prompts", prompt_file, "--recordings", folder / "recordings", "--record-minutes", 5, "--minutes", 8]
     flags += ["--cpu-threads", 1]
     for algorithm, more in ("EAGLE3", ["--draft-vocab-size", 200]), ("DFLASH", []), ("DSPARK", []):
         with step_clock():

@@ -6,6 +6,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
+import numpy as np
 import torch
 from numpy.typing import NDArray
 from torch import Tensor
@@ -126,9 +127,8 @@ class LearningDrafter(Drafter):
             self._recent.admit(new.slot)
             if new.slot in reading and (prefix := self._recent.to_renew(new.slot, new.cached)):
                 positions, hidden = prefix
-                self.ingest(
-                    positions * 0 + new.slot, positions, hidden.to(self._kernels.device, self._kernels.activation_dtype)
-                )
+                hidden = hidden.to(self._kernels.device, self._kernels.activation_dtype)
+                self.ingest(np.full_like(positions, new.slot), positions, hidden)
 
     def extend(self, slots: NDArray, positions: NDArray, tokens: NDArray) -> None:
         self._inner.extend(slots, positions, tokens)

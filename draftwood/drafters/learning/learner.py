@@ -72,10 +72,8 @@ class Learner:
         clears, (training, held_out) = self.buffer.clears, self.buffer.split()
         if not (training and held_out):
             return
-        trainer, self._trainer = (
-            self._trainer or self._begin(training),
-            None,
-        )  # Unless it ends well, the next begins anew.
+        trainer = self._trainer or self._begin(training)
+        self._trainer = None  # Unless this round ends well, the next begins from the serving weights.
         packs = Batches(training, self.recipe.batch_tokens, trainer.student.context, self.learning.updates)
         rate, tokens = self.recipe.learning_rate * (1 if self.spec.is_untrained else TUNING_SHARE), 0
         for step, pack in enumerate(itertools.islice(packs.on(trainer.device), steps)):
@@ -88,9 +86,8 @@ class Learner:
             if self.buffer.clears != clears:  # Its answers are to be forgotten.
                 return
         self._catch_up()
-        if self._offer(
-            {name: each.cpu() for name, each in trainer.student.tensors().items()}, _newest(held_out), tokens
-        ):
+        tensors = {name: each.cpu() for name, each in trainer.student.tensors().items()}
+        if self._offer(tensors, _newest(held_out), tokens):
             self._trainer = trainer
 
     def _is_behind(self) -> bool:
