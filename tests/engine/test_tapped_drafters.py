@@ -106,7 +106,7 @@ def test_ngram_matches_join_the_models_trees(tiny_chat, distilled, algorithm):
         sources = {source for delta in deltas for _, source in delta.pieces}
         found[disabled] = sources, max(len(delta.token_ids) for delta in deltas)
     assert found[True][0] == {"target", "model"} and found[False][0] == {"target", "model", "ngram"}
-    assert found[False][1] > 5 >= found[True][1]
+    assert found[False][1] > (8 if algorithm == "EAGLE3" else 5) >= found[True][1]
 
 
 def test_a_drafter_without_its_tensors_stops_the_start(tiny, tmp_path):
@@ -114,7 +114,9 @@ def test_a_drafter_without_its_tensors_stops_the_start(tiny, tmp_path):
         start(tiny, speculative_draft_model_path=save(tmp_path, DFLASH, {}))
 
 
-@pytest.mark.parametrize(("algorithm", "least"), [("auto", 2), ("EAGLE3", 2), ("DSPARK", 1.8), ("DDTREE", 1.8), ("DFLASH", 1.4)])
+@pytest.mark.parametrize(
+    ("algorithm", "least"), [("auto", 2), ("EAGLE3", 2), ("DSPARK", 1.8), ("DDTREE", 1.8), ("DFLASH", 1.4)]
+)
 @pytest.mark.download
 def test_the_default_model_has_bundled_drafters(algorithm, least):
     settings = {"speculative_algorithm": algorithm, "speculative_num_draft_tokens": 16, "dtype": "auto"}

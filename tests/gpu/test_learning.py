@@ -13,7 +13,7 @@ from tests.support.models.oracles import write_random_drafter
 from tests.support.simulated_gpu import seeing_the_gpu
 
 
-@pytest.mark.parametrize("origin", [None, "DSPARK"])
+@pytest.mark.parametrize("origin", [None, "DSPARK"] if torch.cuda.is_available() else [None])
 def test_graphs_go_on_drafting_after_an_update(serve, tmp_path, monkeypatch, origin):
     """Any weights are adopted, since a few interpreted tokens teach nothing."""
     place = contextlib.nullcontext if torch.cuda.is_available() else seeing_the_gpu

@@ -44,6 +44,6 @@ def _verdict(specs: Sequence[DrafterSpec], chains: Sequence[Agreement]) -> str:
     firsts = [next(iter(chain.by_depth()), 0.0) for chain in chains]
     if max(firsts) < _POOR:
         return "The drafter seldom agrees with the target on these prompts; `draftwood distill` can train one for them."
-    if firsts[-1] > firsts[0] + _MARGIN:
+    if firsts[-1] > firsts[0] + max(_MARGIN, chains[0].steps ** -0.5):  # Two standard errors, at the most.
         return f"The other numbering is better: use --speculative-target-layer-ids={layer_ids(specs[-1].taps)}"
     return "The drafter fits the target."
