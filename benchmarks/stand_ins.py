@@ -97,7 +97,7 @@ class AbsentDrafter(DrafterSpec):
         Graph.__init__ = lambda *_: None
         model = SimpleNamespace(width=WIDTH, hidden_size=WIDTH, vocab_size=self.vocab_size, token_ids=None)
         vars(model).update(caches=[_NoCache(False)], fuse=lambda hidden: hidden[:, 0], store=lambda *_: None)
-        return FeatureDrafter(self, model, SimpleNamespace(kernels=kernels, loaded_bytes=0))
+        return FeatureDrafter(self, model, SimpleNamespace(kernels=kernels, tracked=None, loaded_bytes=0))
 
     @functools.cache  # noqa: B019  (A process has one.)
     def _trees(self, rows):
