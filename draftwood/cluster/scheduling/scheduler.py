@@ -97,7 +97,7 @@ class Scheduler:
         decision = self.speculation.decide(load)
         places = 0 if decision is None else len(shares) if decision.rows is None else decision.rows
         readers = places if decision and decision.budget.uses_model else 0
-        if decision and self.speculation.learning.is_listening:
+        if decision and decision.reads_all:
             readers = len(shares)
         plan = StepPlan(
             self._epoch,

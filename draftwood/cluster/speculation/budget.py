@@ -51,6 +51,7 @@ class Load(NamedTuple):
 class DraftDecision(NamedTuple):
     budget: Budget
     rows: int | None = None  # Only so many of the decoding rows draft.
+    reads_all: bool = False  # The draft model takes in every row's tokens, whether that row drafts or not.
 
 
 @dataclass(eq=False)

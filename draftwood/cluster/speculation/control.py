@@ -43,12 +43,13 @@ class SpeculationControl:
         if self._obstacle(load):
             return None
         if self.is_fixed:
-            return DraftDecision(
-                Budget(max(load.decoding, 1) * self._row_nodes, self._row_nodes, uses_model=self.has_model)
-            )
-        if (decision := self.policy.decide(load)) is None and self.learning.is_listening:
-            return DraftDecision(Budget(0, self._row_nodes, uses_model=False), rows=0)
-        return decision
+            nodes = max(load.decoding, 1) * self._row_nodes
+            return DraftDecision(Budget(nodes, self._row_nodes, uses_model=self.has_model))
+        decision = self.policy.decide(load)
+        if not self.learning.is_listening:
+            return decision
+        decision = decision or DraftDecision(Budget(0, self._row_nodes, uses_model=False), rows=0)
+        return decision._replace(reads_all=True)
 
     def status(self, load: Load) -> tuple[int, str]:
         """The nodes that a step is expected to verify, and "on" or the reason that drafting is off."""
