@@ -29,7 +29,8 @@ def shell(command):
 
 def boot(model):
     """Returns the process whose end is the far host's."""
-    shell("ip link set lo up && ip link add name near type veth peer name far")
+    # The pair goes with the far host's namespace, once its last socket has timed out. The address must outlive it.
+    shell(f"ip link set lo up && ip address add {NEAR}/32 dev lo && ip link add name near type veth peer name far")
     shell(f"ip address add {NEAR}/24 dev near && ip link set near up && mount -t tmpfs none /run")
     subprocess.Popen(
         f"exec {RAY} --head --include-dashboard false --node-ip-address {NEAR} --temp-dir /run/r", shell=True
