@@ -12,7 +12,17 @@ from draftwood.core.errors import (
     QueueFullError,
     RequestError,
 )
-from draftwood.core.requests.outputs import Choice, Delta, Echo, Logprob, PromptLogprobs, Result, Speculation, ToolCall
+from draftwood.core.requests.outputs import (
+    Choice,
+    Delta,
+    Echo,
+    Logprob,
+    PromptLogprobs,
+    Result,
+    Speculation,
+    Timings,
+    ToolCall,
+)
 from draftwood.core.version import __version__ as __version__
 from draftwood.drafters.dflash.ddtree import DDTree, build_ddtree_tree_from_topk
 
@@ -38,6 +48,7 @@ __all__ = [
     "RequestError",
     "Result",
     "Speculation",
+    "Timings",
     "ToolCall",
     "build_ddtree_tree_from_topk",
     "connect",

@@ -4,10 +4,11 @@ http_options:
   host: 127.0.0.1
   port: 30000
 
-controller_options:  # Serve's proxies inherit this. It refuses large bodies early, and answers 503 while draining.
+controller_options:  # Draftwood's part of Serve's proxies and controller. docs/deploying.md says what it does.
   runtime_env:
     env_vars:
       RAY_SERVE_HTTP_PROXY_CALLBACK_IMPORT_PATH: draftwood.launch.serve.gate.middleware
+      RAY_SERVE_CONTROLLER_CALLBACK_IMPORT_PATH: draftwood.launch.serve.autoscaling.install
 
 applications:
   - name: kimi

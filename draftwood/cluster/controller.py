@@ -3,7 +3,7 @@
 import asyncio
 import contextlib
 import traceback
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, TypeVar
 
 from prometheus_client import Metric
@@ -46,8 +46,8 @@ class Controller:
         self._speculation = SpeculationControl(resolved, self._warn)
         self._worker_group = WorkerGroup(resolved, self._timeline, self._speculation.learning.take)
         self._supervisor = Supervisor(resolved, self._executor, self._worker_group, self._warn)
-        self._outbox = Outbox(lambda entry: self._loop.requests.abort(entry))
         self._metrics, self._is_ready = Metrics(), False
+        self._outbox = Outbox(lambda entry: self._loop.requests.abort(entry), self._metrics.closed)
         self._tokenizing, self._swapping = asyncio.Lock(), asyncio.Lock()
         self._clients: set[asyncio.Task[None]] = set()
         self._life: asyncio.Task[None] | None = None
@@ -62,15 +62,20 @@ class Controller:
         self._require_alive()
         return ready.result()
 
-    async def loaded(self) -> float:
-        """The share of its weights that the slowest rank has."""
-        return self._supervisor.loaded
+    async def waiting_for(self) -> str:
+        """What holds up its start, as a sentence, which is empty once it is over."""
+        return "" if self._is_ready else self._supervisor.waiting_for
 
     async def health(self) -> None:
         """Raises unless it can take a step now."""
         self._require_alive()
         if cause := self._supervisor.restarting:
             raise EngineError(f"{cause} The ranks are restarting, and requests wait for them.")
+
+    async def load(self) -> int:
+        """The choices that run or wait. It raises as `health` does."""
+        await self.health()
+        return len(self._loop.scheduler.running) + self._loop.requests.queued
 
     async def shutdown(self) -> None:
         if self._life:
@@ -96,9 +101,9 @@ class Controller:
         task.add_done_callback(self._clients.discard)
         return listener.address, listener.secret
 
-    async def submit(self, client: str, requests: Sequence[Request]) -> None:
+    async def submit(self, client: str, requests: Sequence[Request], waits: bool = False) -> None:
         self._require_alive()
-        await self._loop.requests.submit(client, requests)
+        await self._loop.requests.submit(client, requests, waits)
 
     async def abort(self, request_ids: Sequence[str]) -> None:
         for request_id in request_ids:
@@ -131,6 +136,10 @@ class Controller:
     async def flush_cache(self) -> int:
         self._require_alive()
         return await self._loop.flush_cache()
+
+    async def count_responses(self, counts: Mapping[tuple[str, int], int]) -> None:
+        """A server's, by route and status. They are kept here so that any replica can report them."""
+        self._metrics.responded(counts)
 
     async def metrics(self) -> list[Metric]:
         return self._metrics.collect(await self.stats())

@@ -15,6 +15,7 @@ from draftwood.drafters.base import DrafterSpec
 from draftwood.drafters.learning.choice import choose_learner
 from draftwood.drafters.registry import choose_drafter
 from draftwood.models.loading.checkpoint import Checkpoint
+from draftwood.models.loading.hub_token import HubToken
 from draftwood.models.registry import ModelSpec
 from draftwood.text.tokenizer import has_tokenizer, require_trust
 from draftwood.workers.resolved_config import ResolvedConfig
@@ -77,11 +78,12 @@ def resolve(
         context_length=context_length,
         prefill_size=prefill_size,
         nccl_settings=tuple(nccl_settings().items()),
+        hub_token=HubToken.needed_by(config),
         fingerprint="" if hollow else fingerprint(config, target.checkpoint, tokenizer, template),
     )
-    if not hollow:  # Downloads happen here, where the user sees their progress.
-        tokenizer.small_files()
-        target.fetch()
+    if not hollow:
+        tokenizer.small_files()  # So that this node knows the checkpoint when the Hub cannot be reached.
+        target.check_files()
     return resolved
 
 

@@ -38,9 +38,9 @@ def open_head(
 
 @contextlib.contextmanager
 def on_cluster(
-    config: EngineConfig, drafter: DrafterSpec | None = None, *, logs: bool = False
+    config: EngineConfig, drafter: DrafterSpec | None = None, *, serves: bool = False
 ) -> Iterator[ResolvedConfig]:
-    """Join or start the cluster, and settle the settings for it. With `logs`, its processes print here."""
+    """Join or start the cluster, and settle the settings for it. A server waits for GPUs that it is told to use."""
     import ray
 
     from draftwood.cluster.ray_runtime import ray_cluster
@@ -48,8 +48,9 @@ def on_cluster(
     address, gpus = ray_cluster.address_to_join(config.ray_address), local_gpus(config)
     # A private cluster has this machine's GPUs, so mistakes can be found without waiting for it.
     early = None if address or ray.is_initialized() else resolve(config, gpus, drafter)
-    with ray_cluster.connected(address, gpus, logs), ray_cluster.advertised(config.name):
-        yield early or resolve(config, int(ray.cluster_resources().get("GPU", 0)), drafter)
+    with ray_cluster.connected(address, gpus, serves), ray_cluster.advertised(config.name):
+        awaited = config.tp_size if serves and config.device == "cuda" else 0
+        yield early or resolve(config, max(ray_cluster.gpus_for(config), awaited), drafter)
 
 
 def local_gpus(config: EngineConfig) -> int:

@@ -13,7 +13,8 @@ from draftwood.cluster.observability.stats import DecodeTiming, processes
 from draftwood.cluster.observability.timeline import Timeline
 from draftwood.cluster.requests.manager import RequestManager
 from draftwood.cluster.scheduling.entry import Entry
-from draftwood.cluster.scheduling.scheduler import Scheduler, Step
+from draftwood.cluster.scheduling.scheduler import Scheduler
+from draftwood.cluster.scheduling.step import Step
 from draftwood.core.config import EngineConfig
 from draftwood.core.messages.answers import ForgetAnswers
 from draftwood.core.messages.client import Notice
@@ -54,6 +55,7 @@ class StepLoop:
 
     async def _run_steps(self) -> None:
         while True:
+            self.requests.release_held()
             self._plan_ahead()
             while self.scheduler.in_flight:
                 step, outcome = self.scheduler.in_flight[0], await self.workers.outcome()
@@ -63,6 +65,8 @@ class StepLoop:
                 self.scheduler.speculation.observe(step.load, step.plan, outcome)
                 self._plan_ahead()
                 self._report(step, outcome, deltas)
+                if not self.scheduler.in_flight:
+                    self._plan_ahead()  # For what the report has released.
             self.requests.arrived.clear()
             with self.metrics.idling(), self.scheduler.speculation.learning.idling(self.workers.tell_drafter):
                 await self.requests.arrived.wait()
@@ -82,11 +86,12 @@ class StepLoop:
             for scores in outcome.prompt_scores:
                 self.requests.deliver_scores(step.shares[scores.row].entry, scores)
             deltas = [(entry, make()) for entry, make in unmade]
-            self.metrics.stepped(outcome, deltas)
+            self.metrics.stepped(outcome, step.load.prompt_tokens, deltas)
             for entry, delta in deltas:
                 if delta.finish_reason and delta.token_ids and entry.sequence.hints.answer_scope:
                     self.workers.tell_drafter(entry.sequence.answer())
                 self.requests.deliver(entry, delta)
+            self.requests.release_held()
             if outcome.rows and not step.load.prompt_tokens:
                 self.timing.add(outcome, sum(len(delta.token_ids) for _, delta in deltas))
         if self.metrics.status_is_due:
@@ -113,7 +118,7 @@ class StepLoop:
         return {
             "state": "restarting" if self.supervisor.restarting else "serving",
             "running": len(scheduler.running),
-            "queued": scheduler.queued,
+            "queued": self.requests.queued,
             "free_pages": scheduler.free_pages,
             "total_pages": scheduler.pool.total,
             "touched_pages": scheduler.pool.touched,

@@ -181,6 +181,7 @@ class EngineConfig:
     allowed_origins: Origins | None = _setting(
         None, "An origin whose web pages may call the server, or * for all. Repeat it for several. Default: none."
     )
+    otlp_traces_endpoint: Text | None = _setting(None, "Where a server sends OpenTelemetry spans of its requests.")
     log_level: str = _setting("info", "Least severe message shown.", choices="debug info warning error")
 
     def __post_init__(self) -> None:

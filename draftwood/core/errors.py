@@ -7,6 +7,8 @@ from collections.abc import Iterator
 class DraftwoodError(Exception):
     """Base of every error that Draftwood raises on purpose."""
 
+    index: int | None = None  # Of the prompt that is at fault, where one is.
+
 
 class ConfigError(DraftwoodError, ValueError):
     """The engine cannot start with these settings, this checkpoint or this hardware."""
@@ -56,6 +58,18 @@ def blaming(field: str) -> Iterator[None]:
         yield
     except RequestError as error:
         error.field = error.field or field
+        raise
+
+
+@contextlib.contextmanager
+def blaming_prompt(index: int, count: int) -> Iterator[None]:
+    """An error from within is the fault of one of so many prompts."""
+    try:
+        yield
+    except (RequestError, GenerationError) as error:
+        error.index = index
+        if count > 1:
+            error.args = (f"{error} The prompt at fault is at index {index}.",)
         raise
 
 

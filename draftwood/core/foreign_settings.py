@@ -73,6 +73,7 @@ _NEUTRAL_VALUES = {
 }
 _REFUSED = {
     "enable_deterministic_inference": "Draftwood's GPU kernels are not batch-invariant, so a near tie can differ.",
+    "enable_priority_scheduling": "Priorities always count here, and as in vLLM the lower value goes first.",
     "seed random_seed": "The engine has no seed of its own; give each request a seed.",
     "enable_lora lora_modules lora_paths max_loras max_lora_rank": "There is no LoRA; merge the adapter first.",
     "hf_overrides json_model_override_args rope_scaling": (
@@ -97,7 +98,9 @@ _REFUSED = {
     "max_logprobs": "A request may ask for up to 20 logprobs a token.",
     "download_dir": "Set HF_HUB_CACHE to choose where models are kept.",
     "hf_token": "Set HF_TOKEN to download with a token.",
-    "ssl_keyfile ssl_certfile ssl_ca_certs root_path": "Give TLS and root_path under http_options in a Serve --config.",
+    "ssl_keyfile ssl_certfile": "It is a flag of `draftwood serve`, and a key under http_options in a Serve config.",
+    "ssl_ca_certs ssl_cert_reqs": "Clients' certificates are not checked; use --api-key, or a proxy that checks them.",
+    "root_path": "Give it under http_options in a Serve --config.",
     "allowed_methods allowed_headers": "Browsers are limited by --allowed-origins alone.",
 }
 REASONS = {name: reason for names, reason in _REFUSED.items() for name in names.split()}

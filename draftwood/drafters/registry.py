@@ -148,7 +148,7 @@ def _read(checkpoint: Checkpoint, config: EngineConfig, target: ModelSpec, devic
     if form is None:
         model = ModelSpec.read(checkpoint, config.dtype, target.load_format)
         _require_same_vocabulary(target, model)
-        model.fetch()
+        model.check_files()
         vocab_size = target.architecture.vocab_size
         return (RecurrentSpec if model.architecture.is_recurrent else StandaloneSpec)(
             **common, dtype=model.dtype, model=model, target_vocab_size=vocab_size, max_catch_up=prefill
@@ -160,7 +160,8 @@ def _read(checkpoint: Checkpoint, config: EngineConfig, target: ModelSpec, devic
         if isinstance(form, Eagle3Format)
         else replace(DFlashSpec(**common, format=form), depth=min(common["depth"], form.depth))
     )
-    spec.open_weights()  # Downloads them, and checks that the files are whole.
+    if checkpoint.commit is None:  # The Hub's are downloaded by the drafter's node.
+        spec.open_weights()  # Checks that the files are whole.
     return spec
 
 

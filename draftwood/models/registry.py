@@ -75,9 +75,12 @@ class ModelSpec:
         """With a value of `--quantization`. Launch lines also give `fp8` to say what a checkpoint is already."""
         return self if setting == "fp8" and self.quantization.rules else replace(self, rounding=ROUNDINGS.get(setting))
 
-    def fetch(self) -> None:
-        """Download the weights, and check that every file is there and whole."""
-        self.open_weights()
+    def check_files(self) -> None:
+        """That a folder's are whole, or that the Hub lists some. Only the nodes that load weights download them."""
+        if self.checkpoint.commit is None:
+            self.open_weights()
+        elif self.load_format == "auto":
+            self.checkpoint.weight_names()
 
     def open_weights(self, device: torch.device = HOST) -> Weights:
         """Dummy weights are drawn on `device`."""

@@ -4,6 +4,8 @@ from collections.abc import Callable
 from contextlib import closing
 
 from draftwood.core.interpreter import freeze_gc
+from draftwood.core.messages.lifecycle import Downloading
+from draftwood.models.loading.downloads import reporting_downloads
 from draftwood.workers.distributed.channel import Channel
 from draftwood.workers.distributed.connections import Connections
 from draftwood.workers.draft.loop import DrafterLoop
@@ -17,7 +19,8 @@ def run_worker(
 ) -> None:
     """Load, then follow plans until the controller hangs up. The drafter has no rank."""
     with reporting_to(controller), closing(connect_peers()) as connections:
-        worker = (DrafterLoop if rank is None else Verifier)(resolved, controller, connections)
+        with reporting_downloads(lambda progress: controller.send(Downloading(progress))):
+            worker = (DrafterLoop if rank is None else Verifier)(resolved, controller, connections)
         if resolved.config.executor == "ray":
             freeze_gc()
         worker.serve()

@@ -6,6 +6,7 @@ from draftwood.core.config import PAGE_SIZE, EngineConfig
 from draftwood.core.request_table import RequestTable
 from draftwood.drafters.base import DrafterSpec
 from draftwood.models.loading.checkpoint import Checkpoint
+from draftwood.models.loading.hub_token import HubToken
 from draftwood.models.registry import ModelSpec
 
 DRAFT_DEADLINE_SECONDS = 5.0
@@ -24,6 +25,7 @@ class ResolvedConfig:
     context_length: int
     prefill_size: int
     nccl_settings: tuple[tuple[str, str], ...] = ()  # The caller's, which a cluster's processes would not inherit.
+    hub_token: HubToken = HubToken()  # noqa: RUF009  (It is frozen.)
     fingerprint: str = ""  # Of what decides the answers.
 
     @property

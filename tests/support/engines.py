@@ -118,11 +118,11 @@ def user(text):
     return [{"role": "user", "content": text}]
 
 
-def wait_until(condition, seconds=60):
+def wait_until(condition, seconds=60, pause=0.01):
     deadline = time.monotonic() + seconds
     while not condition():
         assert time.monotonic() < deadline, "the condition never came true"
-        time.sleep(0.01)
+        time.sleep(pause)
 
 
 def assert_drains(engine):

@@ -33,7 +33,9 @@ def make_scheduler(pages, share=True, prefill_size=24, states=0):
 
 def add(scheduler, prompt, max_tokens, ends=(END,), index=0, **fields):
     sampling, params = Sampling(end_tokens=ends), SamplingParams(**fields)
-    return scheduler.add(Sequence(index, prompt, max_tokens, sampling, params, Tokenizer(), Thinking()))
+    entry = scheduler.entry_for(Sequence(index, prompt, max_tokens, sampling, params, Tokenizer(), Thinking()))
+    scheduler.add(entry)
+    return entry
 
 
 class Worker:

@@ -5,6 +5,7 @@ import json
 import re
 import signal
 import socket
+import ssl
 import subprocess
 import threading
 import urllib.error
@@ -46,9 +47,11 @@ def running(command, log, sign, **options):
 
 
 class Server:
-    def __init__(self, port, key=None):
-        self.port, self.url, self.key = port, f"http://127.0.0.1:{port}", key
-        self.client = openai.OpenAI(base_url=f"{self.url}/v1", api_key=key or "none", max_retries=0)
+    def __init__(self, port, key=None, certificate=None):
+        self.port, self.url, self.key = port, f"{'https' if certificate else 'http'}://127.0.0.1:{port}", key
+        self._tls = certificate and ssl.create_default_context(cafile=certificate)
+        http = certificate and openai.DefaultHttpxClient(verify=self._tls)
+        self.client = openai.OpenAI(base_url=f"{self.url}/v1", api_key=key or "none", max_retries=0, http_client=http)
 
     def send(self, path, body=None, key=...):
         """The status and the text of the answer."""
@@ -56,7 +59,7 @@ class Server:
         key = self.key if key is ... else key
         request = urllib.request.Request(self.url + path, data, {"Authorization": f"Bearer {key}"} if key else {})
         try:
-            with urllib.request.urlopen(request, timeout=120) as response:
+            with urllib.request.urlopen(request, timeout=120, context=self._tls) as response:
                 return response.status, response.read().decode()
         except urllib.error.HTTPError as error:
             return error.code, error.read().decode()

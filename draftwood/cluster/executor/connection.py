@@ -8,7 +8,7 @@ from collections import deque
 from collections.abc import Callable
 from typing import Any, Self
 
-from draftwood.core.messages.lifecycle import Failure, Loading, Ping
+from draftwood.core.messages.lifecycle import Downloading, Failure, Loading, Ping
 from draftwood.core.version import __version__
 from draftwood.workers.distributed.channel import frame, post, read_message
 
@@ -25,6 +25,7 @@ class WorkerConnection:
         """`handle` gets each message first, and says whether it has dealt with it."""
         self.rank, self._writer, self._handle = rank, writer, handle
         self.share = 0.0  # Of its weights that the worker has.
+        self.download = ""  # Its progress, while there is one.
         self.inbox: asyncio.Queue[Any] = asyncio.Queue()
         self.ended: asyncio.Future[Failure] = asyncio.get_running_loop().create_future()
         self.is_late = False  # It has missed a deadline, and not answered since.
@@ -70,6 +71,8 @@ class WorkerConnection:
                     self.is_late &= bool(self._pings)
                 elif isinstance(message, Loading):
                     self.share = message.share
+                elif isinstance(message, Downloading):
+                    self.download = message.progress
                 elif not self._handle(self, message):
                     self.inbox.put_nowait(message)
             cause = message.message if message.is_config_error else f"failed: {message.message}"

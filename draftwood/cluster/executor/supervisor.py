@@ -92,9 +92,17 @@ class Supervisor:
         self.restarting: str | None = None  # The cause, while the ranks restart.
 
     @property
-    def loaded(self) -> float:
-        """The share of its weights that the slowest rank has."""
-        return min(self._connections[rank].share if rank in self._connections else 0.0 for rank in self._ranks)
+    def waiting_for(self) -> str:
+        """While the workers start."""
+        if not self._connections.keys() >= {*self._ranks}:
+            return "Starting the workers' processes."
+        if downloads := {
+            each.download.partition(": ")[0]: each.download for each in self._connections.values() if each.download
+        }:
+            return " ".join(downloads.values())  # One for each checkpoint and node.
+        if (share := min(self._connections[rank].share for rank in self._ranks)) < 1:
+            return f"Loaded {share:.0%} of the weights."
+        return "Warming up, and making the cache."
 
     @property
     def drafter_trouble(self) -> str | None:

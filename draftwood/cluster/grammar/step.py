@@ -1,6 +1,6 @@
 """Prunes the drafts and fills the token masks of one step's constrained rows."""
 
-from draftwood.cluster.scheduling.scheduler import Step
+from draftwood.cluster.scheduling.step import Step
 from draftwood.core.config import EngineConfig
 from draftwood.core.drafts import Drafts
 from draftwood.core.messages.step import DraftCandidates, Masks, Pruned

@@ -9,14 +9,17 @@ from typing import Any
 
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, Metric
 
+from draftwood.cluster.observability.clock import RequestClock
 from draftwood.cluster.scheduling.entry import Entry
+from draftwood.core.messages.client import Closed
 from draftwood.core.messages.step import StepOutcome
 from draftwood.core.requests.outputs import Delta
 from draftwood.core.tree import ORIGINS
 
 STATUS_SECONDS = 5.0
 
-_SECONDS = (0.001, 0.0025, 0.005, 0.01, 0.02, 0.04, 0.08, 0.15, 0.3, 0.6, 1.2, 2.5, 5, 10, 20, 40, 80, 160)
+_SECONDS = (0.001, 0.0025, 0.005, 0.01, 0.02, 0.04, 0.08, 0.15, 0.3, 0.6, 1.2, 2.5, 5, 10, 20, 40, 80, 160, 320, 640)
+_TOKENS = tuple(2**power for power in range(2, 21))
 _LENGTHS = (1, 2, 3, 4, 5, 6, 8, 10, 12, 16, 24, 32)
 _GAUGES = {  # key of the controller's stats: name, meaning
     "running": ("running_requests", "Choices in the batch."),
@@ -29,7 +32,7 @@ _GAUGES = {  # key of the controller's stats: name, meaning
 
 @dataclass(slots=True)
 class _Times:
-    arrival: float
+    clock: RequestClock
     was_admitted: bool = False
     latest_token: float | None = None
 
@@ -45,6 +48,11 @@ class Metrics:
         self._first_token = seconds("time_to_first_token", "From a request's arrival to its first token.")
         self._between_tokens = seconds("time_between_tokens", "For each later token, its share of its step's gap.")
         self._queue = seconds("queue", "From a request's arrival to its place in the batch.")
+        self._whole = seconds("request", "From a request's arrival to its end.")
+        self._prompt_length = Histogram("prompt_length", "Tokens in a request's prompt.", buckets=_TOKENS, **ours)
+        self._answer_length = Histogram("answer_length", "Tokens that a request generated.", buckets=_TOKENS, **ours)
+        self._responses = Counter("http_responses", "Answers to HTTP requests.", ["route", "status"], **ours)
+        self._prefilled = Counter("prefilled_tokens", "Prompt tokens computed.", **ours)
         self.compiles = seconds("grammar_compile", "To compile one constraint.")
         self._accept_length = Histogram("accept_length", "Tokens that a row settles.", buckets=_LENGTHS, **ours)
         self._ended = Counter("requests", "Choices that have ended.", ["outcome"], **ours)
@@ -72,8 +80,17 @@ class Metrics:
         yield
         self._since += time.monotonic() - began
 
-    def arrived(self, entry: Entry, arrival: float) -> None:
-        self._times[entry.id] = _Times(arrival)
+    def arrived(self, entry: Entry, clock: RequestClock) -> None:
+        self._times[entry.id] = _Times(clock)
+
+    def closed(self, request: Closed) -> None:
+        self._whole.observe(request.timings.total_ms / 1000)
+        self._prompt_length.observe(request.prompt_tokens)
+        self._answer_length.observe(request.completion_tokens)
+
+    def responded(self, counts: Mapping[tuple[str, int], int]) -> None:
+        for labels, count in counts.items():
+            self._responses.labels(*labels).inc(count)
 
     def ended(self, entry: Entry, outcome: str) -> None:
         if self._times.pop(entry.id, None):
@@ -82,20 +99,25 @@ class Metrics:
     def admitted(self, entries: Sequence[Entry]) -> None:
         for entry in entries:
             if not (times := self._times[entry.id]).was_admitted:
-                times.was_admitted = True
-                self._queue.observe(time.monotonic() - times.arrival)
+                times.was_admitted, now = True, time.monotonic()
+                times.clock.admission = times.clock.admission or now
+                self._queue.observe(now - times.clock.arrival)
                 self._prompt.inc(entry.sequence.num_prompt_tokens)
                 self._cached.inc(entry.cached_tokens or 0)
 
-    def stepped(self, outcome: StepOutcome, deltas: Sequence[tuple[Entry, Delta]]) -> None:
+    def stepped(self, outcome: StepOutcome, prompt_tokens: int, deltas: Sequence[tuple[Entry, Delta]]) -> None:
         now = time.monotonic()
+        if prompt_tokens:
+            self._prefilled.inc(prompt_tokens)
+            self._recent["prefilled"] += prompt_tokens
         for source, depth, count in outcome.drafted:
             self._unlabelled[self._drafted, ORIGINS[source], depth] += count
         for entry, delta in deltas:
             if not (count := len(delta.token_ids)) or (times := self._times.get(entry.id)) is None:
                 continue
             if times.latest_token is None:
-                self._first_token.observe(now - times.arrival)
+                times.clock.first_token = times.clock.first_token or now
+                self._first_token.observe(now - times.clock.arrival)
             else:
                 for _ in range(count):
                     self._between_tokens.observe((now - times.latest_token) / count)
@@ -118,7 +140,10 @@ class Metrics:
     def status(self, stats: Mapping[str, Any]) -> str:
         recent, seconds = self._recent, time.monotonic() - self._since
         self._since, self._recent = time.monotonic(), Tally()
-        line = f"{stats['running']} running, {stats['queued']} queued, {recent['tokens'] / seconds:.1f} tokens/s"
+        line = (
+            f"{stats['running']} running, {stats['queued']} queued, {recent['prefilled'] / seconds:.1f} prompt tokens/s"
+        )
+        line += f", {recent['tokens'] / seconds:.1f} generated tokens/s"
         line += f", cache {_usage(stats):.0%}"
         line += f", accept length {recent['decoded'] / recent['rows']:.2f}" if recent["rows"] else ""
         return line + ("" if stats["drafting"] == "on" else f", no drafts ({stats['drafting']})")

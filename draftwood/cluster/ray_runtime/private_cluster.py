@@ -5,6 +5,7 @@ import functools
 import logging
 import os
 import secrets
+import signal
 import site
 import tempfile
 import threading
@@ -33,7 +34,8 @@ _PREFERENCES = {
 
 
 @contextlib.contextmanager
-def private_cluster(gpus: int, logs: bool) -> Iterator[directory.Listing]:
+def private_cluster(gpus: int, serves: bool) -> Iterator[directory.Listing]:
+    """A server's processes print here, and are deaf to SIGTERM, so that their owner can drain them when all get it."""
     # Ray's dashboard process asks cloud metadata addresses where it runs, even with usage statistics and the dashboard
     # off, unless the home folder holds a cluster config. So Ray's daemons get a home that does.
     with (
@@ -55,14 +57,14 @@ def private_cluster(gpus: int, logs: bool) -> Iterator[directory.Listing]:
             environment["RAY_AUTH_TOKEN"] = _auth_token()
 
         def start() -> None:
-            with _overridden(os.environ, environment):
+            with _overridden(os.environ, environment), _blocking_sigterm(serves):
                 ray.init(
                     address="local",
                     num_cpus=1,
                     num_gpus=gpus,
                     include_dashboard=False,
                     object_store_memory=_OBJECT_STORE_BYTES,
-                    log_to_driver=logs,
+                    log_to_driver=serves,
                     logging_level=logging.ERROR,
                     runtime_env={"env_vars": {"HOME": real_home, "NCCL_SOCKET_IFNAME": "lo"}},
                 )
@@ -79,7 +81,9 @@ def private_cluster(gpus: int, logs: bool) -> Iterator[directory.Listing]:
             finally:
                 daemons = {child for child in set(psutil.Process().children()) - strangers if _is_ray(child)}
             session = ray_internals.session_folder()
-            afterwards.enter_context(cleanup.watching(_family(daemons), [home, session, str(directory.own_folder())]))
+            folders = [home, session, str(directory.own_folder())]
+            with _blocking_sigterm(True):
+                afterwards.enter_context(cleanup.watching(_family(daemons), folders))
             address = ray.get_runtime_context().gcs_address
             yield directory.Listing(address, environment.get("RAY_AUTH_TOKEN"), os.getpid())
         finally:
@@ -104,6 +108,16 @@ def _overridden(values: MutableMapping[str, Any], changes: Mapping[str, Any]) ->
         for name in changes.keys() - before.keys():
             values.pop(name, None)
         values.update(before)
+
+
+@contextlib.contextmanager
+def _blocking_sigterm(blocks: bool) -> Iterator[None]:
+    """The processes that this thread starts inherit that, as do theirs. A handler of their own does not undo it."""
+    before = signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGTERM] * blocks)
+    try:
+        yield
+    finally:
+        signal.pthread_sigmask(signal.SIG_SETMASK, before)
 
 
 @functools.cache

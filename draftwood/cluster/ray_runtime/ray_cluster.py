@@ -13,7 +13,10 @@ from ray.exceptions import RayError
 
 from draftwood.cluster.ray_runtime import directory
 from draftwood.cluster.ray_runtime.private_cluster import joining, private_cluster
+from draftwood.core.config import EngineConfig
 from draftwood.core.errors import ConfigError
+
+logger = logging.getLogger("draftwood")
 
 _REACH_SECONDS = 10.0
 
@@ -30,13 +33,13 @@ def address_to_join(configured: str | None) -> str | None:
 
 
 @contextlib.contextmanager
-def connected(address: str | None, gpus: int, logs: bool = False) -> Iterator[None]:
+def connected(address: str | None, gpus: int, serves: bool = False) -> Iterator[None]:
     """Keep this process connected. Engines share the connection, and one that the user made is left as it is."""
     global _users
     with _lock:
         if not ray.is_initialized():
             try:
-                _connect(address, gpus, logs)
+                _connect(address, gpus, serves)
             except BaseException:
                 _cleanup.close()
                 raise
@@ -52,6 +55,21 @@ def connected(address: str | None, gpus: int, logs: bool = False) -> Iterator[No
 
 def is_private() -> bool:
     return bool(_private)
+
+
+def can_grow() -> bool:
+    """Ray's autoscaler labels its nodes. It does not tell which kinds it could add."""
+    return any(node["Labels"].get("ray.io/node-group") for node in ray.nodes())
+
+
+def gpus_for(config: EngineConfig) -> int:
+    """The cluster's GPUs, with those that an autoscaler would be asked for."""
+    present = int(ray.cluster_resources().get("GPU", 0))
+    if present >= config.tp_size or config.device == "cpu" or not can_grow():
+        return present
+    if not present and config.device == "auto":
+        logger.warning("The cluster has no GPUs now, so its autoscaler is asked for some. Set device to cpu for none.")
+    return config.tp_size
 
 
 @contextlib.contextmanager
@@ -80,9 +98,9 @@ def join_for(name: str, address: str | None) -> None:
                 ) from None
 
 
-def _connect(address: str | None, gpus: int, logs: bool) -> None:
+def _connect(address: str | None, gpus: int, serves: bool) -> None:
     if address is None:
-        _private.append(_cleanup.enter_context(private_cluster(gpus, logs)))
+        _private.append(_cleanup.enter_context(private_cluster(gpus, serves)))
         _cleanup.callback(_private.clear)
     else:
         _join(address)

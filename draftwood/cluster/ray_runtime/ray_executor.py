@@ -17,6 +17,7 @@ from draftwood.cluster.executor.connection import Rank
 from draftwood.cluster.ray_runtime.actors import START_SECONDS, actor_options, did_not_start
 from draftwood.cluster.ray_runtime.placement import Placement
 from draftwood.core.messages.lifecycle import Hello
+from draftwood.models.loading.hub_token import HubToken
 from draftwood.workers.distributed.channel import Address, Channel, Listener, connect
 from draftwood.workers.distributed.nccl_settings import connect_with
 from draftwood.workers.distributed.rendezvous import RENDEZVOUS_SECONDS, Host, Rendezvous, Topology, join
@@ -28,6 +29,7 @@ class WorkerActor:
     def __init__(self, resolved: ResolvedConfig, rank: Rank, links_gpus: bool, nccl_setting: str | None) -> None:
         self._resolved, self._rank, self._links_gpus, self._nccl_setting = resolved, rank, links_gpus, nccl_setting
         os.environ.update(resolved.nccl_settings)
+        resolved.hub_token.install()
         self._host = Host(ray.util.get_node_ip_address()) if rank == 0 else None
 
     def rendezvous(self) -> Rendezvous | None:
@@ -53,7 +55,8 @@ class WorkerActor:
 class RayExecutor:
     """Lives in the controller, which thus owns the workers: Ray ends them if it dies."""
 
-    def __init__(self, group: Any, placement: Placement) -> None:
+    def __init__(self, group: Any, placement: Placement, token: HubToken) -> None:
+        token.install()  # The controller downloads the tokenizer.
         self._group, self._placement = group, placement
         self._actors: dict[Rank, Any] = {}
         self._rendezvous: Rendezvous | None = None

@@ -2,6 +2,8 @@
 
 import contextlib
 import functools
+import logging
+import time
 import uuid
 from collections.abc import Iterator
 from concurrent.futures import Future
@@ -11,16 +13,21 @@ import ray
 from ray.exceptions import RayError, RayTaskError
 from ray.util.placement_group import placement_group, remove_placement_group
 
+from draftwood.cluster.ray_runtime import ray_cluster
 from draftwood.cluster.ray_runtime.actors import START_SECONDS, actor_options, did_not_start
-from draftwood.cluster.ray_runtime.placement import BundleSlot, Placement, place, place_in
+from draftwood.cluster.ray_runtime.placement import Bundle, BundleSlot, Placement, place, place_in
+from draftwood.cluster.ray_runtime.ray_metrics import mirrored
+from draftwood.core.environment import hub_settings
 from draftwood.core.errors import ConfigError, DraftwoodError, EngineError, last_line
 from draftwood.core.version import __version__
 
 if TYPE_CHECKING:
     from draftwood.workers.resolved_config import ResolvedConfig
 
+logger = logging.getLogger("draftwood")
+
 NAMESPACE = "draftwood"
-_PLACEMENT_SECONDS = 30.0
+_PLACEMENT_SECONDS, _AUTOSCALING_SECONDS = 30.0, 1800.0
 _SHUTDOWN_SECONDS = 5.0
 
 
@@ -77,7 +84,9 @@ class RayHead(ActorHead):
             else:
                 placement = place_in(resolved, group.bundle_specs)
             options = actor_options(group, BundleSlot(0)) | {"name": name, "namespace": NAMESPACE}
-            executor = functools.partial(RayExecutor, group, placement)
+            if not ray_cluster.is_private() and (variables := hub_settings()):  # The workers inherit them from it.
+                options["runtime_env"] = {"env_vars": variables}
+            executor = functools.partial(RayExecutor, group, placement, resolved.hub_token)
             try:
                 actor = ray.remote(Controller).options(**options).remote(resolved, executor)
             except ValueError as error:
@@ -87,8 +96,9 @@ class RayHead(ActorHead):
                 ray.get(actor.__ray_ready__.remote(), timeout=START_SECONDS)
             except RayError as error:
                 raise did_not_start("The controller", error) from None
+            super().__init__(name, actor)
+            resources.enter_context(mirrored(self))
             self._resources = resources.pop_all()
-        super().__init__(name, actor)
 
     def close(self) -> None:
         with contextlib.suppress(EngineError, TimeoutError):
@@ -102,16 +112,28 @@ def reserved(resolved: "ResolvedConfig") -> Iterator[tuple[Any, Placement]]:
     placement = place(resolved, int(ray.available_resources().get("GPU", 0)))
     group = placement_group(placement.bundles, strategy="PACK")
     try:
-        if not group.wait(_PLACEMENT_SECONDS):
-            raise no_room(placement.bundles)
+        deadline = time.monotonic() + _AUTOSCALING_SECONDS * ray_cluster.can_grow()
+        while not group.wait(_PLACEMENT_SECONDS):
+            if time.monotonic() > deadline:
+                raise no_room(placement.bundles)
+            logger.info(waiting_for_room(placement.bundles))
         yield group, placement
     finally:
         remove_placement_group(group)
 
 
-def no_room(bundles: list[dict[str, float]]) -> ConfigError:
-    free = {kind: ray.available_resources().get(kind, 0) for kind in ("CPU", "GPU")}
+def no_room(bundles: list[Bundle]) -> ConfigError:
     return ConfigError(
-        f"The Ray cluster has no room for {bundles}; it has {free} free. "
-        "Stop what holds the rest, add a node, or lower --tp-size."
+        f"The Ray cluster has no room for {_needs(bundles)}. Stop what holds the rest, add a node, or lower --tp-size."
     )
+
+
+def waiting_for_room(bundles: list[Bundle]) -> str:
+    return f"Waiting for the Ray cluster to have room for {_needs(bundles)}."
+
+
+def _needs(bundles: list[Bundle]) -> str:
+    def spelt(*amounts: Bundle) -> str:
+        return " and ".join(f"{sum(each.get(kind, 0) for each in amounts):g} {kind}s" for kind in ("GPU", "CPU"))
+
+    return f"{spelt(*bundles)}; it has {spelt(ray.available_resources())} free"

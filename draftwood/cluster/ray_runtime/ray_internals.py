@@ -1,6 +1,6 @@
 """Every use of a private name of Ray."""
 
-from collections.abc import MutableMapping
+from collections.abc import Callable, MutableMapping
 from typing import Any
 
 from ray._private import ray_constants, worker
@@ -22,6 +22,16 @@ def serve_http_options() -> Any:
     from ray.serve.context import _get_global_client
 
     return _get_global_client().http_config
+
+
+def amend_serve_configs(amend: Callable[[Any], Any]) -> None:
+    """In Serve's controller: each application's config passes through `amend` before its options are applied."""
+    from ray.serve._private import application_state
+
+    override = application_state.override_deployment_info
+    application_state.override_deployment_info = lambda infos, config, *rest, **named: override(
+        infos, config and amend(config), *rest, **named
+    )
 
 
 def bind_replica_to_loopback() -> None:

@@ -6,6 +6,7 @@ import time
 from collections import abc
 
 from draftwood.cluster.grammar.store import GrammarStore
+from draftwood.cluster.observability.clock import RequestClock
 from draftwood.cluster.observability.metrics import Metrics
 from draftwood.cluster.requests.input_processor import InputProcessor
 from draftwood.cluster.requests.outbox import OpenRequest, Outbox
@@ -13,8 +14,9 @@ from draftwood.cluster.requests.prompt_reports import first_report, scored_token
 from draftwood.cluster.requests.sequence import NOT_A_NUMBER, Sequence
 from draftwood.cluster.scheduling.entry import Entry
 from draftwood.cluster.scheduling.scheduler import Scheduler
+from draftwood.cluster.scheduling.waiting import WaitingQueue
 from draftwood.core.config import EngineConfig
-from draftwood.core.errors import QueueFullError, RequestError
+from draftwood.core.errors import QueueFullError, RequestError, blaming_prompt
 from draftwood.core.messages.client import PromptReport
 from draftwood.core.messages.step import PromptScores
 from draftwood.core.requests.inputs import Request
@@ -38,32 +40,42 @@ class RequestManager:
         self._config, self._inputs, self._scheduler, self._metrics = config, inputs, scheduler, metrics
         self.grammars, self.context_length = grammars, context_length
         self.outbox, self.arrived = outbox, asyncio.Event()
+        self._held = WaitingQueue()  # Outside the queue, until it has room.
 
-    async def submit(self, client: str, requests: abc.Sequence[Request]) -> None:
-        """Queues all of these, or none."""
+    @property
+    def queued(self) -> int:
+        return self._scheduler.queued + len(self._held)
+
+    async def submit(self, client: str, requests: abc.Sequence[Request], waits: bool) -> None:
+        """Takes all of these, or none. With `waits`, a full queue holds them back and does not refuse them."""
         arrival, choices = time.monotonic(), sum(request.params.n for request in requests)
-        self._require_room(choices)  # Before the work of tokenizing them, and again after.
+        is_held = waits and self._config.max_queued_requests is not None
+        self._require_room(0 if is_held else choices)  # Before the work of tokenizing them, and again after.
         opened = await asyncio.to_thread(self._open_all, requests, choices)
-        constraints = (sequences[0].constraint for sequences, *_ in opened)
-        if self._config.grammar_backend == "none" and (found := next(filter(None, constraints), None)):
-            problem = "This engine takes no constraints: it was started with --grammar-backend none."
-            raise RequestError(problem, found.origin)
-        self._require_room(choices)
+        self._require_room(0 if is_held else choices)
         for request, (sequences, seed, report) in zip(requests, opened, strict=True):
-            entries = [self._scheduler.add(sequence) for sequence in sequences]
+            entries, clock = [*map(self._scheduler.entry_for, sequences)], RequestClock(arrival)
             for entry in entries:
-                self._metrics.arrived(entry, arrival)
+                self._metrics.arrived(entry, clock)
+                entry.take_turn(entry.id)
+                self._held.add(entry)
             self.outbox.open(
-                OpenRequest(client, request.id, request.stream, seed, entries, request.tenant, request.names)
+                OpenRequest(client, request.id, request.stream, seed, entries, clock, request.tenant, request.names)
             )
             if report:
                 self.outbox.report(client, report)
-            for entry in entries:
-                if entry.sequence.constraint and entry.id in self._scheduler.compiling:
-                    self.grammars.request(
-                        entry.sequence.constraint, entry.id, functools.partial(self._constrain, entry)
-                    )
+            for entry in () if is_held else entries:
+                if entry in self._held:  # Unless its request has ended already.
+                    self._release(entry)
+        self.release_held()
         self.arrived.set()
+
+    def release_held(self) -> None:
+        """They leave half of the queue to the callers who would be refused."""
+        scheduler, config = self._scheduler, self._config
+        places = config.max_running_requests + (config.max_queued_requests or 0) // 2
+        while self._held and len(scheduler.running) + scheduler.queued < places:
+            self._release(self._held.first())
 
     def deliver(self, entry: Entry, delta: Delta) -> None:
         if trouble := entry.sequence.fault or entry.sequence.problem:
@@ -84,16 +96,23 @@ class RequestManager:
         self.outbox.refuse(entry, problem, is_fault=is_fault)
 
     def _open_all(self, requests: abc.Sequence[Request], choices: int) -> list[_Opened]:
-        """The prompts of a call share a prediction, which is tokenized once."""
+        """A prediction that several prompts share is tokenized once."""
         encode = functools.cache(lambda text: self._inputs.encode_prediction(text, choices, self.context_length))
-        return [self._open(request, encode(request.params.prediction)) for request in requests]
+        opened = []
+        for index, request in enumerate(requests):
+            with blaming_prompt(index, len(requests)):
+                opened.append(self._open(request, encode(request.params.prediction)))
+        return opened
 
     def _open(self, request: Request, prediction: bytes) -> _Opened:
         sequences, seed = self._inputs.open(request, self.context_length, prediction)
+        if self._config.grammar_backend == "none" and (constraint := sequences[0].constraint):
+            problem = "This engine takes no constraints: it was started with --grammar-backend none."
+            raise RequestError(problem, constraint.origin)
         return sequences, seed, first_report(request, sequences[0].tokens, self._inputs.tokenizer)
 
     def _require_room(self, choices: int) -> None:
-        if (most := self._config.max_queued_requests) is None:
+        if (most := self._config.max_queued_requests) is None or not choices:
             return
         if choices > (places := self._config.max_running_requests + most):
             raise RequestError(
@@ -101,6 +120,12 @@ class RequestManager:
             )
         if len(self._scheduler.running) + self._scheduler.queued + choices > places:
             raise QueueFullError(f"Over {most} requests would wait; try later, or raise --max-queued-requests.")
+
+    def _release(self, entry: Entry) -> None:
+        self._held.discard(entry)
+        self._scheduler.add(entry)
+        if constraint := entry.sequence.constraint:
+            self.grammars.request(constraint, entry.id, functools.partial(self._constrain, entry))
 
     def _constrain(self, entry: Entry, found: Grammar | str) -> None:
         if not isinstance(found, str):
@@ -115,4 +140,7 @@ class RequestManager:
     def abort(self, entry: Entry) -> None:
         self._metrics.ended(entry, "aborted")
         self.grammars.withdraw(entry.id)
+        self._held.discard(entry)
         self._scheduler.abort(entry)
+        if self._held:  # An idle loop would not release the next.
+            self.arrived.set()

@@ -6,11 +6,12 @@ from collections import defaultdict
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 
+from draftwood.cluster.observability.clock import RequestClock
 from draftwood.cluster.scheduling.entry import Entry
 from draftwood.core.errors import DraftwoodError
-from draftwood.core.messages.client import Deltas, Notice, PromptReport, Refusal
+from draftwood.core.messages.client import Closed, Deltas, Notice, PromptReport, Refusal
 from draftwood.core.messages.lifecycle import Failure, Ready
-from draftwood.core.requests.outputs import Delta, Result, ScoredTokens
+from draftwood.core.requests.outputs import Delta, Result, ScoredTokens, Speculation, Timings
 from draftwood.workers.distributed.channel import Listener, frame, post
 
 _CONNECT_SECONDS = 60.0
@@ -24,6 +25,7 @@ class OpenRequest:
     stream: bool
     seed: int
     entries: list[Entry]
+    clock: RequestClock
     tenant: str = ""
     names: tuple[str, ...] = ()
 
@@ -31,8 +33,8 @@ class OpenRequest:
 class Outbox:
     """Writing never waits, so a slow client holds up nobody. One that has stopped reading is dropped in the end."""
 
-    def __init__(self, abort: Callable[[Entry], None]) -> None:
-        self._abort = abort
+    def __init__(self, abort: Callable[[Entry], None], count: Callable[[Closed], None]) -> None:
+        self._abort, self._count = abort, count
         self._by_request: dict[str, OpenRequest] = {}
         self._by_entry: dict[Entry, OpenRequest] = {}
         self._clients: dict[str, asyncio.StreamWriter] = {}
@@ -61,7 +63,8 @@ class Outbox:
             self.abort(request.request_id)
 
     def abort(self, request_id: str) -> None:
-        if request := self._by_request.pop(request_id, None):
+        if request := self._by_request.get(request_id):
+            self._close(request)
             for entry in request.entries:
                 if self._by_entry.pop(entry, None):
                     self._abort(entry)
@@ -92,9 +95,8 @@ class Outbox:
         if delta.finish_reason:
             del self._by_entry[entry]
             if not any(sibling in self._by_entry for sibling in request.entries):
-                del self._by_request[request.request_id]
                 choices = [sibling.sequence.choice() for sibling in request.entries]
-                result = Result(choices, prompt_tokens, cached_tokens, request.seed)
+                result = Result(choices, prompt_tokens, cached_tokens, request.seed, timings=self._close(request))
         if request.stream or result or delta.logprobs:
             delta = replace(delta, result=result, prompt_tokens=prompt_tokens, cached_tokens=cached_tokens)
             if not self._unsent:  # Sent at the loop's next turn, once the next plan is on its way.
@@ -121,12 +123,28 @@ class Outbox:
             post(writer, frame(Failure(str(self.error), is_config_error=False)))
             writer.close()
 
+    def _close(self, request: OpenRequest) -> Timings:
+        del self._by_request[request.request_id]
+        entries = request.entries
+        closed = Closed(
+            request.request_id,
+            entries[0].sequence.num_prompt_tokens,
+            entries[0].cached_tokens or 0,
+            sum(entry.sequence.generated for entry in entries),
+            sum(entry.preemptions for entry in entries),
+            sum((entry.sequence.speculation for entry in entries), Speculation()),
+            request.clock.timings(),
+        )
+        self._count(closed)
+        self._write(request.client, closed)
+        return closed.timings
+
     def _flush(self) -> None:
         while self._unsent:
             client, deltas = self._unsent.popitem()
             self._write(client, Deltas(tuple(deltas)))
 
-    def _write(self, client: str, message: Deltas | Notice | PromptReport | Refusal) -> None:
+    def _write(self, client: str, message: Closed | Deltas | Notice | PromptReport | Refusal) -> None:
         if (writer := self._clients.get(client)) is None or writer.is_closing():
             return
         if writer.transport.get_write_buffer_size() > MOST_UNREAD_BYTES:

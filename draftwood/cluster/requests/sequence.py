@@ -60,6 +60,7 @@ class Sequence:
         # The positions whose logits score its prompt. The first choice does that for all, and is never overtaken.
         scores = params.prompt_logprobs is not None and index == 0
         self.scored = range(params.logprob_start_len, len(prompt) - 1) if scores else range(0)
+        self.priority, self.may_overtake = params.priority, scores or params.prompt_logprobs is None
         self.problem: str | None = None  # Why its constraint cannot go on.
         self.fault: str | None = None  # Why the engine cannot.
         self.grammar: GrammarState | None = None  # It outlives preemption, as the tokens do.
@@ -67,7 +68,7 @@ class Sequence:
         self._output = OutputParser(tokenizer, self.tokens, params, thinking, tools)
         self._end_tokens = frozenset(sampling.end_tokens)
         self._may_end_by_text = bool(params.stop or self.constraint or tools)
-        self._speculation = Speculation()
+        self.speculation = Speculation()
 
     @property
     def finish_reason(self) -> FinishReason | None:
@@ -147,7 +148,7 @@ class Sequence:
         if not is_first:
             accepted = min(count, len(run.tokens) - 1)
             forced, predicted = map(run.sources[:count].count, (Source.FORCED, Source.PREDICTION))
-            self._speculation += Speculation(1, run.drafted, accepted, forced, count, predicted)
+            self.speculation += Speculation(1, run.drafted, accepted, forced, count, predicted)
         reasoning = "".join(self._output.thoughts[thought:])
         calls = self._output.tools.news() if self._output.tools else []
         return Delta(
@@ -170,7 +171,7 @@ class Sequence:
         thinking = "".join(self._output.thoughts), self._output.reasoning_tokens
         calls = self._output.tools.calls() if self._output.tools else []
         stop = self._output.stops.found
-        return Choice(self.index, text, tokens, self.finish_reason, None, self._speculation, *thinking, calls, stop)
+        return Choice(self.index, text, tokens, self.finish_reason, None, self.speculation, *thinking, calls, stop)
 
     def _follow(self, token: int) -> None:
         """Move the grammar on. A draw is illegal only where the ranks had no mask, or an empty one."""

@@ -20,9 +20,11 @@ class Entry:
     """Only its own methods write its fields. With rows in flight, its length is known only within bounds."""
 
     admission: Admission
+    order: tuple[int, int]  # Its priority and its turn in the queue. The lower goes first, and is preempted last.
 
     def __init__(self, identifier: int, sequence: Sequence) -> None:
-        self.id, self.sequence = identifier, sequence
+        self.id, self.sequence, self.priority = identifier, sequence, sequence.priority
+        self.preemptions = 0
         self.cached_tokens: int | None = None  # The prefix hit of its first admission.
         self.pages: list[int] = []
         self.computed = 0  # Positions that are known to be in the cache.
@@ -58,6 +60,12 @@ class Entry:
     @property
     def decodes(self) -> bool:
         return self.planned + 1 == self.least_length > self.sequence.num_prompt_tokens
+
+    def take_turn(self, turn: int) -> None:
+        self.order = self.priority, turn
+
+    def note_preemption(self) -> None:
+        self.preemptions += 1
 
     def start(self, slot: int, hit: list[int], states: tuple[int, int] | None) -> None:
         """Begins, or begins again after preemption, from the pages of a cached prefix."""

@@ -4,15 +4,18 @@ A step may be planned while the one before is in flight. Whatever a step in flig
 """
 
 import itertools
-from collections import OrderedDict, deque
+from collections import deque
 from collections.abc import Callable
-from typing import NamedTuple
 
 from draftwood.cluster.requests.sequence import Sequence
+from draftwood.cluster.scheduling.admission import AdmissionPolicy
 from draftwood.cluster.scheduling.crashes import CrashHistory
 from draftwood.cluster.scheduling.entry import Entry, Share
 from draftwood.cluster.scheduling.pages import PagePool
+from draftwood.cluster.scheduling.prompt_budget import prompts_of, share_budget
 from draftwood.cluster.scheduling.recurrent_states import StatePool
+from draftwood.cluster.scheduling.step import Step
+from draftwood.cluster.scheduling.waiting import WaitingQueue
 from draftwood.cluster.speculation.budget import Load
 from draftwood.cluster.speculation.control import SpeculationControl
 from draftwood.core.config import PAGE_SIZE, pages_for
@@ -20,16 +23,8 @@ from draftwood.core.messages.step import Row, Run, StepOutcome, StepPlan
 from draftwood.core.requests.outputs import Delta
 
 
-class Step(NamedTuple):
-    plan: StepPlan
-    shares: list[Share]  # For each row.
-    admitted: list[Entry]
-    load: Load
-    swapped_out: list[int]  # Pages that it reads, and that their requests have since exchanged for twins.
-
-
 class Scheduler:
-    """First come, first served. When pages run out, the latest request gives up its own and is recomputed later."""
+    """By priority, and then by arrival. When pages run out, the last in that order is preempted and computed again."""
 
     def __init__(
         self,
@@ -43,7 +38,7 @@ class Scheduler:
         if states:
             pool.on_evict = states.forget
         self.compiling: dict[int, Entry] = {}  # These wait for a grammar, and have no place in the queue yet.
-        self.waiting: OrderedDict[int, Entry] = OrderedDict()
+        self.waiting = WaitingQueue()
         self.running: dict[int, Entry] = {}
         self.retiring: dict[int, Entry] = {}  # These have ended, but still have a row in flight.
         self.in_flight: deque[Step] = deque()
@@ -52,7 +47,8 @@ class Scheduler:
         self._slots = list(range(max_running - 1, -1, -1))  # That are free.
         self._released: list[tuple[int, int]] = []
         self._blank_pages: list[int] = []
-        self._ids, self._steps, self._epoch = itertools.count(), itertools.count(), 0
+        self._ids, self._turns, self._steps, self._epoch = itertools.count(), itertools.count(), itertools.count(), 0
+        self._admissions = AdmissionPolicy(pool, states, self.running, self.in_flight, prefill_size)
         self._drafter_life, self._drafter_is_current = 0, False
 
     @property
@@ -65,18 +61,23 @@ class Scheduler:
         leaving = [*(entry.pages for entry in self.retiring.values()), *(step.swapped_out for step in self.in_flight)]
         return self.pool.free + self.pool.freed_by(itertools.chain(*leaving))
 
-    def add(self, sequence: Sequence) -> Entry:
+    def entry_for(self, sequence: Sequence) -> Entry:
         assert pages_for(sequence.limit) <= self.pool.total
-        entry = Entry(next(self._ids), sequence)
-        (self.compiling if sequence.awaits_grammar else self.waiting)[entry.id] = entry
-        return entry
+        return Entry(next(self._ids), sequence)
+
+    def add(self, entry: Entry) -> None:
+        if entry.sequence.awaits_grammar:
+            self.compiling[entry.id] = entry
+        else:
+            entry.take_turn(next(self._turns))
+            self.waiting.add(entry)
 
     def grammar_arrived(self, entry: Entry) -> None:
-        self.waiting[entry.id] = self.compiling.pop(entry.id)
+        self.add(self.compiling.pop(entry.id))
 
     def abort(self, entry: Entry) -> None:
         self.compiling.pop(entry.id, None)
-        self.waiting.pop(entry.id, None)
+        self.waiting.discard(entry)
         if entry.id in self.running:
             self._retire(entry)
 
@@ -85,6 +86,8 @@ class Scheduler:
 
     def plan(self) -> Step | None:
         """`None` if there is nothing to run, or if that depends on the outcome of the step in flight."""
+        if not self._make_room():
+            return None
         preemptions = self.preemptions
         if not self._reserve_roots() or ((suspect := self.crashes.suspect(self.running)) and not suspect.pending):
             return None
@@ -162,15 +165,14 @@ class Scheduler:
         return StepPlan(self._epoch, -1, rows, tuple(entry.admission for entry in self.running.values()))
 
     def _share_out(self) -> list[Share]:
-        shares, allowance = [], self._prefill_size
-        for entry in [suspect] if (suspect := self.crashes.suspect(self.running)) else self.running.values():
-            if (pending := entry.pending) == 1 and entry.decodes:
+        entries = [suspect] if (suspect := self.crashes.suspect(self.running)) else self.running.values()
+        shares, counts = [], share_budget(prompts_of(entries), self._prefill_size)
+        for entry in entries:
+            if count := counts.get(entry):
+                draws = count == entry.pending and entry.sequence.wants_answer
+                shares.append(Share(entry, count, decodes=False, draws=draws))
+            elif count is None and entry.pending:
                 shares.append(Share(entry, 1, decodes=True, draws=True))
-            elif count := min(pending, allowance):
-                shares.append(
-                    Share(entry, count, decodes=False, draws=count == pending and entry.sequence.wants_answer)
-                )
-                allowance -= count
         return shares
 
     def _measure(self, shares: list[Share]) -> Load:
@@ -207,50 +209,32 @@ class Scheduler:
             while entry.id in self.running and entry.pending and not self._grow(entry, entry.most_length):
                 if self.in_flight:
                     return False
-                self._preempt(next(reversed(self.running.values())))
+                self._preempt(max(self.running.values(), key=lambda each: each.order))
                 self.preemptions += 1
         return True
 
+    def _make_room(self) -> bool:
+        """Preempts for the first in the queue those of a worse priority, which a step that is ahead may not do."""
+        while self.waiting and (victim := self._admissions.victim_for(self.waiting.first(), len(self._slots))):
+            if self.in_flight:
+                return False
+            self._preempt(victim)
+            self.preemptions += 1
+        return True
+
     def _admit(self) -> list[Entry]:
-        if not self.waiting:
-            return []
         admitted = []
-        allowance = self._prefill_size - sum(entry.pending for entry in self.running.values() if not entry.decodes)
-        while self.waiting and allowance > 0 and self._slots:
-            entry = next(iter(self.waiting.values()))
-            tokens, reusable = entry.sequence.tokens, entry.reusable
-            matched = self.pool.match(reusable, entry.sequence.cache_scope)
-            hit = matched[: self.states.resumable(matched)] if self.states else matched
-            # A spare page for each running request, or this one would soon be preempted with its prompt half done.
-            needed = pages_for(len(tokens)) - len(hit) + self.pool.idle(hit) + len(self.running)
-            if needed > self.pool.free or (self.states and not self.states.free):
-                break
-            if self._is_being_computed(reusable, len(matched), entry.sequence.cache_scope):
-                break
-            states = self.states.admit(entry.id, matched, len(tokens)) if self.states else None
+        while self.waiting and self._slots and (found := self._admissions.next_of(self.waiting)):
+            entry, matched, hit = found
+            length = len(entry.sequence.tokens)
+            states = self.states.admit(entry.id, matched, length) if self.states else None
             self.pool.hold(hit)
             entry.start(self._slots.pop(), hit, states)
-            self._grow(entry, len(tokens))
-            self.running[entry.id] = self.waiting.pop(entry.id)
+            self._grow(entry, length)
+            self.waiting.discard(entry)
+            self.running[entry.id] = entry
             admitted.append(entry)
-            allowance -= entry.pending
         return admitted
-
-    def _is_being_computed(self, tokens: list[int], page: int, scope: bytes) -> bool:
-        """Whether a chunk in flight holds this page of a text, so that a step's wait saves computing it twice."""
-        end = (page + 1) * PAGE_SIZE
-        return (
-            self.pool.shares_prefixes
-            and end < len(tokens)
-            and any(
-                row.chunk
-                and row.chunk[0] < end <= row.chunk[1]
-                and share.entry.sequence.cache_scope == scope
-                and share.entry.sequence.tokens[:end] == tokens[:end]
-                for step in self.in_flight
-                for share, row in zip(step.shares, step.plan.rows, strict=True)
-            )
-        )
 
     def _reserve_depth(self, entry: Entry) -> int:
         """How deep its tree may be: within its length limit, and within pages that are free without preempting."""
@@ -294,11 +278,11 @@ class Scheduler:
             self._free(self.retiring.pop(entry.id))
 
     def _preempt(self, entry: Entry) -> None:
-        """To the front of the queue, to be computed again."""
+        """Back to its place in the queue, to be computed again."""
         assert not entry.rows_in_flight
         self._retire(entry)
-        self.waiting[entry.id] = entry
-        self.waiting.move_to_end(entry.id, last=False)
+        entry.note_preemption()
+        self.waiting.add(entry)
 
     def _retire(self, entry: Entry) -> None:
         del self.running[entry.id]

@@ -1,7 +1,7 @@
 """The messages from the controller to a client."""
 
 from draftwood.core.messages.base import Message
-from draftwood.core.requests.outputs import Delta, Echo, ScoredTokens
+from draftwood.core.requests.outputs import Delta, Echo, ScoredTokens, Speculation, Timings
 
 
 class Deltas(Message, frozen=True):
@@ -25,6 +25,18 @@ class Refusal(Message, frozen=True):
     message: str
     field: str | None
     is_fault: bool = False
+
+
+class Closed(Message, frozen=True):
+    """For a client: what a request has taken, however it has ended."""
+
+    request_id: str
+    prompt_tokens: int
+    cached_tokens: int
+    completion_tokens: int
+    preemptions: int
+    speculation: Speculation
+    timings: Timings
 
 
 class Notice(Message, frozen=True):

@@ -38,6 +38,10 @@ class CacheCosts(Record, frozen=True):
         return CacheCosts(*map(sum, zip(*((part.token, part.node, part.state) for part in parts), strict=True)))
 
 
+class Downloading(Message, frozen=True):
+    progress: str  # A sentence, which is empty once it is over.
+
+
 class Loading(Message, frozen=True):
     share: float
 

@@ -1,6 +1,6 @@
 """What comes back to a caller."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal, overload
 
@@ -28,6 +28,27 @@ class Speculation:
 
     def to_dict(self) -> dict[str, float | None]:
         return {name: getattr(self, name) for name in ("steps", "drafted", "accepted", "forced", "accept_length")}
+
+
+@dataclass(frozen=True, slots=True)
+class Timings:
+    """From a request's arrival to its place in the batch, from there to its first token, and from there to its end."""
+
+    queue_ms: float = 0.0
+    prefill_ms: float = 0.0
+    decode_ms: float = 0.0
+
+    @property
+    def total_ms(self) -> float:
+        return self.queue_ms + self.prefill_ms + self.decode_ms
+
+    def to_dict(self) -> dict[str, float]:
+        return {name: getattr(self, name) for name in self.__slots__}
+
+    @staticmethod
+    def slowest(several: Iterable["Timings"]) -> "Timings":
+        """For the prompts of one call, which run side by side."""
+        return max(several, key=lambda each: each.total_ms)
 
 
 @dataclass(frozen=True, slots=True)
@@ -149,6 +170,7 @@ class Result:
     seed: int
     prompt_logprobs: PromptLogprobs | None = None
     echo: Echo | None = None
+    timings: Timings = field(default=Timings(), compare=False)
 
     @property
     def text(self) -> str:

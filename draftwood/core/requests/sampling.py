@@ -84,6 +84,7 @@ class SamplingParams(Model):
     logprob_start_len: Annotated[int, number(int, 0)] = 0
     echo: Switch = False
     max_cached_tokens: Annotated[int | None, number(int, 0)] = None
+    priority: Annotated[int, number(int, -(2**63), 2**63 - 1)] = 0
     cache_salt: Text = ""
     reuse_answers: Switch = True
     prediction: Annotated[

@@ -33,8 +33,11 @@ class MtpSpec(DrafterSpec):
 
 def has_mtp_head(target: ModelSpec) -> bool:
     """Saving a model with transformers keeps the key in its config, and drops the tensors."""
-    names, weights = target.architecture.mtp, target.open_weights()
-    return names is not None and (not isinstance(weights, StoredWeights) or weights.has_any(names.tensors))
+    if (names := target.architecture.mtp) is None:
+        return False
+    if target.load_format == "auto" and (indexed := target.checkpoint.indexed_tensors()):  # That saves a download.
+        return StoredWeights(indexed).has_any(names.tensors)
+    return not isinstance(weights := target.open_weights(), StoredWeights) or weights.has_any(names.tensors)
 
 
 class Mtp:

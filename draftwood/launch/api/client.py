@@ -9,9 +9,10 @@ from typing import Any, overload
 
 import draftwood
 from draftwood.core.config import EngineConfig
-from draftwood.core.errors import ConfigError, RequestError
+from draftwood.core.errors import ConfigError, RequestError, blaming_prompt
 from draftwood.core.requests.inputs import Request
 from draftwood.core.requests.outputs import Delta, Result
+from draftwood.launch.api.columns import PerPrompt, plain, rows_of
 from draftwood.launch.api.dispatcher import Dispatcher
 from draftwood.launch.api.prometheus import expose
 from draftwood.launch.api.prompts import Messages, Prompt, build_requests, is_batch, is_conversation
@@ -29,18 +30,22 @@ class Client:
     @overload
     def generate(self, prompt: Prompt, **fields: Any) -> Result: ...
     @overload
-    def generate(self, prompt: Sequence[Prompt], **fields: Any) -> list[Result]: ...
+    def generate(
+        self, prompt: Sequence[Prompt], *, per_prompt: PerPrompt | None = None, **fields: Any
+    ) -> list[Result]: ...
     def generate(self, prompt: Any, **fields: Any) -> Result | list[Result]:
-        """Continue raw text or token ids. A list of prompts runs as a batch, and gives a list."""
-        return _as_given(prompt, self._dispatcher.complete(_whole(prompt, fields, chat=False)))
+        """Continue raw text or token ids. A list or a column of prompts runs as a batch, and gives a list."""
+        return self._complete(prompt, fields, chat=False)
 
     @overload
     def chat(self, messages: Messages, **fields: Any) -> Result: ...
     @overload
-    def chat(self, messages: Sequence[Messages], **fields: Any) -> list[Result]: ...
+    def chat(
+        self, messages: Sequence[Messages], *, per_prompt: PerPrompt | None = None, **fields: Any
+    ) -> list[Result]: ...
     def chat(self, messages: Any, **fields: Any) -> Result | list[Result]:
         """Answer a conversation through the chat template. A list of conversations gives a list."""
-        return _as_given(messages, self._dispatcher.complete(_whole(messages, fields, chat=True)))
+        return self._complete(messages, fields, chat=True)
 
     def stream(self, prompt: Prompt | Messages, **fields: Any) -> Generator[Delta, None, None]:
         """The deltas of one prompt or conversation. Leaving the loop aborts the request."""
@@ -54,11 +59,11 @@ class Client:
 
     async def agenerate(self, prompt: Prompt | Sequence[Prompt], **fields: Any) -> Any:
         """As `generate`. Cancelling it aborts the requests."""
-        return _as_given(prompt, await self._dispatcher.acomplete(_whole(prompt, fields, chat=False)))
+        return await self._acomplete(prompt, fields, chat=False)
 
     async def achat(self, messages: Messages | Sequence[Messages], **fields: Any) -> Any:
         """As `chat`. Cancelling it aborts the requests."""
-        return _as_given(messages, await self._dispatcher.acomplete(_whole(messages, fields, chat=True)))
+        return await self._acomplete(messages, fields, chat=True)
 
     async def astream(self, prompt: Prompt | Messages, **fields: Any) -> AsyncGenerator[Delta, None]:
         """As `stream`."""
@@ -95,6 +100,16 @@ class Client:
             path = os.path.abspath(path)
         self._dispatcher.head.call("swap_drafter", path, algorithm, True).result()
 
+    def _complete(self, given: Any, fields: dict[str, Any], *, chat: bool) -> Result | list[Result]:
+        requests, is_list = _whole(given, fields, chat=chat)
+        results = self._dispatcher.complete(requests, waits=is_list)
+        return results if is_list else results[0]
+
+    async def _acomplete(self, given: Any, fields: dict[str, Any], *, chat: bool) -> Result | list[Result]:
+        requests, is_list = _whole(given, fields, chat=chat)
+        results = await self._dispatcher.acomplete(requests, waits=is_list)
+        return results if is_list else results[0]
+
 
 def speculation_changes(
     enabled: Any = None, disable_batch_threshold: Any = ..., fixed_budget: Any = None
@@ -112,18 +127,24 @@ def speculation_changes(
     return changes
 
 
-def _whole(given: Any, fields: dict[str, Any], *, chat: bool) -> list[Request]:
-    return build_requests(given if is_batch(given) else [given], fields, chat=chat, stream=False)
+def _whole(given: Any, fields: dict[str, Any], *, chat: bool) -> tuple[list[Request], bool]:
+    """The requests, and whether the caller gave a list of them."""
+    given, per_prompt = plain(given), fields.pop("per_prompt", None)
+    is_list = isinstance(given, list | tuple) and (not given or given[0] is None or is_batch(given))
+    prompts = given if is_list else [given]
+    if per_prompt is None:
+        return build_requests(prompts, fields, chat=chat, stream=False), is_list
+    requests = []
+    for index, (prompt, own) in enumerate(zip(prompts, rows_of(per_prompt, len(prompts)), strict=True)):
+        with blaming_prompt(index, len(prompts)):
+            requests += build_requests([prompt], fields | own, chat=chat, stream=False)
+    return requests, is_list
 
 
 def _streamed(prompt: Any, fields: dict[str, Any]) -> list[Request]:
-    if is_batch(prompt):
+    if is_batch(prompt := plain(prompt)):
         raise RequestError("A stream takes one prompt; open one stream for each.")
     return build_requests([prompt], fields, chat=is_conversation(prompt), stream=True)
-
-
-def _as_given(given: Any, results: list[Result]) -> Any:
-    return results if is_batch(given) else results[0]
 
 
 def open_engine(name: str | None, settings: dict[str, Any]) -> AbstractContextManager[Client]:

@@ -37,8 +37,8 @@ class Engine(Client):
             logger.info(f"Loading {self.config.model} {where}, {drafts}.")
             started = self._head.call("start")
             while wait([started], _PROGRESS_SECONDS).not_done:
-                if share := self._head.call("loaded").result():
-                    logger.info(f"Loaded {share:.0%} of the weights.")
+                if progress := self._head.call("waiting_for").result():
+                    logger.info(progress)
             for warning in started.result():
                 logger.warning(warning)
             self._own_dispatcher = Dispatcher(self._head)

@@ -4,7 +4,7 @@ import uuid
 from collections.abc import Mapping, Sequence
 from typing import Annotated, Any
 
-from draftwood.core.errors import RequestError
+from draftwood.core.errors import RequestError, blaming_prompt
 from draftwood.core.requests.chats import CHAT_FIELDS, read_chats
 from draftwood.core.requests.inputs import Request
 from draftwood.core.requests.sampling import SamplingParams, TokenIds
@@ -31,7 +31,10 @@ def build_requests(
     given: Sequence[Any], fields: Mapping[str, Any], *, chat: bool, stream: bool, tenant: str = ""
 ) -> list[Request]:
     params = SamplingParams.from_fields({name: fields[name] for name in fields if not (chat and name in CHAT_FIELDS)})
-    prompts = read_chats(given, fields) if chat else map(_raw_prompt, given)
+    prompts: list[Any] = read_chats(given, fields) if chat else []
+    for index, prompt in enumerate(() if chat else given):
+        with blaming_prompt(index, len(given)):
+            prompts.append(_raw_prompt(prompt))
     return [Request(uuid.uuid4().hex, prompt, params, stream, tenant) for prompt in prompts]
 
 

@@ -8,18 +8,18 @@ from typing import Any
 
 import yaml
 
-from draftwood.core.config import GivenSettings, did_you_mean
+from draftwood.core.config import GivenSettings, did_you_mean, setting_name
 from draftwood.core.errors import ConfigError
 from draftwood.core.files import read_text
-from draftwood.launch.serve import IMPORT_PATH
+from draftwood.launch.serve import IMPORT_PATH, is_ours
 
 _TOP_KEYS = {"applications", "http_options", "proxy_location", "logging_config"}
 _TOP_KEYS |= {"grpc_options", "tracing_config", "target_capacity", "controller_options", "config_id"}
 _APPLICATION_KEYS = {"name", "route_prefix", "import_path", "args", "runtime_env", "deployments", "logging_config"}
 _APPLICATION_KEYS |= {"external_scaler_enabled", "autoscaling_policy", "host", "port"}
-_HTTP_KEYS = ("host", "port")
+_HTTP_KEYS = ("host", "port", "ssl_certfile", "ssl_keyfile")
 _HTTP_OPTIONS = {*_HTTP_KEYS, "root_path", "request_timeout_s", "keep_alive_timeout_s"}
-_HTTP_OPTIONS |= {"ssl_keyfile", "ssl_certfile", "ssl_keyfile_password", "ssl_ca_certs"}
+_HTTP_OPTIONS |= {"ssl_keyfile_password", "ssl_ca_certs"}
 _NULL = "tag:yaml.org,2002:null"
 
 
@@ -53,7 +53,9 @@ class _Reader:
             raise ConfigError(f"{self._path} is empty; see ray_config.yaml for an example.")
         top = self._mapping(root)
         if not top.keys() & _TOP_KEYS:
-            http = {key: document[key] for key in _HTTP_KEYS if top.pop(key, None)}
+            http = {
+                setting_name(key): document[key] for key in [*top] if setting_name(key) in _HTTP_KEYS and top.pop(key)
+            }
             return ConfigFile(self._settings(top), {"http_options": http})
         self._require_known(top, _TOP_KEYS)
         if "http_options" in top and top["http_options"][1].tag != _NULL:
@@ -66,7 +68,7 @@ class _Reader:
                 for deployment in deployments.value:
                     self._mapping(deployment)
         paths = [str(each["import_path"][1].value) if "import_path" in each else "" for each in applications]
-        ours = [index for index, found in enumerate(paths) if found.replace(":", ".") == IMPORT_PATH.replace(":", ".")]
+        ours = [index for index, found in enumerate(paths) if is_ours(found)]
         if len(ours) != 1:
             with self._at(listed):
                 raise ConfigError(f"applications must list exactly one with the import_path {IMPORT_PATH}.")

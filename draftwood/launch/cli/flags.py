@@ -23,7 +23,7 @@ _GROUPS = {
     "chat, tools and constraints": """chat_template default_chat_template_kwargs reasoning_parser tool_call_parser
         grammar_backend grammar_timeout""",
     "serving": """served_model_name api_key allowed_origins speculative_allowed_dirs watchdog_timeout max_restarts
-        log_level""",
+        otlp_traces_endpoint log_level""",
     "measurement and debugging": """trace_file load_format kernel_backend disable_cuda_graph speculative_fixed_budget
         disable_light_drafter disable_ngram_merge disable_shared_noise disable_jump_forward disable_grammar_pruning""",
 }

@@ -11,6 +11,7 @@ from typing import NoReturn
 from draftwood.core.config import GivenSettings
 from draftwood.core.errors import ConfigError, DraftwoodError, RequestError
 from draftwood.core.version import __version__
+from draftwood.launch.api.logs import log_to_stderr
 from draftwood.launch.cli import generate, serve
 from draftwood.launch.cli.bench import command as bench
 from draftwood.launch.cli.config_file import ConfigFile, read_config
@@ -53,14 +54,18 @@ def parse(words: Sequence[str]) -> argparse.Namespace:
 
 def main(argv: Sequence[str] | None = None) -> int:
     """Exits with 2 for a user's mistake, 1 for a failure, and 130 for an interruption."""
-    logger = logging.getLogger("draftwood")
-    if not logger.handlers:
-        logger.addHandler(logging.StreamHandler())
+    words = sys.argv[1:] if argv is None else argv
+    log_to_stderr(is_stamped="serve" in words[:1])
+    # Ray passes on its processes' logs. It would colour them, and drop those that differ only in their numbers.
+    os.environ.setdefault("RAY_DEDUP_LOGS", "0")
+    if not sys.stderr.isatty():
+        os.environ.setdefault("RAY_COLOR_PREFIX", "0")
     signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))  # Unwinds, so the cluster is stopped.
     try:
-        arguments = parse(sys.argv[1:] if argv is None else argv)
+        arguments = parse(words)
         # Status lines would break into a streamed answer or a progress bar.
         logs_a_job = getattr(arguments, "input", None) and not sys.stderr.isatty()
+        log_to_stderr(is_stamped=bool(logs_a_job))
         logging.getLogger("draftwood.status").disabled = not (arguments.command == "serve" or logs_a_job)
         return _COMMANDS[arguments.command].run(arguments)
     except DraftwoodError as error:

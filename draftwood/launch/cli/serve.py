@@ -11,7 +11,7 @@ from draftwood.core.config import EngineConfig, setting_name
 from draftwood.core.errors import ConfigError
 from draftwood.core.vllm_settings import split_replicas
 from draftwood.launch.cli.flags import positive
-from draftwood.launch.serve.address import listen
+from draftwood.launch.serve.address import listen, tls_options
 from draftwood.launch.serve.keys import for_serving
 
 _HOST, _PORT = "127.0.0.1", 30000
@@ -23,6 +23,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("model_name", nargs="?", metavar="MODEL", help="As --model.")
     parser.add_argument("--host", help=f"Default: {_HOST}.")
     parser.add_argument("--port", type=int, metavar="N", help=f"Default: {_PORT}.")
+    parser.add_argument("--ssl-certfile", metavar="FILE", help="Serve HTTPS with this certificate chain, in PEM.")
+    parser.add_argument("--ssl-keyfile", metavar="FILE", help="Its private key.")
     parser.add_argument("--num-replicas", type=positive, metavar="N", help="Engines behind the one port. Default: 1.")
 
 
@@ -50,17 +52,25 @@ def run(arguments: argparse.Namespace) -> int:
     port = int(port) if isinstance(port, str) and port.isdecimal() else port
     if not (isinstance(host, str) and type(port) is int and 0 < port < 1 << 16):
         raise ConfigError(f"Cannot listen on {host} at port {port}; give a host's address, and a port up to 65535.")
+    flags = {name: given for name in ("ssl_certfile", "ssl_keyfile") if (given := getattr(arguments, name)) is not None}
+    tls = tls_options(http | flags)
+    if config.otlp_traces_endpoint:
+        from draftwood.launch.serve.observability.spans import exporter_class
+
+        exporter_class()  # Before the weights load.
     if config.executor == "local":
         from draftwood.launch.serve.in_process import serve_in_process
 
         prefixes = {each.get("route_prefix") or "/" for each in serving.get("applications", ())}
-        if (replicas or 1) > 1 or http.keys() - {"host", "port"} or prefixes - {"/"}:
-            raise ConfigError("--executor local runs one replica on plain HTTP at /; for more, use --executor ray.")
-        return serve_in_process(config, listen(host, port))
+        if (replicas or 1) > 1 or http.keys() - {"host", "port", *tls} or prefixes - {"/"}:
+            raise ConfigError(
+                "--executor local runs one replica at /, without Serve's options; for more, use --executor ray."
+            )
+        return serve_in_process(config, listen(host, port), tls)
 
     from draftwood.launch.serve.on_ray import serve_on_ray
 
-    serving = serving | {"http_options": http | {"host": host, "port": port}}
+    serving = serving | {"http_options": http | tls | {"host": host, "port": port}}
     return serve_on_ray(_anchored(config), serving, replicas)
 
 

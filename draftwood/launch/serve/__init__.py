@@ -4,6 +4,11 @@ from collections.abc import Mapping
 from typing import Any
 
 IMPORT_PATH = "draftwood.launch.serve:build_app"
+DEPLOYMENT = "Draftwood"
+
+
+def is_ours(import_path: str) -> bool:
+    return import_path.replace(":", ".") == IMPORT_PATH.replace(":", ".")
 
 
 def build_app(args: Mapping[str, Any]) -> Any:

@@ -1,7 +1,7 @@
 """All routes, as an ASGI application."""
 
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -13,16 +13,17 @@ from starlette.requests import Request
 from starlette.responses import Response
 from starlette.routing import Route
 
-from draftwood.cluster.head import Head
 from draftwood.core.config import EngineConfig
 from draftwood.core.version import __version__
 from draftwood.launch.api.dispatcher import Dispatcher
+from draftwood.launch.serve.observability.request_log import RequestLog
+from draftwood.launch.serve.observability.spans import Spans
 from draftwood.launch.serve.routes.completions import CompletionRoutes
 from draftwood.launch.serve.routes.control import ControlRoutes
 from draftwood.launch.serve.routes.information import InformationRoutes
 from draftwood.launch.serve.routes.messages import MessageRoutes
 from draftwood.launch.serve.routes.responses import ResponseRoutes
-from draftwood.launch.serve.routes.service import Routes, Service
+from draftwood.launch.serve.routes.service import Replicas, Routes, Service
 from draftwood.launch.serve.transport import Endpoint, http_error, json_response
 
 _QUEUED_PER_RUNNING = 8
@@ -34,10 +35,10 @@ def with_bounded_queue(config: EngineConfig) -> EngineConfig:
 
 
 class Api:
-    def __init__(
-        self, dispatcher: Dispatcher, config: EngineConfig, find_replicas: Callable[[], Sequence[Head]] = tuple
-    ) -> None:
-        service = Service(dispatcher, config, find_replicas)
+    def __init__(self, dispatcher: Dispatcher, config: EngineConfig, replicas: Replicas | None = None) -> None:
+        """There are `replicas` behind Serve's proxy."""
+        service = Service(dispatcher, config, replicas or Replicas())
+        self._spans = Spans(config.otlp_traces_endpoint, service.model) if config.otlp_traces_endpoint else None
         control = ControlRoutes(service)
         guarded: Routes = [
             *CompletionRoutes(service).routes,
@@ -48,11 +49,20 @@ class Api:
             ("/openapi.json", ["GET"], self._openapi),
         ]
         self._routes = [
-            *(Route(path, Endpoint(handler, config.api_keys), methods=methods) for path, methods, handler in guarded),
-            Route("/health", Endpoint(control.health, ()), methods=["GET"]),
+            *(
+                Route(path, Endpoint(path, handler, config.api_keys), methods=methods)
+                for path, methods, handler in guarded
+            ),
+            Route("/health", Endpoint("/health", control.health, ()), methods=["GET"]),
         ]
         handlers: dict[Any, Any] = {404: _no_such_route, HTTPException: _refuse}
-        self.app = Starlette(routes=self._routes, exception_handlers=handlers, middleware=_cors(config.origins))
+        middleware = [Middleware(RequestLog, service.counts, self._spans, replicas is None), *_cors(config.origins)]
+        self.app = Starlette(routes=self._routes, exception_handlers=handlers, middleware=middleware)
+
+    def close(self) -> None:
+        """Sends the last spans, for a process that will not exit in good order."""
+        if self._spans:
+            self._spans.close()
 
     async def _openapi(self, _: Request) -> Response:
         """Clients read it to find out which routes there are. The bodies are those of each route's origin."""
@@ -69,7 +79,8 @@ class Api:
 
 
 def _cors(origins: Sequence[str]) -> list[Middleware]:
-    settings: dict[str, Any] = {"allow_methods": ["*"], "allow_headers": ["*"], "expose_headers": ["Retry-After"]}
+    settings: dict[str, Any] = {"allow_methods": ["*"], "allow_headers": ["*"]}
+    settings["expose_headers"] = ["Retry-After", "X-Request-Id"]
     return [Middleware(CORSMiddleware, allow_origins=origins, **settings)] if origins else []
 
 

@@ -1,39 +1,58 @@
 """What runs in Serve's proxy, in front of the replicas.
 
-Serve alone would pass a body of any size on to a replica, list its applications to anyone, and answer 404 while it
-drains, which no client retries.
+Serve alone would pass a body of any size on to a replica, and show none to the router. It would list its applications
+to anyone, hold `/health` while no replica runs, answer 404 while it drains, and cut off the streams of a lost replica.
 """
 
+import asyncio
+import contextlib
 import os
 
+from ray.exceptions import RayError
+from starlette.datastructures import Headers, MutableHeaders
 from starlette.middleware import Middleware
-from starlette.types import ASGIApp, Message, Receive, Scope, Send
+from starlette.responses import Response
+from starlette.types import ASGIApp, Receive, Scope, Send
 
 from draftwood.core.errors import EngineError
+from draftwood.launch.api.logs import log_to_stderr
+from draftwood.launch.serve import autoscaling
 from draftwood.launch.serve.bodies import receive_body
-from draftwood.launch.serve.transport import http_error
+from draftwood.launch.serve.observability.record import ID_HEADER, request_id
+from draftwood.launch.serve.readiness import Readiness, readiness
+from draftwood.launch.serve.relay import Relay
+from draftwood.launch.serve.routing.hints import read_hint
+from draftwood.launch.serve.routing.router import HINT
+from draftwood.launch.serve.transport import http_error, json_response
 
 _ROUTES = (
     "generate", "health", "stats", "metrics", "speculation", "flush_cache", "abort_request", "tokenize", "detokenize",
     "server_info", "get_server_info", "model_info", "get_model_info", "version", "openapi.json",
 )  # fmt: skip
 _PREFIX, _SHOWS_ROUTES = "DRAFTWOOD_ROUTE_PREFIX", "DRAFTWOOD_SHOW_ROUTES"
+_READINESS_SECONDS = 3.0
 
 
 def variables(prefix: str, *, hides_routes: bool) -> dict[str, str]:
     """For the environment of Serve's controller, which its proxies inherit."""
-    callback = {"RAY_SERVE_HTTP_PROXY_CALLBACK_IMPORT_PATH": f"{__name__}.middleware"}
-    return callback | {_PREFIX: prefix, _SHOWS_ROUTES: str(int(not hides_routes))}
+    return {
+        "RAY_SERVE_HTTP_PROXY_CALLBACK_IMPORT_PATH": f"{__name__}.middleware",
+        "RAY_SERVE_CONTROLLER_CALLBACK_IMPORT_PATH": f"{autoscaling.__name__}.install",
+        _PREFIX: prefix,
+        _SHOWS_ROUTES: str(int(not hides_routes)),
+    }
 
 
 def middleware() -> list[Middleware]:
+    log_to_stderr(is_stamped=True, is_alone=True)
     return [Middleware(Gate, os.environ.get(_PREFIX, "/"), os.environ.get(_SHOWS_ROUTES) == "1")]
 
 
 class Gate:
     def __init__(self, app: ASGIApp, prefix: str, shows_routes: bool) -> None:
-        self._app, self._shows_routes = app, shows_routes
-        self._paths = tuple(f"{prefix.rstrip('/')}/{name}" for name in ("v1/", *_ROUTES))
+        self._app, self._prefix, self._shows_routes = app, prefix.rstrip("/"), shows_routes
+        self._paths = tuple(f"{self._prefix}/{name}" for name in ("v1/", *_ROUTES))
+        self._asking: asyncio.Future[Readiness] | None = None  # Probes that come together share an answer.
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         root = scope.get("root_path", "")
@@ -42,24 +61,19 @@ class Gate:
             scope = {**scope, "path": f"{root}/-/healthz"}
         if scope["type"] != "http" or not path.startswith(self._paths):  # Other applications share the proxy.
             await self._app(scope, receive, send)
+        elif path == f"{self._prefix}/health" and (answer := await self._health_without_replicas(scope)):
+            await answer(scope, receive, send)
         elif (body := await receive_body(scope, receive, send)) is not None:
-            await self._pass_on(scope, [{"type": "http.request", "body": body}], receive, send)
+            MutableHeaders(scope=scope)[ID_HEADER] = request_id(scope)
+            scope[HINT] = tuple(read_hint(Headers(scope=scope), body))
+            await Relay(scope, body, receive, send).run(self._app)
 
-    async def _pass_on(self, scope: Scope, unread: list[Message], receive: Receive, send: Send) -> None:
-        is_gone = False
-
-        async def receiving() -> Message:
-            return unread.pop() if unread else await receive()
-
-        async def sending(message: Message) -> None:
-            nonlocal is_gone
-            if message.get("status") in (404, 503):  # A replica's own errors are JSON.
-                is_gone = (b"content-type", b"application/json") not in map(tuple, message["headers"])
-            if not is_gone:
-                await send(message)
-
-        await self._app(scope, receiving, sending)
-        if is_gone:
-            await http_error(scope, EngineError("The server is starting or shutting down; try again."))(
-                scope, receive, send
-            )
+    async def _health_without_replicas(self, scope: Scope) -> Response | None:
+        if self._asking is None or self._asking.done():
+            self._asking = asyncio.ensure_future(asyncio.to_thread(readiness))
+        found = Readiness()
+        with contextlib.suppress(RayError, TimeoutError):  # Replicas go on serving without Serve's controller.
+            found = await asyncio.wait_for(asyncio.shield(self._asking), _READINESS_SECONDS)
+        if found.waits_for:
+            return http_error(scope, EngineError(f"The server is not ready. {found.waits_for}"))
+        return json_response({"status": "ok", "replicas": 0}) if found.is_asleep else None

@@ -21,18 +21,18 @@ logger = logging.getLogger("draftwood")
 _KEEP_ALIVE_SECONDS = 90
 
 
-def serve_in_process(config: EngineConfig, listener: socket.socket) -> int:
+def serve_in_process(config: EngineConfig, listener: socket.socket, tls: dict[str, Any]) -> int:
     with listener, draftwood.Engine(**asdict(with_bounded_queue(config))) as engine:
         freeze_gc()
         shorten_gil_turns()
-        logger.info(announcement(config, *listener.getsockname()[:2]))
+        logger.info(announcement(config, *listener.getsockname()[:2], has_tls=bool(tls)))
         signal.signal(signal.SIGTERM, signal.default_int_handler)
         with contextlib.suppress(KeyboardInterrupt):  # Uvicorn raises the signal again once it has drained.
-            server_for(engine).run([listener])
+            server_for(engine, **tls).run([listener])
     return 0
 
 
-def server_for(engine: "draftwood.Engine") -> uvicorn.Server:
+def server_for(engine: "draftwood.Engine", **tls: Any) -> uvicorn.Server:
     app, seconds = Api(engine._dispatcher, engine.config).app, round(engine.config.watchdog_timeout)
     timeouts: dict[str, Any] = {"timeout_graceful_shutdown": seconds, "timeout_keep_alive": _KEEP_ALIVE_SECONDS}
-    return uvicorn.Server(uvicorn.Config(app, log_level="warning", lifespan="off", **timeouts))
+    return uvicorn.Server(uvicorn.Config(app, log_level="warning", lifespan="off", **timeouts, **tls))

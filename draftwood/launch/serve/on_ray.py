@@ -1,34 +1,40 @@
 """`draftwood serve`: runs the application on a cluster until it is told to stop, then drains it."""
 
+import contextlib
 import logging
 import re
 import signal
+import threading
 import time
+from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any
 
 import pydantic
 import ray
 from ray import serve
+from ray.exceptions import RayError
 from ray.serve.exceptions import RayServeException
 from ray.serve.schema import ServeDeploySchema
 
 from draftwood.cluster.ray_runtime import ray_cluster, ray_internals
-from draftwood.cluster.ray_runtime.placement import place
+from draftwood.cluster.ray_runtime.placement import Bundle, place
 from draftwood.cluster.ray_runtime.ray_head import no_room
 from draftwood.cluster.startup import on_cluster
 from draftwood.core.config import EngineConfig, did_you_mean
 from draftwood.core.errors import ConfigError, EngineError, last_line
-from draftwood.launch.serve import IMPORT_PATH, gate
+from draftwood.launch.serve import DEPLOYMENT, IMPORT_PATH, autoscaling, gate
 from draftwood.launch.serve.address import announcement, listen
-from draftwood.launch.serve.deployment import DEPLOYMENT, bind
+from draftwood.launch.serve.deployment import bind
+from draftwood.launch.serve.readiness import lack_of_room, progress_of
+from draftwood.workers.resolved_config import ResolvedConfig
 
 logger = logging.getLogger("draftwood")
 
 _NAME = "draftwood"
 _QUIET = {"log_level": "WARNING", "enable_access_log": False}
 _STARTS_WITH = ("proxy_location", "http_options", "grpc_options", "tracing_config", "controller_options")
-_POLL_SECONDS = 5.0
+_POLL_SECONDS, _PROGRESS_SECONDS = 5.0, 10.0
 
 
 def serve_on_ray(config: EngineConfig, serving: dict[str, Any], replicas: int | None) -> int:
@@ -41,31 +47,28 @@ def serve_on_ray(config: EngineConfig, serving: dict[str, Any], replicas: int | 
     address: tuple[str, int] = http["host"], http["port"]
     logger.setLevel(config.log_level.upper())
     logging.getLogger("ray.serve").addFilter(lambda record: record.levelno > logging.INFO)
-    with on_cluster(config, logs=True) as resolved:
+    logger.info("Connecting to Ray.")
+    with on_cluster(config, serves=True) as resolved:
         if name in serve.status().applications:
             raise ConfigError(f"A Serve application named {name!r} is running already; choose another --name.")
         if is_first := not serve.status().proxies:
             listen(*address).close()
-        elif (running := ray_internals.serve_http_options()) and (running.host, running.port) != address:
-            raise ConfigError(
-                "Serve already runs on this cluster, and all its applications share one address; "
-                f"pass --host {running.host} --port {running.port}, or run `serve shutdown` first."
-            )
-        count = options["num_replicas"] if isinstance(options.get("num_replicas"), int) else 1
-        free = int(ray.available_resources().get("GPU", 0))
-        bundles = place(resolved, free // max(count, 1)).bundles
-        if resolved.device == "cuda" and count * config.tp_size > free:
-            raise no_room(bundles * count)
+        else:
+            _require_same_listener(http)
+        bundles = _bundles(resolved, options)
         signal.signal(signal.SIGTERM, signal.default_int_handler)
         try:
             logs = serving.get("logging_config") or _QUIET
             given = ((serving.get("controller_options") or {}).get("runtime_env") or {}).get("env_vars", {})
             variables = gate.variables(prefix, hides_routes=bool(config.api_key)) | given
             serving = serving | {"controller_options": {"runtime_env": {"env_vars": variables}}}
+            logger.info("Starting Ray Serve.")
             serve.start(**{key: serving[key] for key in _STARTS_WITH if key in serving}, logging_config=logs)
             app = bind(config, bundles, **options)
-            serve.run(app, name=name, route_prefix=prefix, logging_config=application.get("logging_config") or logs)
-            logger.info(announcement(config, *address, prefix))
+            logger.info("Starting the replicas.")
+            with _reporting_progress(config.name or name):
+                serve.run(app, name=name, route_prefix=prefix, logging_config=application.get("logging_config") or logs)
+            logger.info(announcement(config, *address, prefix, has_tls=bool(http.get("ssl_certfile"))))
             _run_until_drained(name)
         except (RuntimeError, ValueError, RayServeException) as error:
             raise _cause_of(error) from None
@@ -75,6 +78,50 @@ def serve_on_ray(config: EngineConfig, serving: dict[str, Any], replicas: int | 
                 if is_first and not serve.status().applications:
                     serve.shutdown()
     return 0
+
+
+def _require_same_listener(http: dict[str, Any]) -> None:
+    if not (running := ray_internals.serve_http_options()):
+        return
+    if (running.host, running.port) != (http["host"], http["port"]):
+        raise ConfigError(
+            "Serve already runs on this cluster, and all its applications share one address; "
+            f"pass --host {running.host} --port {running.port}, or run `serve shutdown` first."
+        )
+    if running.ssl_certfile != http.get("ssl_certfile"):
+        raise ConfigError(
+            f"Serve already runs on this cluster, with the certificate {running.ssl_certfile or 'left out'}; "
+            "give the same, or run `serve shutdown` first."
+        )
+
+
+def _bundles(resolved: ResolvedConfig, options: dict[str, Any]) -> list[Bundle]:
+    """Of one replica. A spare GPU goes to its drafter only if no later replica could need it."""
+    if autoscaling.autoscales(options):
+        return place(resolved, 0).bundles
+    count, free = options.get("num_replicas") or 1, int(ray.available_resources().get("GPU", 0))
+    bundles = place(resolved, free // count).bundles
+    if resolved.device == "cuda" and count * resolved.config.tp_size > free and not ray_cluster.can_grow():
+        raise no_room(bundles * count)
+    return bundles
+
+
+@contextlib.contextmanager
+def _reporting_progress(name: str) -> Iterator[None]:
+    over = threading.Event()
+
+    def report() -> None:
+        while not over.wait(_PROGRESS_SECONDS):
+            with contextlib.suppress(RayError):  # On a private cluster, a replica's own log is printed here.
+                if progress := lack_of_room() or (not ray_cluster.is_private() and progress_of(name)):
+                    logger.info(progress)
+
+    (thread := threading.Thread(target=report, daemon=True)).start()
+    try:
+        yield
+    finally:
+        over.set()
+        thread.join()  # Once Ray is shut down, a call would start it again.
 
 
 def _deployment_options(serving: dict[str, Any]) -> dict[str, Any]:

@@ -15,6 +15,7 @@ from draftwood.launch.protocol.openai.errors import error_body
 from draftwood.launch.protocol.problems import Problem, problem_of
 from draftwood.launch.serve.bodies import Writer, encode, error_for, receive_body
 from draftwood.launch.serve.keys import tenant_of
+from draftwood.launch.serve.observability.record import RequestRecord
 
 _STREAM_HEADERS = [
     (b"content-type", b"text/event-stream; charset=utf-8"),
@@ -46,7 +47,8 @@ class EventStream:
                 async for events in self.events:
                     await write(events)
             except Exception as error:
-                await write(self.on_failure(problem_of(error)))
+                RequestRecord.of(scope).status = (problem := problem_of(error)).status
+                await write(self.on_failure(problem))
             await writer.flush(b"" if self.named else b"data: [DONE]\n\n", is_last=True)
 
 
@@ -63,8 +65,8 @@ class LongJson:
 class Endpoint:
     """Runs a handler until it has answered or its client has left, which cancels it and so aborts its requests."""
 
-    def __init__(self, handler: Callable[[Request], Awaitable[ASGIApp]], keys: Sequence[str]) -> None:
-        self._handler, self._keys = handler, keys
+    def __init__(self, route: str, handler: Callable[[Request], Awaitable[ASGIApp]], keys: Sequence[str]) -> None:
+        self.route, self._handler, self._keys = route, handler, keys
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         request = Request(scope)

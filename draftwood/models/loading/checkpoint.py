@@ -4,8 +4,8 @@ import contextlib
 import json
 import os
 import socket
-from collections.abc import Iterator
-from dataclasses import dataclass
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -13,6 +13,7 @@ import huggingface_hub as hub
 from huggingface_hub.errors import HFValidationError
 
 from draftwood.core.errors import ConfigError, first_line
+from draftwood.models.loading.downloads import download, download_all, gate_advice
 
 _INDEX = "model.safetensors.index.json"
 _SINGLE = "model.safetensors"
@@ -46,10 +47,11 @@ class Checkpoint:
             raise ConfigError(f"{name!r} is neither a folder nor a Hub name such as 'org/model'.") from None
         except Exception as error:  # The Hub client's network errors share no base class.
             if cached:
-                return Checkpoint(name, _files_in(cached.parent), cached.parent.name)
+                return _from_cache(name, cached.parent)
             raise ConfigError(
-                f"{name!r} is not a folder, and the Hub did not provide it ({first_line(error)}). Check the name, "
-                "--revision and the network; for a gated model run `hf auth login`."
+                gate_advice(name, error)
+                or f"{name!r} is not a folder, and the Hub did not provide it ({first_line(error)}). Check the name, "
+                "--revision and the network; for a private model set HF_TOKEN or run `hf auth login`."
             ) from None
 
     def identity(self) -> str:
@@ -69,12 +71,13 @@ class Checkpoint:
                     "or give a Hub name, which each node downloads."
                 )
             return Path(self.name) / file
-        try:
-            return Path(hub.hf_hub_download(self.name, file, revision=self.commit))
-        except Exception as error:
-            raise ConfigError(
-                f"Could not download {file} of {self.name} ({first_line(error)}). Check the network and the disk."
-            ) from None
+        return download(self.name, self.commit, file)
+
+    def paths(self, files: Sequence[str]) -> list[Path]:
+        """As `path`, with the downloads side by side."""
+        if self.commit and self.files.issuperset(files):
+            return download_all(self.name, self.commit, files)
+        return [self.path(file) for file in sorted(files, key=self.files.__contains__)]  # A missing one fails first.
 
     def read_json(self, file: str) -> dict[str, Any]:
         path = self.path(file)
@@ -99,14 +102,21 @@ class Checkpoint:
 
     def small_files(self) -> Path:
         """A folder with everything but the weights."""
-        paths = [self.path(file) for file in sorted(self.files) if file.endswith(_SMALL_FILES) and "/" not in file]
+        paths = self.paths([file for file in sorted(self.files) if file.endswith(_SMALL_FILES) and "/" not in file])
         return paths[0].parent if paths else Path(self.name)
 
     def weight_files(self) -> list[Path]:
-        if _INDEX in self.files:
-            return [self.path(file) for file in sorted(set(self.read_json(_INDEX).get("weight_map", {}).values()))]
+        return self.paths(self.weight_names())
+
+    def indexed_tensors(self) -> dict[str, str] | None:
+        """Each tensor's file, if an index says so."""
+        return self.read_json(_INDEX).get("weight_map", {}) if _INDEX in self.files else None
+
+    def weight_names(self) -> list[str]:
+        if (tensors := self.indexed_tensors()) is not None:
+            return sorted(set(tensors.values()))
         if _SINGLE in self.files:
-            return [self.path(_SINGLE)]
+            return [_SINGLE]
         raise ConfigError(
             f"{self.name} has neither {_SINGLE} nor {_INDEX}. Save it in the safetensors format, "
             "or use --load-format dummy for random weights."
@@ -119,6 +129,14 @@ class _LoneConfig(Checkpoint):
 
     def path(self, file: str) -> Path:
         return Path(self.name) if file in self.files else super().path(file)
+
+
+def _from_cache(name: str, snapshot: Path) -> Checkpoint:
+    """Without the Hub's list of files. Other nodes may hold the weights that this one lacks."""
+    found = Checkpoint(name, _files_in(snapshot), snapshot.name)
+    if not any(file.endswith((".safetensors", ".bin", _INDEX)) for file in found.files):
+        return replace(found, files=found.files | {_SINGLE})
+    return replace(found, files=found.files | {*(found.indexed_tensors() or {}).values()})
 
 
 def _cached_config(name: str, revision: str | None) -> Path | None:

@@ -30,7 +30,7 @@ def test_random_arrivals_stops_and_aborts_share_no_page_and_change_no_answer(see
         return outcome
 
     def maybe_abort():
-        if rng.random() < 0.02 and (live := [*scheduler.running.values(), *scheduler.waiting.values()]):
+        if rng.random() < 0.02 and (live := [*scheduler.running.values(), *scheduler.waiting]):
             aborted.add(entry := rng.choice(live))
             scheduler.abort(entry)
 
@@ -44,7 +44,10 @@ def test_random_arrivals_stops_and_aborts_share_no_page_and_change_no_answer(see
                 prompt = rng.choice([prompt, list(rng.choice(ended))])
                 while len(prompt) < 70 and prompt[-1] not in (7, *preambles[0]):  # As the workers went on with it.
                     prompt.append(next_token(prompt))
-            entries += [add(scheduler, prompt, rng.randint(1, 70), ends) for _ in range(rng.choice([1, 1, 3]))]
+            fields = {"priority": rng.randrange(3) if seed % 2 else 0}
+            entries += [
+                add(scheduler, prompt, rng.randint(1, 70), ends, **fields) for _ in range(rng.choice([1, 1, 3]))
+            ]
         maybe_abort()
         scheduler.speculation.enabled = rng.random() < 0.7
         pipeline.plan()
@@ -104,7 +107,7 @@ def test_random_faults_lose_no_token_and_fail_only_the_request_that_causes_them(
                 ] * rng.randint(1, 30)
                 streams[add(scheduler, prompt, rng.randint(1, 60))] = []
             pipeline.plan()
-            if rng.random() < 0.01 and (live := [*scheduler.running.values(), *scheduler.waiting.values()]):
+            if rng.random() < 0.01 and (live := [*scheduler.running.values(), *scheduler.waiting]):
                 aborted.add(entry := rng.choice(live))
                 scheduler.abort(entry)
 
@@ -124,7 +127,7 @@ def test_random_faults_lose_no_token_and_fail_only_the_request_that_causes_them(
                 drafter, drafter_plans = RequestTable(SLOTS, LONGEST), DrafterPlanBuilder()
                 drafter_plans.skip(scheduler.recap())
                 unheard.clear()
-            assert not scheduler.running.keys() & scheduler.waiting.keys()
+            assert not {*scheduler.running.values()} & {*scheduler.waiting}
 
     assert blamed and blamed == {entry for entry in streams.keys() - aborted if poison in entry.sequence.tokens}
     assert scheduler.pool.free == scheduler.pool.total
@@ -207,6 +210,7 @@ def test_each_position_is_scored_once_and_before_any_choice_is_answered(seed):
         if len(unscored) < 120 and rng.random() < 0.3:
             prompt, max_tokens = preamble[: rng.randint(1, 100)], rng.choice([0, 1, 50])
             fields = {"prompt_logprobs": 0, "logprob_start_len": rng.choice([0, rng.randint(0, len(prompt))])}
+            fields["priority"] = rng.randrange(2) * (seed > 5)
             choices = [add(scheduler, prompt, max_tokens, index=index, **fields) for index in range(rng.randint(1, 3))]
             shared = [*range(fields["logprob_start_len"], len(prompt) - 1)]
             unscored |= dict.fromkeys(choices, shared)
@@ -219,8 +223,6 @@ def test_each_position_is_scored_once_and_before_any_choice_is_answered(seed):
                 for position in range(*row.scored[:2]) if row.scored else ():
                     assert position == unscored[share.entry].pop(0) and position in range(*row.chunk)
             assert not any(unscored[entry] for entry, _ in pipeline.commit())
-        interrupted += any(
-            entry.unscored and entry.unscored != entry.sequence.scored for entry in scheduler.waiting.values()
-        )
+        interrupted += any(entry.unscored and entry.unscored != entry.sequence.scored for entry in scheduler.waiting)
     assert interrupted and all(entry.sequence.finish_reason for entry in unscored)
     assert scheduler.free_pages == scheduler.pool.total

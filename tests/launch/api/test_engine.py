@@ -92,7 +92,7 @@ def test_random_arrivals_and_aborts_from_many_threads_leak_no_page(roomy):
     ("prompt", "fields", "message"),
     [
         ("", {}, "empty"),
-        ([], {}, "empty"),
+        ([[]], {}, "empty"),
         (None, {}, "list of token ids"),
         ([1, -1], {}, "prompt must be text or a list of token ids"),
         ([1, 258], {}, "258 in the prompt"),
@@ -119,8 +119,8 @@ def test_bad_switches_are_refused(engine):
 def test_more_than_the_queue_could_ever_hold_is_refused(tiny):
     with start(tiny, max_running_requests=2, max_queued_requests=1) as engine:
         with pytest.raises(RequestError, match="takes 3 at once"):
-            engine.generate([[1]] * 4, max_tokens=2)
-        assert len(engine.generate([[1]] * 3, max_tokens=2)) == 3
+            engine.generate([1], n=4, max_tokens=2)
+        assert len(engine.generate([1], n=3, max_tokens=2).choices) == 3
 
 
 def test_shutdown_fails_what_runs_and_leaves_no_thread(roomy):

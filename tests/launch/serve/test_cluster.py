@@ -1,79 +1,23 @@
 """A cluster from `ray start`, used through Ray's own commands. The tests are one story, and run in order."""
 
 import json
-import os
-import secrets
-import subprocess
 import sys
-import tempfile
-import textwrap
-from pathlib import Path
 
 import pytest
-import yaml
 
+from tests.support.clusters import started_cluster
 from tests.support.engines import user, wait_until
-from tests.support.servers import ROOT, Server, examples_in, free_port, running
+from tests.support.servers import examples_in
 
 pytestmark = pytest.mark.ray
 
-BIN = Path(sys.executable).parent
 RIVERS = {"messages": user("Name three rivers."), "max_tokens": 24, "seed": 7}
-
-
-class Cluster:
-    """It has two CPUs, and stays on loopback as the private cluster does."""
-
-    def __init__(self, home):
-        (home / "ray_bootstrap_config.yaml").write_text("{}")
-        cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
-        self.home, self.port, self.dashboard, self.server = home, free_port(), free_port(), Server(free_port())
-        self.environment = {"HF_HOME": str(cache / "huggingface"), "XDG_CACHE_HOME": str(cache), **os.environ} | {
-            "HOME": str(home),
-            "PATH": f"{BIN}{os.pathsep}{os.environ['PATH']}",
-            "PYTHONUNBUFFERED": "1",
-            "RAY_ADDRESS": f"127.0.0.1:{self.port}",
-            "RAY_AUTH_TOKEN": secrets.token_hex(32),
-            "RAY_DASHBOARD_ADDRESS": f"http://127.0.0.1:{self.dashboard}",
-            "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",
-            "RAY_USAGE_STATS_ENABLED": "0",
-        }
-
-    def run(self, *command, status=0):
-        done = subprocess.run(list(map(str, command)), env=self.environment, cwd=ROOT, capture_output=True, text=True)
-        assert done.returncode == status, done.stdout + done.stderr
-        return done.stdout
-
-    def python(self, code):
-        """What another driver prints last, as JSON."""
-        opening = (
-            "import json, ray, draftwood\nfrom ray import serve\nray.init(namespace='other', log_to_driver=False)\n"
-        )
-        return json.loads(self.run(sys.executable, "-c", opening + textwrap.dedent(code)).splitlines()[-1])
-
-    def deploy(self, arguments, **options):
-        config = yaml.safe_load((ROOT / "examples/cpu.yaml").read_text())
-        config["http_options"]["port"] = self.server.port
-        config["applications"][0]["args"] |= arguments
-        config["applications"][0]["deployments"][0] |= options
-        (path := self.home / "config.yaml").write_text(yaml.safe_dump(config))
-        self.run(BIN / "serve", "deploy", path)
-
-    def submit(self, *flags, status=0):
-        job = ["ray", "job", "submit", "--working-dir", "examples", "--", "draftwood", "generate"]
-        return self.run(BIN / job[0], *job[1:], *flags, status=status)
 
 
 @pytest.fixture(scope="module")
 def cluster(tmp_path_factory):
-    cluster = Cluster(tmp_path_factory.mktemp("home"))
-    ports = ["--port", cluster.port, "--dashboard-port", cluster.dashboard, "--dashboard-agent-listen-port", 0]
-    ports += ["--ray-client-server-port", free_port(), "--min-worker-port", 0, "--max-worker-port", 0]
-    sizes = ["--num-cpus", 2, "--num-gpus", 0, "--object-store-memory", 128 << 20]
-    with tempfile.TemporaryDirectory() as folder:  # Its sockets need a short path.
-        command = [BIN / "ray", "start", "--head", "--block", "--temp-dir", folder, *ports, *sizes]
-        with running(command, cluster.home / "log", "Ray runtime started", env=cluster.environment):
-            yield cluster
+    with started_cluster(tmp_path_factory.mktemp("home")) as cluster:
+        yield cluster
 
 
 GROUPS = """

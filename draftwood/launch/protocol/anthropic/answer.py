@@ -27,7 +27,7 @@ class Answer:
         if result.text:
             content.append({"type": "text", "text": result.text})
         content += [self._tool_use(call, call_arguments(call.arguments)) for call in result.tool_calls]
-        return self._message(content, _final_usage(result)) | self._ending(result)
+        return self._message(content, _final_usage(result)) | self._ending(result) | _timings(result)
 
     def events(self, delta: Delta) -> Iterator[Event]:
         """Blocks never overlap, so the rest of an open call goes before any text that came in the same step."""
@@ -52,7 +52,12 @@ class Answer:
             yield self._delta({"type": "input_json_delta", "partial_json": call.arguments})
         if result := delta.result:
             yield from self._stop()
-            yield {"type": "message_delta", "delta": self._ending(result), "usage": _final_usage(result)}
+            yield {
+                "type": "message_delta",
+                "delta": self._ending(result),
+                "usage": _final_usage(result),
+                **_timings(result),
+            }
             yield {"type": "message_stop"}
 
     def _start(self, name: str | int, block: dict[str, Any]) -> Iterator[Event]:
@@ -98,6 +103,10 @@ def _usage(prompt_tokens: int, cached_tokens: int, output_tokens: int) -> dict[s
         "cache_read_input_tokens": cached_tokens,
         "output_tokens": output_tokens,
     }
+
+
+def _timings(result: Result) -> dict[str, Any]:
+    return {"timings": result.timings.to_dict()}
 
 
 def _final_usage(result: Result) -> dict[str, Any]:

@@ -11,7 +11,7 @@ from pydantic import Field, InstanceOf, StrictStr
 from draftwood.core.errors import RequestError
 from draftwood.core.requests.constraints import CONSTRAINT_FIELDS
 from draftwood.core.requests.inputs import Request
-from draftwood.core.requests.outputs import Choice, PromptLogprobs, Result
+from draftwood.core.requests.outputs import Choice, PromptLogprobs, Result, Timings
 from draftwood.core.requests.sampling import MAX_TOP_LOGPROBS, is_left_out
 from draftwood.core.requests.validation import STOP_EARLY, Model, Switch, expecting, number
 from draftwood.launch.api.prompts import build_requests, is_batch
@@ -191,6 +191,7 @@ def totals(results: Sequence[Result]) -> dict[str, Any]:
             "completion_tokens_details": details,
         },
         "speculation": speculation.to_dict(),
+        "timings": Timings.slowest(result.timings for result in results).to_dict(),
     }
 
 

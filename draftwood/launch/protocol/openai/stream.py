@@ -43,7 +43,9 @@ class Chunks:
         if delta.finish_reason:
             reason = functions.finish_reason(delta.finish_reason) if self._call.has_functions else delta.finish_reason
             nothing: dict[str, Any] = {"delta": {}} if self._call.chat else {"text": ""}
-            yield self._chunk(index, {**nothing, "finish_reason": reason})
+            ended = None if self._call.include_usage else delta.result  # Otherwise they come with the usage.
+            timings = {"timings": ended.timings.to_dict()} if ended else {}
+            yield self._chunk(index, {**nothing, "finish_reason": reason}) | timings
 
     def last(self) -> Iterator[dict[str, Any]]:
         if self._call.include_usage:

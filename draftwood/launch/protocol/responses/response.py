@@ -49,9 +49,9 @@ class Response:
         return self._numbered([{"type": f"response.{self._outcome['status']}", "response": self.body()}])
 
     def failure_events(self, problem: Problem) -> Iterator[Event]:
-        code = "invalid_prompt" if problem.status == 400 else "server_error"
-        self._outcome = {"status": "failed", "error": {"code": code, "message": problem.message}}
-        yield from self._numbered([{"type": "error", "code": code, "message": problem.message, "param": problem.field}])
+        event = error_event(problem)
+        self._outcome = {"status": "failed", "error": {"code": event["code"], "message": problem.message}}
+        yield from self._numbered([event])
         yield from self.last_events()
 
     def _numbered(self, events: Iterable[Event]) -> Iterator[Event]:
@@ -104,12 +104,18 @@ class Response:
         if self._open:
             yield from self._open.close(status)
         self._outcome = {"status": status, "usage": _usage(result), "speculation": result.speculation.to_dict()}
+        self._outcome["timings"] = result.timings.to_dict()
         if is_cut:
             self._outcome["incomplete_details"] = {
                 "reason": "max_output_tokens" if result.finish_reason == "length" else None
             }
         else:
             self._outcome["completed_at"] = int(time.time())
+
+
+def error_event(problem: Problem) -> Event:
+    code = "invalid_prompt" if problem.status == 400 else "server_error"
+    return {"type": "error", "code": code, "message": problem.message, "param": problem.field}
 
 
 def _usage(result: Result) -> dict[str, Any]:

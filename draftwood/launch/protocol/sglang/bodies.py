@@ -34,6 +34,7 @@ class _Body(Model):
     top_logprobs_num: Any = 0
     logprob_start_len: Any = None
     cache_salt: Any = None
+    priority: Any = None
     return_text_in_logprobs: Any = None  # It always is.
     rid: Annotated[RequestId | list[RequestId] | None, expecting("a string, or one for each prompt", MAX_PROMPTS)] = (
         None
@@ -51,7 +52,7 @@ def read_body(given: dict[str, Any]) -> Call:
     fields |= {"logprobs": body.return_logprob, "top_logprobs": body.top_logprobs_num}
     if body.return_logprob and body.logprob_start_len is not None:
         fields |= {"prompt_logprobs": body.top_logprobs_num, "logprob_start_len": body.logprob_start_len}
-    defaults = {"max_tokens": _DEFAULT_TOKENS, "cache_salt": body.cache_salt}
+    defaults = {"max_tokens": _DEFAULT_TOKENS, "cache_salt": body.cache_salt, "priority": body.priority}
     prompt, names = body.input_ids if body.text is None else body.text, body.rid or uuid.uuid4().hex
     if isinstance(names, list) and len(names) != (len(prompt) if is_batch(prompt) else 1):
         raise RequestError("rid must be a string, or one for each prompt.", "rid")
@@ -129,7 +130,7 @@ def _finished(identifier: str, result: Result, choice: Choice) -> dict[str, Any]
     answer = _Progress(identifier, choice.text, choice.token_ids, choice.logprobs or [], result.prompt_logprobs)
     body = _body(answer, reason, result)
     body["meta_info"]["spec_accept_length"] = choice.speculation.accept_length
-    return body | {"speculation": choice.speculation.to_dict()}
+    return body | {"speculation": choice.speculation.to_dict(), "timings": result.timings.to_dict()}
 
 
 def _body(answer: _Progress, finish_reason: Any, counts: Delta | Result) -> dict[str, Any]:

@@ -18,7 +18,7 @@ from draftwood.launch.serve.transport import EventStream, LongJson
 
 class CompletionRoutes:
     def __init__(self, service: Service) -> None:
-        self._service, self._dispatcher = service, service.dispatcher
+        self._service = service
         self.routes: Routes = [
             (CHAT, ["POST"], lambda request: self._openai(CHAT, request)),
             (COMPLETIONS, ["POST"], lambda request: self._openai(COMPLETIONS, request)),
@@ -30,21 +30,21 @@ class CompletionRoutes:
         identifier, model = call.identifier(uuid.uuid4().hex), self._service.model
         requests = [replace(each, names=(identifier, *call.names)) for each in requests]
         if not call.stream:
-            return LongJson(response_body(identifier, model, call, await self._dispatcher.acomplete(requests)))
-        return EventStream(self._events(requests, Chunks(identifier, model, call, requests[0].params.n)))
+            return LongJson(response_body(identifier, model, call, await self._service.complete(request, requests)))
+        return EventStream(self._events(request, requests, Chunks(identifier, model, call, requests[0].params.n)))
 
     async def _generate(self, request: Request) -> LongJson | EventStream:
         with sglang.in_its_words():
             call, requests = await self._service.read(request, sglang.read_body)
             ids, requests = sglang.name_answers(call, requests)
             if not call.stream:
-                return LongJson(sglang.response_body(call, ids, await self._dispatcher.acomplete(requests)))
-        return EventStream(self._events(requests, sglang.Chunks(ids, requests[0].params.n)))
+                return LongJson(sglang.response_body(call, ids, await self._service.complete(request, requests)))
+        return EventStream(self._events(request, requests, sglang.Chunks(ids, requests[0].params.n)))
 
     async def _events(
-        self, requests: Sequence[inputs.Request], chunks: Chunks | sglang.Chunks
+        self, origin: Request, requests: Sequence[inputs.Request], chunks: Chunks | sglang.Chunks
     ) -> AsyncGenerator[Iterable[Any], None]:
-        async with contextlib.aclosing(self._dispatcher.arun(requests)) as deltas:
+        async with contextlib.aclosing(self._service.run(origin, requests)) as deltas:
             async for prompt, delta in deltas:
                 yield chunks.of(prompt, delta)
             yield chunks.last()

@@ -50,6 +50,7 @@ class InformationRoutes:
         return json_response({"version": __version__})
 
     async def _metrics(self, _: Request) -> Response:
+        await self._service.counts.flush()
         return Response(expose(await self._service.call_all("metrics")), media_type=CONTENT_TYPE_LATEST)
 
     async def _stats(self, _: Request) -> Response:

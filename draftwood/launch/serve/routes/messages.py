@@ -29,13 +29,15 @@ class MessageRoutes:
         answer = Answer(self._service.model, requests[0].params.max_tokens)
         requests = [replace(each, names=(answer.id,)) for each in requests]
         if call.stream:
-            events = self._events(requests, answer)
+            events = self._events(request, requests, answer)
             return EventStream(events, named=True, on_failure=lambda problem: [error_body(problem)])
-        (result,) = await self._service.dispatcher.acomplete(requests)
+        (result,) = await self._service.complete(request, requests)
         return LongJson(answer.whole(result))
 
-    async def _events(self, requests: list[inputs.Request], answer: Answer) -> AsyncGenerator[Iterable[Any], None]:
-        async with contextlib.aclosing(self._service.dispatcher.arun(requests)) as deltas:
+    async def _events(
+        self, origin: Request, requests: list[inputs.Request], answer: Answer
+    ) -> AsyncGenerator[Iterable[Any], None]:
+        async with contextlib.aclosing(self._service.run(origin, requests)) as deltas:
             async for _, delta in deltas:
                 yield answer.events(delta)
 

@@ -4,7 +4,7 @@ import json
 import threading
 from collections import Counter, OrderedDict, defaultdict
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Protocol
 
 from draftwood.core.errors import RequestError
 from draftwood.launch.protocol.responses.input_items import Item
@@ -25,7 +25,7 @@ class GoneError(RequestError):
 def not_found(what: str, identifier: str) -> str:
     return (
         f"{what} with id '{identifier:.100}' not found. It may have been deleted, dropped to make room, or lost in a "
-        "restart, or made with store set to false, under another key or by another replica."
+        "restart, or made with store set to false or under another key."
     )
 
 
@@ -66,6 +66,20 @@ class _Shelf:
                 self.size -= len(item) + _OVERHEAD
 
 
+class Responses(Protocol):
+    """A store, here or in another process. Its methods may block."""
+
+    def put(self, tenant: str, inputs: list[Item], response: dict[str, Any]) -> None: ...
+
+    def body(self, tenant: str, response_id: str) -> bytes | None: ...
+
+    def conversation(self, tenant: str, response_id: str) -> tuple[bytes, ...] | None: ...
+
+    def output(self, tenant: str, response_id: str, index: str) -> bytes | None: ...
+
+    def delete(self, tenant: str, response_id: str) -> bool: ...
+
+
 class ResponseStore:
     """When it is full, the key that holds the most gives way, so a busy caller cannot push out a quiet one."""
 
@@ -94,6 +108,16 @@ class ResponseStore:
                 responses.move_to_end(response_id)
             return responses.get(response_id)
 
+    def body(self, tenant: str, response_id: str) -> bytes | None:
+        return stored.body if (stored := self.get(tenant, response_id)) else None
+
+    def conversation(self, tenant: str, response_id: str) -> tuple[bytes, ...] | None:
+        return stored.items if (stored := self.get(tenant, response_id)) else None
+
+    def output(self, tenant: str, response_id: str, index: str) -> bytes | None:
+        outputs = stored.items[stored.inputs :] if (stored := self.get(tenant, response_id)) else ()
+        return {str(place): item for place, item in enumerate(outputs)}.get(index)
+
     def delete(self, tenant: str, response_id: str) -> bool:
         with self._lock:
             if is_there := response_id in self._shelves[tenant].responses:
@@ -104,19 +128,18 @@ class ResponseStore:
 class Recall:
     """What one request takes from the store. That is bounded as a body is, or a few ids could stand for gigabytes."""
 
-    def __init__(self, store: ResponseStore, tenant: str) -> None:
+    def __init__(self, store: Responses, tenant: str) -> None:
         self._store, self._tenant, self._bytes, self._values = store, tenant, 0, 0
 
     def conversation(self, response_id: str) -> list[Item]:
-        if (stored := self._store.get(self._tenant, response_id)) is None:
+        if (items := self._store.conversation(self._tenant, response_id)) is None:
             raise GoneError(f"{not_found('Previous response', response_id)} {_REMEDY}", "previous_response_id")
-        return [*map(self._load, stored.items)]
+        return [*map(self._load, items)]
 
     def item(self, item_id: str) -> Item:
         match item_id.split("_", 2):
-            case [_, digits, index] if stored := self._store.get(self._tenant, ID_PREFIX + digits):
-                outputs = {str(place): item for place, item in enumerate(stored.items[stored.inputs :])}
-                if index in outputs and (item := self._load(outputs[index]))["id"] == item_id:
+            case [_, digits, index] if output := self._store.output(self._tenant, ID_PREFIX + digits, index):
+                if (item := self._load(output))["id"] == item_id:
                     return item
         raise GoneError(f"{not_found('Item', item_id)} {_REMEDY}", "input")
 

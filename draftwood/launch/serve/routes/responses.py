@@ -2,7 +2,7 @@
 
 import asyncio
 import contextlib
-import uuid
+import secrets
 from collections.abc import AsyncGenerator, Iterable, Sequence
 from dataclasses import replace
 
@@ -25,14 +25,16 @@ from draftwood.launch.protocol.responses.request import (
 )
 from draftwood.launch.protocol.responses.response import ID_PREFIX, Response
 from draftwood.launch.serve.bodies import read_json
-from draftwood.launch.serve.routes.response_store import GoneError, Recall, ResponseStore, not_found
+from draftwood.launch.serve.routes.response_store import GoneError, Recall, not_found
 from draftwood.launch.serve.routes.service import Routes, Service
 from draftwood.launch.serve.transport import EventStream, LongJson, json_response
+
+_ID_DIGITS = 32
 
 
 class ResponseRoutes:
     def __init__(self, service: Service) -> None:
-        self._model, self._dispatcher, self._store = service.model, service.dispatcher, ResponseStore()
+        self._service, self._store = service, service.replicas.responses
         self.routes: Routes = [
             (RESPONSES, ["POST"], self._create),
             (RESPONSES + "/{id}", ["GET"], self._retrieve),
@@ -46,13 +48,14 @@ class ResponseRoutes:
         except GoneError as error:
             code = "previous_response_not_found" if error.field == "previous_response_id" else None
             return json_response(error_body(replace(problem_of(error), code=code)), 400)
-        response = Response(ID_PREFIX + uuid.uuid4().hex, self._model, asked)
+        digits = (self._service.replicas.tag + secrets.token_hex(_ID_DIGITS))[:_ID_DIGITS]
+        response = Response(ID_PREFIX + digits, self._service.model, asked)
         requests = [replace(each, names=(response.id, *asked.call.names)) for each in requests]
         if asked.call.stream:
-            events = self._events(tenant, asked, requests, response)
+            events = self._events(request, asked, requests, response)
             return EventStream(events, named=True, on_failure=response.failure_events)
         with in_its_words():
-            (result,) = await self._dispatcher.acomplete(requests)
+            (result,) = await self._service.complete(request, requests)
         response.complete(result)
         await self._keep(tenant, asked, response)
         return LongJson(response.body())
@@ -63,13 +66,13 @@ class ResponseRoutes:
             return asked, asked.call.requests(tenant)
 
     async def _events(
-        self, tenant: str, asked: ResponseRequest, requests: Sequence[inputs.Request], response: Response
+        self, origin: Request, asked: ResponseRequest, requests: Sequence[inputs.Request], response: Response
     ) -> AsyncGenerator[Iterable[Event], None]:
         with in_its_words():
-            async with contextlib.aclosing(self._dispatcher.arun(requests)) as deltas:
+            async with contextlib.aclosing(self._service.run(origin, requests)) as deltas:
                 async for _, delta in deltas:
                     yield response.events_of(delta)
-        await self._keep(tenant, asked, response)  # First, because a client may name it as soon as it has ended.
+        await self._keep(origin.state.tenant, asked, response)  # First, since a client may name it once it has ended.
         yield response.last_events()
 
     async def _keep(self, tenant: str, asked: ResponseRequest, response: Response) -> None:
@@ -82,12 +85,14 @@ class ResponseRoutes:
             raise RequestError("A stored response cannot be streamed again; ask without stream.", "stream")
         if LOGPROBS in (*query.getlist("include"), *query.getlist("include[]")):
             raise RequestError("Logprobs are not stored; take them from the response when it is made.", "include")
-        if (stored := self._store.get(request.state.tenant, request.path_params["id"])) is None:
+        if (body := await asyncio.to_thread(self._store.body, request.state.tenant, request.path_params["id"])) is None:
             raise _not_found(request)
-        return http.Response(stored.body, media_type="application/json")
+        return http.Response(body, media_type="application/json")
 
     async def _delete(self, request: Request) -> ASGIApp:
-        if not self._store.delete(request.state.tenant, response_id := request.path_params["id"]):
+        if not await asyncio.to_thread(
+            self._store.delete, request.state.tenant, response_id := request.path_params["id"]
+        ):
             raise _not_found(request)
         return json_response({"id": response_id, "object": "response", "deleted": True})
 

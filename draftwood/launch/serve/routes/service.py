@@ -2,18 +2,23 @@
 
 import asyncio
 import contextlib
-from collections.abc import Awaitable, Callable, Sequence
+from collections.abc import AsyncGenerator, Awaitable, Callable, Sequence
+from dataclasses import dataclass, field, replace
 from typing import Any, Protocol, TypeVar
 
 from starlette.requests import Request
-from starlette.types import ASGIApp
+from starlette.types import ASGIApp, Scope
 
 from draftwood.cluster.head import Head
 from draftwood.core.config import EngineConfig
 from draftwood.core.errors import EngineError
 from draftwood.core.requests import inputs
+from draftwood.core.requests.outputs import Delta, Result
 from draftwood.launch.api.dispatcher import Dispatcher
 from draftwood.launch.serve.bodies import read_json
+from draftwood.launch.serve.observability.record import RequestRecord
+from draftwood.launch.serve.observability.request_log import ResponseCounts
+from draftwood.launch.serve.routes.response_store import Responses, ResponseStore
 
 _SMALL_BODY = 64 << 10
 
@@ -29,12 +34,28 @@ _Body = TypeVar("_Body")
 _Call = TypeVar("_Call", bound=_HasRequests)
 
 
+@dataclass(frozen=True)
+class Replicas:
+    """What a replica has of the others. The defaults are those of a server that is alone."""
+
+    find_heads: Callable[[], Sequence[Head]] = tuple
+    responses: Responses = field(default_factory=ResponseStore)
+    tag: str = ""  # It begins this replica's response ids, which routes their conversations back here.
+    note_prompt: Callable[[Scope], None] = lambda _: None
+
+
 class Service:
-    def __init__(
-        self, dispatcher: Dispatcher, config: EngineConfig, find_replicas: Callable[[], Sequence[Head]]
-    ) -> None:
-        self.dispatcher, self.config, self._find_replicas = dispatcher, config, find_replicas
-        self.model = config.served_model_name or config.model
+    def __init__(self, dispatcher: Dispatcher, config: EngineConfig, replicas: Replicas) -> None:
+        self.dispatcher, self.config, self.replicas = dispatcher, config, replicas
+        self.model, self.counts = config.served_model_name or config.model, ResponseCounts(dispatcher.head)
+
+    def run(self, origin: Request, requests: Sequence[inputs.Request]) -> AsyncGenerator[tuple[int, Delta], None]:
+        """Each request's first name is its response's id."""
+        return self.dispatcher.arun(self._followed(origin, requests), closings=RequestRecord.of(origin.scope).closings)
+
+    async def complete(self, origin: Request, requests: Sequence[inputs.Request]) -> list[Result]:
+        closings = RequestRecord.of(origin.scope).closings
+        return await self.dispatcher.acomplete(self._followed(origin, requests), closings=closings)
 
     async def call(self, method: str, *arguments: Any) -> Any:
         return await asyncio.wrap_future(self.dispatcher.head.call(method, *arguments))
@@ -43,7 +64,7 @@ class Service:
         """The answers by engine. Another replica's that is starting or ending is left out."""
         own = self.dispatcher.head
         answers = {own.name: await self.call(method, *arguments)}
-        for head in await asyncio.to_thread(self._find_replicas):
+        for head in await asyncio.to_thread(self.replicas.find_heads):
             if head.name != own.name:
                 with contextlib.suppress(EngineError):
                     answers[head.name] = await asyncio.wrap_future(head.call(method, *arguments))
@@ -60,3 +81,9 @@ class Service:
     ) -> tuple[_Call, list[inputs.Request]]:
         """What the reader makes of the body, and that call's requests to the engine."""
         return await self.parse(request, lambda body: ((call := reader(body)), call.requests(request.state.tenant)))
+
+    def _followed(self, origin: Request, requests: Sequence[inputs.Request]) -> list[inputs.Request]:
+        record = RequestRecord.of(origin.scope)
+        record.response_id = requests[0].names[0]
+        self.replicas.note_prompt(origin.scope)
+        return [replace(each, names=(*each.names, record.id)) for each in requests]

@@ -1,0 +1,1 @@
+"""Sends each request to the replica that holds its prefix."""
