@@ -17,8 +17,6 @@ from tests.support.engines import wait_until
 from tests.support.servers import ROOT, Server, free_port, running
 
 BIN = Path(sys.executable).parent
-NODE = ["--block", "--dashboard-agent-listen-port", 0, "--min-worker-port", 0, "--max-worker-port", 0]
-NODE += ["--object-store-memory", 128 << 20]
 
 
 class Cluster:
@@ -67,10 +65,7 @@ class Cluster:
 
     def application(self):
         """As Serve's REST API describes it."""
-        headers = {"Authorization": f"Bearer {self.environment['RAY_AUTH_TOKEN']}"}
-        request = urllib.request.Request(f"http://127.0.0.1:{self.dashboard}/api/serve/applications/", None, headers)
-        with urllib.request.urlopen(request, timeout=60) as response:
-            found = json.load(response)["applications"]["smol"]
+        found = json.loads(self.get(self.dashboard, "/api/serve/applications/"))["applications"]["smol"]
         assert found["status"] != "DEPLOY_FAILED", found
         return found
 
@@ -83,18 +78,36 @@ class Cluster:
         wait_until(lambda: len(found := self.replicas()) == count and not found & without, seconds=300, pause=0.5)
         return self.replicas()
 
-    def node(self, *flags):
-        command = [BIN / "ray", "start", "--address", f"127.0.0.1:{self.port}", *NODE, *flags]
-        return running(command, self.home / "node-log", "Ray runtime started", env=self.environment)
+    def node(self, cpus, gpus, labels=None):
+        """With declared GPUs. `ray start` refuses to add a node on loopback."""
+        code = f"""
+            import time
+            from ray._private import node, parameter
+            sizes = dict(num_cpus={cpus}, num_gpus={gpus}, object_store_memory={128 << 20}, labels={labels or {}})
+            ports = dict(min_worker_port=0, max_worker_port=0, dashboard_agent_listen_port=0)
+            node.Node(parameter.RayParams(gcs_address="127.0.0.1:{self.port}", **sizes, **ports), head=False)
+            print("Joined")
+            time.sleep(600)
+        """
+        command = [sys.executable, "-c", textwrap.dedent(code)]
+        return running(command, self.home / "node-log", "Joined", env=self.environment)
+
+    def get(self, port, path):
+        """From one of Ray's own servers."""
+        headers = {"Authorization": f"Bearer {self.environment['RAY_AUTH_TOKEN']}"}
+        with urllib.request.urlopen(urllib.request.Request(f"http://127.0.0.1:{port}{path}", None, headers)) as page:
+            return page.read().decode()
 
 
 @contextlib.contextmanager
 def started_cluster(home, cpus=2, **variables):
     cluster = Cluster(home, variables)
     ports = ["--port", cluster.port, "--dashboard-port", cluster.dashboard, "--ray-client-server-port", free_port()]
-    flags = [*NODE, *ports, "--metrics-export-port", cluster.metrics_port, "--num-cpus", cpus, "--num-gpus", 0]
+    ports += ["--dashboard-agent-listen-port", 0, "--min-worker-port", 0, "--max-worker-port", 0]
+    ports += ["--metrics-export-port", cluster.metrics_port]
+    sizes = ["--num-cpus", cpus, "--num-gpus", 0, "--object-store-memory", 128 << 20]
     with tempfile.TemporaryDirectory() as folder:  # Its sockets need a short path.
         cluster.logs = Path(folder, "session_latest", "logs")
-        command = [BIN / "ray", "start", "--head", "--temp-dir", folder, *flags]
+        command = [BIN / "ray", "start", "--head", "--block", "--temp-dir", folder, *ports, *sizes]
         with running(command, home / "log", "Ray runtime started", env=cluster.environment) as cluster.process:
             yield cluster

@@ -40,10 +40,21 @@ def running(command, log, sign, **options):
     finally:
         family = psutil.Process(process.pid).children(recursive=True) if process.poll() is None else []
         process.send_signal(signal.SIGKILL)
-        for member in family:
-            with contextlib.suppress(psutil.NoSuchProcess):
-                member.kill()
+        signal_all(family, signal.SIGKILL)
         process.wait()
+
+
+def signal_all(processes, number):
+    for process in processes:
+        with contextlib.suppress(psutil.NoSuchProcess):
+            process.send_signal(number)
+
+
+def is_retried(error):
+    """Whether clients take this error of OpenAI's library for a passing one. Within a stream it has no status."""
+    if isinstance(error, openai.APIStatusError):
+        return error.status_code in (429, 503)
+    return isinstance(error, openai.APIConnectionError) or getattr(error, "type", None) == "server_error"
 
 
 class Server:

@@ -59,7 +59,7 @@ def is_private() -> bool:
 
 def can_grow() -> bool:
     """Ray's autoscaler labels its nodes. It does not tell which kinds it could add."""
-    return any(node["Labels"].get("ray.io/node-group") for node in ray.nodes())
+    return any(node["Alive"] and node["Labels"].get("ray.io/node-group") for node in ray.nodes())
 
 
 def gpus_for(config: EngineConfig) -> int:

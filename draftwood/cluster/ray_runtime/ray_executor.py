@@ -5,8 +5,8 @@ import contextlib
 import functools
 import os
 import socket
-from collections.abc import Sequence
-from concurrent.futures import Future
+from collections.abc import Callable, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any
 
 import ray
@@ -14,6 +14,7 @@ import torch
 from ray.exceptions import RayError
 
 from draftwood.cluster.executor.connection import Rank
+from draftwood.cluster.ray_runtime import ray_internals
 from draftwood.cluster.ray_runtime.actors import START_SECONDS, actor_options, did_not_start
 from draftwood.cluster.ray_runtime.placement import Placement
 from draftwood.core.messages.lifecycle import Hello
@@ -56,18 +57,23 @@ class RayExecutor:
     """Lives in the controller, which thus owns the workers: Ray ends them if it dies."""
 
     def __init__(self, group: Any, placement: Placement, token: HubToken) -> None:
+        ray_internals.exit_with_event_loop()
         token.install()  # The controller downloads the tokenizer.
         self._group, self._placement = group, placement
         self._actors: dict[Rank, Any] = {}
         self._rendezvous: Rendezvous | None = None
+        self._caller = ThreadPoolExecutor(1, "draftwood-ray")
         self.host: str = ray.util.get_node_ip_address()
 
     async def start(
         self, resolved: ResolvedConfig, ranks: Sequence[Rank], nccl_setting: str | None
     ) -> dict[Rank, socket.socket]:
-        for rank in ranks:
-            actor = ray.remote(WorkerActor).options(**actor_options(self._group, self._placement.workers[rank]))
-            self._actors[rank] = actor.remote(resolved, rank, self._placement.links_gpus, nccl_setting)
+        def create() -> None:
+            for rank in ranks:
+                actor = ray.remote(WorkerActor).options(**actor_options(self._group, self._placement.workers[rank]))
+                self._actors[rank] = actor.remote(resolved, rank, self._placement.links_gpus, nccl_setting)
+
+        await self._in_turn(create)
         try:
             # Waiting for all of them here finds one that cannot start, before the others wait for it.
             async with asyncio.timeout(START_SECONDS):
@@ -78,9 +84,16 @@ class RayExecutor:
             raise did_not_start("A worker", error) from None
 
     async def stop(self, ranks: Sequence[Rank]) -> None:
-        for rank in ranks:
-            if actor := self._actors.pop(rank, None):
-                ray.kill(actor)
+        def kill() -> None:
+            for rank in ranks:
+                if actor := self._actors.pop(rank, None):
+                    ray.kill(actor)
+
+        await self._in_turn(kill)
+
+    async def _in_turn(self, work: Callable[[], None]) -> None:
+        """Off the controller's loop, since these calls block for a minute when Ray's head is going down."""
+        await asyncio.shield(asyncio.wrap_future(self._caller.submit(work)))
 
     async def _connect(self, ranks: Sequence[Rank]) -> dict[Rank, socket.socket]:
         listener, channels = Listener(self.host), dict[Rank, Channel]()

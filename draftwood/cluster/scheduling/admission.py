@@ -12,6 +12,8 @@ from draftwood.cluster.scheduling.step import Step
 from draftwood.cluster.scheduling.waiting import WaitingQueue
 from draftwood.core.config import PAGE_SIZE, pages_for
 
+_SPARED_STATES = 2  # By a request that overtakes: one for the request that it passes, and one for that one's snapshot.
+
 
 class Candidate(NamedTuple):
     entry: Entry
@@ -39,7 +41,9 @@ class AdmissionPolicy:
         if first := self._whose_turn_it_is(waiting.first(), prompts):
             return first if self._missing_pages(first) <= 0 and self._has_state() else None
         short = self._look_up(waiting.shortest(lambda entry: size_of(entry, self._look_up(entry).pending)))
-        if not (short.entry.sequence.may_overtake and self._missing_pages(short) <= 0 and self._has_state()):
+        if not (
+            short.entry.sequence.may_overtake and self._missing_pages(short) <= 0 and self._has_state(_SPARED_STATES)
+        ):
             return None
         unfinished = ((entry, entry.computed, len(entry.sequence.tokens)) for entry in self.running.values())
         if self._is_being_computed(short, unfinished):
@@ -74,8 +78,8 @@ class AdmissionPolicy:
         needed = pages_for(len(entry.sequence.tokens)) - len(hit) + self.pool.idle(hit) + len(self.running)
         return needed - self.pool.free
 
-    def _has_state(self) -> bool:
-        return self.states is None or self.states.free > 0
+    def _has_state(self, spared: int = 0) -> bool:
+        return self.states is None or self.states.free > spared
 
     def _chunks_in_flight(self) -> Iterator[tuple[Entry, int, int]]:
         for step in self.in_flight:

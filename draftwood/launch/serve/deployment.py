@@ -43,6 +43,7 @@ class Replica:
 
     def __init__(self, config: EngineConfig, token: HubToken) -> None:
         log_to_stderr(is_stamped=True, is_alone=True)
+        ray_internals.exit_with_event_loop()
         token.install()
         if config.otlp_traces_endpoint:
             exporter_class()  # Before the weights load.

@@ -14,6 +14,7 @@ from starlette.middleware import Middleware
 from starlette.responses import Response
 from starlette.types import ASGIApp, Receive, Scope, Send
 
+from draftwood.cluster.ray_runtime import ray_internals
 from draftwood.core.errors import EngineError
 from draftwood.launch.api.logs import log_to_stderr
 from draftwood.launch.serve import autoscaling
@@ -30,7 +31,7 @@ _ROUTES = (
     "server_info", "get_server_info", "model_info", "get_model_info", "version", "openapi.json",
 )  # fmt: skip
 _PREFIX, _SHOWS_ROUTES = "DRAFTWOOD_ROUTE_PREFIX", "DRAFTWOOD_SHOW_ROUTES"
-_READINESS_SECONDS = 3.0
+_READINESS_SECONDS, _PARTING_SECONDS = 3.0, 1.0
 
 
 def variables(prefix: str, *, hides_routes: bool) -> dict[str, str]:
@@ -53,6 +54,9 @@ class Gate:
         self._app, self._prefix, self._shows_routes = app, prefix.rstrip("/"), shows_routes
         self._paths = tuple(f"{self._prefix}/{name}" for name in ("v1/", *_ROUTES))
         self._asking: asyncio.Future[Readiness] | None = None  # Probes that come together share an answer.
+        self._relays: set[Relay] = set()
+        loop = asyncio.get_running_loop()
+        ray_internals.exit_with_event_loop(lambda: loop.run_until_complete(self._fail_all()))
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         root = scope.get("root_path", "")
@@ -66,7 +70,15 @@ class Gate:
         elif (body := await receive_body(scope, receive, send)) is not None:
             MutableHeaders(scope=scope)[ID_HEADER] = request_id(scope)
             scope[HINT] = tuple(read_hint(Headers(scope=scope), body))
-            await Relay(scope, body, receive, send).run(self._app)
+            self._relays.add(relay := Relay(scope, body, receive, send))
+            try:
+                await relay.run(self._app)
+            finally:
+                self._relays.discard(relay)
+
+    async def _fail_all(self) -> None:
+        await asyncio.wait_for(asyncio.gather(*(relay.give_up() for relay in self._relays)), _PARTING_SECONDS)
+        await asyncio.sleep(0.05)  # For the transports to write.
 
     async def _health_without_replicas(self, scope: Scope) -> Response | None:
         if self._asking is None or self._asking.done():

@@ -25,15 +25,19 @@ class Relay:
         self._unread: list[Message] = [{"type": "http.request", "body": body}]
         self._kind: str | None = None  # The content type, once the answer has begun.
         self._is_refused = self._is_over = False
-        self._events, self._is_between_events = 0, True
+        self._events, self._is_between_events, self._began = 0, True, time.monotonic()
 
     async def run(self, proxy: ASGIApp) -> None:
-        began = time.monotonic()
         await proxy(self._scope, self._receiving, self._sending)
+        await self.give_up()
+
+    async def give_up(self) -> None:
+        """Unless it has been answered, or its caller has left."""
         if self._is_over:
             return
+        self._is_over = True
         identifier = Headers(scope=self._scope)[ID_HEADER]
-        facts = {"id": identifier, "total_ms": round(1000 * (time.monotonic() - began), 1)}
+        facts = {"id": identifier, "total_ms": round(1000 * (time.monotonic() - self._began), 1)}
         log_request(self._scope["method"], "proxy", 503, facts)
         if self._kind is None:
             answer = http_error(self._scope, EngineError(_UNAVAILABLE if self._is_refused else _LOST))
@@ -55,8 +59,8 @@ class Relay:
             self._kind = None if self._is_refused else kind
         elif body := message.get("body"):
             self._events, self._is_between_events = self._events + body.count(b"\n\n"), body.endswith(b"\n\n")
-        if not self._is_refused:
-            self._is_over |= message["type"] == "http.response.body" and not message.get("more_body")
+        if not (self._is_refused or self._is_over):
+            self._is_over = message["type"] == "http.response.body" and not message.get("more_body")
             await self._send(message)
 
     def _last_events(self) -> bytes:

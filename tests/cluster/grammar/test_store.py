@@ -107,7 +107,7 @@ def test_a_slow_compile_holds_up_nobody_and_ends_with_its_last_request(thinker, 
         assert (await engine.agenerate("a", regex="quick")).text == "quick"
         assert engine.stats()["queued"] == 2
         with pytest.raises(QueueFullError):
-            await engine.agenerate(["a", "b"])
+            await engine.agenerate("a", n=2)
         waiting[0].cancel()
         await asyncio.to_thread(wait_until, lambda: engine.stats()["queued"] == 1)
         assert process.is_running()

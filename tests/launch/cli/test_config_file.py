@@ -32,7 +32,7 @@ def test_our_configs_are_valid_for_serve_and_mean_the_same_to_both_readers(name)
     assert read_arguments(application.args) == config
     deployment = build_app(application.args)._bound_deployment
     bundles = deployment._replica_config.placement_group_bundles
-    assert [bundle.get("GPU", 0) for bundle in bundles] == [config.device == "cuda"] * config.tp_size
+    assert [bundle.get("GPU", 0) for bundle in bundles] == ([1] * config.tp_size if config.device == "cuda" else [0])
     assert deployment.max_ongoing_requests > 9 * config.max_running_requests
     assert deployment._deployment_config.graceful_shutdown_timeout_s == config.watchdog_timeout
 
@@ -58,16 +58,16 @@ def test_files_as_people_save_them(read, content):
 @pytest.mark.parametrize(
     ("old", "new", "message"),
     [
-        ("tp_size", "tp_sise", "line 18: There is no setting 'tp_sise'. Did you mean 'tp_size'"),
-        ("device: cpu", "tp_size: 4", "line 18: tp_size is set twice"),
-        ("device: cpu", "tp: 4", "line 18: tp_size is set twice"),
-        ("tp_size: 2", "tp_size: two", "line 18: --tp-size must be a whole number"),
-        ("args:", "arg:", "line 15: .* Did you mean 'args'"),
-        ("applications", "aplications", "line 12: .* Did you mean 'applications'"),
+        ("tp_size", "tp_sise", "line 19: There is no setting 'tp_sise'. Did you mean 'tp_size'"),
+        ("device: cpu", "tp_size: 4", "line 19: tp_size is set twice"),
+        ("device: cpu", "tp: 4", "line 19: tp_size is set twice"),
+        ("tp_size: 2", "tp_size: two", "line 19: --tp-size must be a whole number"),
+        ("args:", "arg:", "line 16: .* Did you mean 'args'"),
+        ("applications", "aplications", "line 13: .* Did you mean 'applications'"),
         ("  port:", "  prot:", "line 5: .* Did you mean 'port'"),
-        ("num_replicas: 1", "num_replicas: 1\n        num_replicas: 4", "line 23: num_replicas is set twice"),
-        ("build_app", "other", "line 13: applications must list exactly one"),
-        ("      device", "\tdevice", "line 17: It is not valid YAML"),
+        ("num_replicas: 1", "num_replicas: 1\n        num_replicas: 4", "line 24: num_replicas is set twice"),
+        ("build_app", "other", "line 14: applications must list exactly one"),
+        ("      device", "\tdevice", "line 18: It is not valid YAML"),
         ("device: cpu", "device:\xa0cpu", "It has no-break spaces"),
         (CLEAN, "# Nothing.", "is empty"),
         (CLEAN, "- a", "line 1: This must be a mapping"),

@@ -160,10 +160,10 @@ def test_no_setting_is_both_ours_and_ignored_or_refused():
 
 
 def test_flags_that_we_lack_are_refused_together_with_their_reasons(draftwood):
-    flags = "--enable-lora --lora-modules a=b c=d --page-size 1 -pp 2 --ssl-keyfile k --hf-token secret"
+    flags = "--enable-lora --lora-modules a=b c=d --page-size 1 -pp 2 --root-path k --hf-token secret"
     status, _, errors = draftwood("serve", *flags.split())
     assert status == 2 and errors.count("\n") == 1 and "secret" not in errors
-    assert "--enable-lora, --lora-modules, --pipeline-parallel-size, --ssl-keyfile, --hf-token." in errors
+    assert "--enable-lora, --lora-modules, --pipeline-parallel-size, --root-path, --hf-token." in errors
     assert errors.count("no LoRA") == 1 and "http_options" in errors and "HF_TOKEN" in errors
 
 

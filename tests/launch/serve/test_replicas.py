@@ -14,7 +14,7 @@ from tests.support.certificates import write_certificate
 from tests.support.conversations import converse, requests_by_replica
 from tests.support.engines import start, user, wait_until
 from tests.support.models.checkpoints import write_model
-from tests.support.servers import Server, free_port, running, serving, total
+from tests.support.servers import Server, free_port, running, serving, signal_all, total
 
 pytestmark = pytest.mark.ray
 
@@ -112,9 +112,7 @@ def test_sigterm_to_every_process_drains_the_running_requests(server):
     with ThreadPoolExecutor() as clients:
         answer = clients.submit(server.client.completions.create, **ENDLESS | {"max_tokens": 3000}, prompt="a")
         wait_until(lambda: running_requests(server) == 1)
-        for process in *family, server.process:
-            with contextlib.suppress(psutil.NoSuchProcess):
-                process.send_signal(signal.SIGTERM)
+        signal_all([*family, server.process], signal.SIGTERM)
         assert answer.result(120).usage.completion_tokens == 3000
     assert server.process.wait(120) == 0
     assert not [member for member in family if member.is_running() and member.status() != psutil.STATUS_ZOMBIE]

@@ -250,7 +250,7 @@ def test_the_small_routes(server, model):
     assert server.json("/model_info")["model_path"] == server.json("/server_info")["model_path"] == model
     assert server.json("/health_generate") == {"status": "ok"}
     paths = server.json("/openapi.json")["paths"]
-    assert "post" in paths["/tokenize"] and all(path.startswith(gate.Gate(None, "/", False)._paths) for path in paths)
+    assert "post" in paths["/tokenize"] and all(path[1:].startswith(("v1/", *gate._ROUTES)) for path in paths)
     status, text = server.send("/v1/embeddings", {})
     assert (status, json.loads(text)["error"]["message"][:32]) == (404, "There is no route /v1/embeddings")
     assert json.loads(server.send("/v1/messages/batches", {})[1])["error"]["type"] == "not_found_error"

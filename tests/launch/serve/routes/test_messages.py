@@ -315,8 +315,8 @@ def test_a_refusal_names_the_field_in_anthropics_words(server, fields, start):
 def test_a_failure_in_mid_stream_is_an_error_event(server):
     run = Dispatcher.arun
 
-    async def failing(dispatcher, requests):
-        deltas = run(dispatcher, requests)
+    async def failing(dispatcher, requests, **options):
+        deltas = run(dispatcher, requests, **options)
         yield await anext(deltas)
         await deltas.aclose()
         raise GenerationError("A rank died.")
