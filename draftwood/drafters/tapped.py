@@ -22,7 +22,7 @@ from draftwood.models.layers.linear import ColumnLinear, Loader
 from draftwood.models.loading.checkpoint import Checkpoint
 from draftwood.models.loading.stored import PickledWeights, StoredWeights
 from draftwood.models.loading.weights import DummyWeights, HollowWeights, Weights
-from draftwood.models.registry import ModelSpec
+from draftwood.models.registry import VOCABULARY_TENSORS, ModelSpec
 
 _PICKLE = "pytorch_model.bin"
 # A reduced vocabulary reads d2t, and a whole one need not. DSpark's confidence cannot tell siblings apart.
@@ -78,7 +78,7 @@ class Vocabulary:
 
         embedding = own("embed_tokens.weight", layers.vocab_size, may_borrow=True)
         head = own("lm_head.weight", size, spec.format.may_borrow_head)
-        borrowed = spec.target.open_weights(loader.kernels.device)
+        borrowed = spec.target.open_weights(loader.kernels.device, VOCABULARY_TENSORS)
         tracked, loader.tracked = loader.tracked, None  # Training leaves these tables as they are.
         self._embedding = loader.table(target.read_embedding(borrowed) if embedding is None else embedding)
         tied = self._embedding if target.tied and embedding is None and head is None and token_ids is None else None

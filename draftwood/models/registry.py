@@ -38,6 +38,7 @@ MODELOPT_FILE = "hf_quant_config.json"
 # What changes nothing when it is left out: RoPE's frequencies, a packed matrix's shape, the scales of activations,
 # which stay unquantized here, and those of an FP8 cache that is not in use.
 SPARE_TENSORS = r"(rotary_emb\.inv_freq|\.weight_shape|\.input(_global)?_scale|\.[kvq]_scale)$"
+VOCABULARY_TENSORS = r"embed_tokens\.|lm_head\.|model\.norm\."  # What a drafter may borrow.
 _OTHER_PARTS = r"^(model\.)?(visual|vision_tower|mm_projector|multi_modal_projector)\.|^mtp\.|lm_head\.weight$"
 
 
@@ -82,10 +83,10 @@ class ModelSpec:
         elif self.load_format == "auto":
             self.checkpoint.weight_names()
 
-    def open_weights(self, device: torch.device = HOST) -> Weights:
-        """Dummy weights are drawn on `device`."""
+    def open_weights(self, device: torch.device = HOST, tensors: str | None = None) -> Weights:
+        """Dummy weights are drawn on `device`. `tensors` is a regex of all that will be read."""
         if self.load_format == "auto":
-            return SafetensorsWeights(self.checkpoint.weight_files(), self.quantization)
+            return SafetensorsWeights(self.checkpoint.weight_files(tensors), self.quantization)
         made_up = DummyWeights if self.load_format == "dummy" else HollowWeights
         return made_up(self.quantization, self.naming, device)
 

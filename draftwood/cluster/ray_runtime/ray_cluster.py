@@ -58,7 +58,7 @@ def is_private() -> bool:
 
 
 def can_grow() -> bool:
-    """Ray's autoscaler labels its nodes. It does not tell which kinds it could add."""
+    """Ray's autoscaler and KubeRay label their nodes. Neither tells which kinds it could add, or whether any."""
     return any(node["Alive"] and node["Labels"].get("ray.io/node-group") for node in ray.nodes())
 
 

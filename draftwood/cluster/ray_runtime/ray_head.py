@@ -129,7 +129,9 @@ def no_room(bundles: list[Bundle]) -> ConfigError:
 
 
 def waiting_for_room(bundles: list[Bundle]) -> str:
-    return f"Waiting for the Ray cluster to have room for {_needs(bundles)}."
+    has_none = any("GPU" in bundle for bundle in bundles) and not ray.cluster_resources().get("GPU")
+    hint = " To run without GPUs, set device to cpu." * has_none
+    return f"Waiting for the Ray cluster to have room for {_needs(bundles)}.{hint}"
 
 
 def _needs(bundles: list[Bundle]) -> str:

@@ -41,6 +41,7 @@ class RequestManager:
         self.grammars, self.context_length = grammars, context_length
         self.outbox, self.arrived = outbox, asyncio.Event()
         self._held = WaitingQueue()  # Outside the queue, until it has room.
+        self._released: list[Entry] = []  # Those from there that are in the queue.
 
     @property
     def queued(self) -> int:
@@ -71,11 +72,20 @@ class RequestManager:
         self.arrived.set()
 
     def release_held(self) -> None:
-        """They leave half of the queue to the callers who would be refused."""
-        scheduler, config = self._scheduler, self._config
-        places = config.max_running_requests + (config.max_queued_requests or 0) // 2
-        while self._held and len(scheduler.running) + scheduler.queued < places:
-            self._release(self._held.first())
+        """Into half of the queue at most, which leaves the rest to the callers who would be refused."""
+        if not self._held:
+            return
+        scheduler, most = self._scheduler, self._config.max_queued_requests or 0
+        slots = self._config.max_running_requests - len(scheduler.running)
+        self._released = [
+            each for each in self._released if each in scheduler.waiting or each.id in scheduler.compiling
+        ]
+        while self._held and scheduler.queued < slots + most:
+            entry = self._held.first()
+            if sum(each.priority <= entry.priority for each in self._released) >= slots + max(most // 2, 1):
+                return
+            self._released.append(entry)
+            self._release(entry)
 
     def deliver(self, entry: Entry, delta: Delta) -> None:
         if trouble := entry.sequence.fault or entry.sequence.problem:

@@ -1,6 +1,6 @@
 """Which waiting request joins the batch next, and which running one gives way to it."""
 
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -12,13 +12,13 @@ from draftwood.cluster.scheduling.step import Step
 from draftwood.cluster.scheduling.waiting import WaitingQueue
 from draftwood.core.config import PAGE_SIZE, pages_for
 
-_SPARED_STATES = 2  # By a request that overtakes: one for the request that it passes, and one for that one's snapshot.
-
 
 class Candidate(NamedTuple):
     entry: Entry
     matched: list[int]  # The pages of its prefix that the cache has.
     hit: list[int]  # Those of them that it can skip.
+    slots: int = 1  # That must be free.
+    states: int = 1
 
     @property
     def pending(self) -> int:
@@ -35,51 +35,48 @@ class AdmissionPolicy:
     in_flight: Iterable[Step]
     prefill_size: int
 
-    def next_of(self, waiting: WaitingQueue) -> Candidate | None:
+    def next_of(self, waiting: WaitingQueue, free_slots: int) -> Candidate | None:
+        candidate = self._choose(waiting)
+        return candidate if candidate and self._fits(candidate, free_slots, ()) else None
+
+    def victim_for(self, waiting: WaitingQueue, free_slots: int) -> Entry | None:
+        """For the next, unless that fits already, or would not fit without all those of a worse priority either."""
+        priority = waiting.first().priority
+        if not (worse := [each for each in self.running.values() if each.priority > priority]):
+            return None
+        if not (candidate := self._choose(waiting)) or self._fits(candidate, free_slots, ()):
+            return None
+        return max(worse, key=lambda each: each.order) if self._fits(candidate, free_slots, worse) else None
+
+    def _choose(self, waiting: WaitingQueue) -> Candidate | None:
         """A short prompt overtakes one that waits for its turn to compute, and never one that waits for memory."""
-        prompts = prompts_of(self.running.values())
-        if first := self._whose_turn_it_is(waiting.first(), prompts):
-            return first if self._missing_pages(first) <= 0 and self._has_state() else None
-        short = self._look_up(waiting.shortest(lambda entry: size_of(entry, self._look_up(entry).pending)))
-        if not (
-            short.entry.sequence.may_overtake and self._missing_pages(short) <= 0 and self._has_state(_SPARED_STATES)
-        ):
+        prompts, entry = prompts_of(self.running.values()), waiting.first()
+        is_its_turn = sum(count for each, count in prompts.items() if each.order < entry.order) < self.prefill_size
+        if is_its_turn and not self._is_being_computed(first := self._look_up(entry), self._chunks_in_flight()):
+            return first
+        short = self._look_up(waiting.shortest(lambda each: size_of(each, self._look_up(each).pending)))
+        unfinished = ((each, each.computed, len(each.sequence.tokens)) for each in self.running.values())
+        if not short.entry.sequence.may_overtake or self._is_being_computed(short, unfinished):
             return None
-        unfinished = ((entry, entry.computed, len(entry.sequence.tokens)) for entry in self.running.values())
-        if self._is_being_computed(short, unfinished):
+        if not (count := share_budget(prompts | {short.entry: short.pending}, self.prefill_size)[short.entry]):
             return None
-        return short if share_budget(prompts | {short.entry: short.pending}, self.prefill_size)[short.entry] else None
+        # It leaves a state for the one that it passes and for that one's snapshot, and a slot for one shorter still.
+        return short._replace(slots=1 + (count < short.pending), states=3)
 
-    def victim_for(self, entry: Entry, free_slots: int) -> Entry | None:
-        """`None` also if it would not fit without all those of a worse priority."""
-        if not (worse := [each for each in self.running.values() if each.priority > entry.priority]):
-            return None
-        if not (first := self._whose_turn_it_is(entry, prompts_of(self.running.values()))):
-            return None
-        if (missing := self._missing_pages(first)) <= 0 and free_slots and self._has_state():
-            return None
-        kept = set(first.hit)
-        freed = self.pool.freed_by(page for each in worse for page in each.pages if page not in kept)
-        return max(worse, key=lambda each: each.order) if missing <= freed + len(worse) else None
-
-    def _whose_turn_it_is(self, entry: Entry, prompts: Mapping[Entry, int]) -> Candidate | None:
-        if sum(pending for each, pending in prompts.items() if each.order < entry.order) >= self.prefill_size:
-            return None
-        first = self._look_up(entry)
-        return None if self._is_being_computed(first, self._chunks_in_flight()) else first
+    def _fits(self, candidate: Candidate, free_slots: int, without: Collection[Entry]) -> bool:
+        """With a spare page for each running request, or this one would soon be preempted with its prompt half done."""
+        if free_slots + len(without) < candidate.slots:
+            return False
+        if self.states and self.states.free + len(without) < candidate.states:
+            return False
+        hit, kept = candidate.hit, set(candidate.hit if without else ())
+        freed = self.pool.freed_by(page for each in without for page in each.pages if page not in kept)
+        needed = pages_for(len(candidate.entry.sequence.tokens)) - len(hit) + self.pool.idle(hit)
+        return needed + len(self.running) - len(without) <= self.pool.free + freed
 
     def _look_up(self, entry: Entry) -> Candidate:
         matched = self.pool.match(entry.reusable, entry.sequence.cache_scope)
         return Candidate(entry, matched, matched[: self.states.resumable(matched)] if self.states else matched)
-
-    def _missing_pages(self, candidate: Candidate) -> int:
-        """With a spare page for each running request, or this one would soon be preempted with its prompt half done."""
-        entry, _, hit = candidate
-        needed = pages_for(len(entry.sequence.tokens)) - len(hit) + self.pool.idle(hit) + len(self.running)
-        return needed - self.pool.free
-
-    def _has_state(self, spared: int = 0) -> bool:
-        return self.states is None or self.states.free > spared
 
     def _chunks_in_flight(self) -> Iterator[tuple[Entry, int, int]]:
         for step in self.in_flight:

@@ -214,8 +214,8 @@ class Scheduler:
         return True
 
     def _make_room(self) -> bool:
-        """Preempts for the first in the queue those of a worse priority, which a step that is ahead may not do."""
-        while self.waiting and (victim := self._admissions.victim_for(self.waiting.first(), len(self._slots))):
+        """Preempts for the next in the queue those of a worse priority, which a step that is ahead may not do."""
+        while self.waiting and (victim := self._admissions.victim_for(self.waiting, len(self._slots))):
             if self.in_flight:
                 return False
             self._preempt(victim)
@@ -224,8 +224,8 @@ class Scheduler:
 
     def _admit(self) -> list[Entry]:
         admitted = []
-        while self.waiting and self._slots and (found := self._admissions.next_of(self.waiting)):
-            entry, matched, hit = found
+        while self.waiting and self._slots and (found := self._admissions.next_of(self.waiting, len(self._slots))):
+            entry, matched, hit = found[:3]
             length = len(entry.sequence.tokens)
             states = self.states.admit(entry.id, matched, length) if self.states else None
             self.pool.hold(hit)

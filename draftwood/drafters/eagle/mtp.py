@@ -15,7 +15,7 @@ from draftwood.kernels.layout import Batch
 from draftwood.models.layers.linear import Loader
 from draftwood.models.layers.rounding import RoundingLoader
 from draftwood.models.loading.stored import StoredWeights
-from draftwood.models.registry import SPARE_TENSORS, ModelSpec
+from draftwood.models.registry import SPARE_TENSORS, VOCABULARY_TENSORS, ModelSpec
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -23,7 +23,8 @@ class MtpSpec(DrafterSpec):
     target: ModelSpec
 
     def load(self, kernels: Kernels) -> Drafter:
-        weights, names = self.target.open_weights(kernels.device), self.target.architecture.mtp
+        names = self.target.architecture.mtp
+        weights = self.target.open_weights(kernels.device, names and f"{names.tensors}|{VOCABULARY_TENSORS}")
         model = Mtp(self.target, loader := light_loader(weights, kernels, self.compression), self.compression)
         if names and isinstance(weights, StoredWeights):
             elsewhere, copies = rf"^(?!.*{re.escape(names.layer)}\.)", r"(embed_tokens|shared_head\.head)\.weight$"

@@ -11,7 +11,7 @@ from draftwood.drafters.formats import DraftFormat
 from draftwood.drafters.training.data import Pack
 from draftwood.drafters.training.layers import Norm, Sight, for_products, linear
 from draftwood.models.loading.weights import Weights
-from draftwood.models.registry import ModelSpec
+from draftwood.models.registry import VOCABULARY_TENSORS, ModelSpec
 
 ALWAYS_SCORED = 3072  # The lowest ids, which are the commonest.
 _SAMPLED = 1536  # Of the others, in each batch.
@@ -54,7 +54,7 @@ class Student(nn.Module):
 
     def __init__(self, form: DraftFormat, target: ModelSpec, token_ids: Tensor) -> None:
         super().__init__()
-        self.form, self.target, weights = form, target.architecture, target.open_weights()
+        self.form, self.target, weights = form, target.architecture, target.open_weights(tensors=VOCABULARY_TENSORS)
         final_norm, hidden = self.target.read_final_norm(weights), form.layers.hidden_size
         self._teacher_eps, inputs = final_norm.eps, len(form.taps) * form.target_hidden_size
         self._own_tables: list[str] = []

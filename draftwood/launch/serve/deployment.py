@@ -21,6 +21,7 @@ from draftwood.core.config import EngineConfig
 from draftwood.core.environment import hub_settings, nccl_settings
 from draftwood.core.errors import ConfigError, EngineError
 from draftwood.core.interpreter import freeze_gc, shorten_gil_turns
+from draftwood.core.requests.notices import warn_once
 from draftwood.core.requests.outputs import Delta
 from draftwood.launch.api.logs import log_to_stderr
 from draftwood.launch.serve import DEPLOYMENT, autoscaling
@@ -97,6 +98,8 @@ class Replica:
 
     def _note_prompt(self, scope: Scope) -> None:
         """The next turn begins with the whole of it, unless its client rewrites the end of the last message."""
+        if HINT not in scope:
+            warn_once("Without the controller_options of ray_config.yaml, Serve cannot route a request by its prefix.")
         self._prefixes += Hint(*scope.get(HINT, ())).digests[-2:]
 
     def __del__(self) -> None:

@@ -9,10 +9,11 @@ import contextlib
 import os
 
 from ray.exceptions import RayError
+from ray.util.metrics import Counter
 from starlette.datastructures import Headers, MutableHeaders
 from starlette.middleware import Middleware
 from starlette.responses import Response
-from starlette.types import ASGIApp, Receive, Scope, Send
+from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from draftwood.cluster.ray_runtime import ray_internals
 from draftwood.core.errors import EngineError
@@ -20,6 +21,7 @@ from draftwood.launch.api.logs import log_to_stderr
 from draftwood.launch.serve import autoscaling
 from draftwood.launch.serve.bodies import receive_body
 from draftwood.launch.serve.observability.record import ID_HEADER, request_id
+from draftwood.launch.serve.observability.request_log import log_request
 from draftwood.launch.serve.readiness import Readiness, readiness
 from draftwood.launch.serve.relay import Relay
 from draftwood.launch.serve.routing.hints import read_hint
@@ -55,6 +57,7 @@ class Gate:
         self._paths = tuple(f"{self._prefix}/{name}" for name in ("v1/", *_ROUTES))
         self._asking: asyncio.Future[Readiness] | None = None  # Probes that come together share an answer.
         self._relays: set[Relay] = set()
+        self._failures = Counter("draftwood_http_responses", "Answers to HTTP requests.", ("engine", "route", "status"))
         loop = asyncio.get_running_loop()
         ray_internals.exit_with_event_loop(lambda: loop.run_until_complete(self._fail_all()))
 
@@ -67,14 +70,29 @@ class Gate:
             await self._app(scope, receive, send)
         elif path == f"{self._prefix}/health" and (answer := await self._health_without_replicas(scope)):
             await answer(scope, receive, send)
-        elif (body := await receive_body(scope, receive, send)) is not None:
-            MutableHeaders(scope=scope)[ID_HEADER] = request_id(scope)
+        else:
+            await self._pass_on(scope, receive, send)
+
+    async def _pass_on(self, scope: Scope, receive: Receive, send: Send) -> None:
+        async def refusing(message: Message) -> None:
+            if status := message.get("status"):
+                self._note_failure(scope, status, 0.0)
+            await send(message)
+
+        MutableHeaders(scope=scope)[ID_HEADER] = request_id(scope)
+        if (body := await receive_body(scope, receive, refusing)) is not None:
             scope[HINT] = tuple(read_hint(Headers(scope=scope), body))
-            self._relays.add(relay := Relay(scope, body, receive, send))
+            self._relays.add(relay := Relay(scope, body, receive, send, self._note_failure))
             try:
                 await relay.run(self._app)
             finally:
                 self._relays.discard(relay)
+
+    def _note_failure(self, scope: Scope, status: int, seconds: float) -> None:
+        """Of a request that no replica will account for."""
+        facts = {"id": Headers(scope=scope)[ID_HEADER], "total_ms": round(1000 * seconds, 1)}
+        log_request(scope["method"], "proxy", status, facts)
+        self._failures.inc(tags={"engine": "proxy", "route": "proxy", "status": str(status)})
 
     async def _fail_all(self) -> None:
         await asyncio.wait_for(asyncio.gather(*(relay.give_up() for relay in self._relays)), _PARTING_SECONDS)

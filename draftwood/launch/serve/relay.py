@@ -1,6 +1,7 @@
 """Passes one request through Serve's proxy. Where that fails, the caller gets a 503 in its API's shape."""
 
 import time
+from collections.abc import Callable
 from typing import Any
 
 from starlette.datastructures import Headers
@@ -12,7 +13,6 @@ from draftwood.launch.protocol.responses.request import RESPONSES
 from draftwood.launch.protocol.responses.response import error_event
 from draftwood.launch.serve.bodies import encode, error_for
 from draftwood.launch.serve.observability.record import ID_HEADER
-from draftwood.launch.serve.observability.request_log import log_request
 from draftwood.launch.serve.transport import http_error
 
 _UNAVAILABLE = "The server is starting or shutting down; try again."
@@ -20,8 +20,11 @@ _LOST = "The replica that had this request was stopped or lost; try again."
 
 
 class Relay:
-    def __init__(self, scope: Scope, body: bytes, receive: Receive, send: Send) -> None:
-        self._scope, self._receive, self._send = scope, receive, send
+    def __init__(
+        self, scope: Scope, body: bytes, receive: Receive, send: Send, note: Callable[[Scope, int, float], None]
+    ) -> None:
+        """`note` is told of a failure, with its status and its seconds."""
+        self._scope, self._receive, self._send, self._note = scope, receive, send, note
         self._unread: list[Message] = [{"type": "http.request", "body": body}]
         self._kind: str | None = None  # The content type, once the answer has begun.
         self._is_refused = self._is_over = False
@@ -36,12 +39,10 @@ class Relay:
         if self._is_over:
             return
         self._is_over = True
-        identifier = Headers(scope=self._scope)[ID_HEADER]
-        facts = {"id": identifier, "total_ms": round(1000 * (time.monotonic() - self._began), 1)}
-        log_request(self._scope["method"], "proxy", 503, facts)
+        self._note(self._scope, 503, time.monotonic() - self._began)
         if self._kind is None:
             answer = http_error(self._scope, EngineError(_UNAVAILABLE if self._is_refused else _LOST))
-            answer.headers[ID_HEADER] = identifier
+            answer.headers[ID_HEADER] = Headers(scope=self._scope)[ID_HEADER]
             await answer(self._scope, self._receive, self._send)
         elif self._kind.startswith("text/event-stream") and self._is_between_events:
             await self._send({"type": "http.response.body", "body": self._last_events()})

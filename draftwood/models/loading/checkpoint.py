@@ -3,15 +3,17 @@
 import contextlib
 import json
 import os
+import re
 import socket
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import huggingface_hub as hub
 from huggingface_hub.errors import HFValidationError
 
+from draftwood.core.environment import cache_folder
 from draftwood.core.errors import ConfigError, first_line
 from draftwood.models.loading.downloads import download, download_all, gate_advice
 
@@ -42,12 +44,13 @@ class Checkpoint:
             if not (cached and cached.parent.name == listing.sha):
                 with contextlib.suppress(Exception):  # Only a download by name records what the name stands for.
                     hub.hf_hub_download(name, "config.json", revision=revision)
-            return Checkpoint(name, frozenset(file.rfilename for file in listing.siblings or ()), listing.sha)
+            _remember(str(listing.sha), files := frozenset(file.rfilename for file in listing.siblings or ()))
+            return Checkpoint(name, files, listing.sha)
         except HFValidationError:
             raise ConfigError(f"{name!r} is neither a folder nor a Hub name such as 'org/model'.") from None
         except Exception as error:  # The Hub client's network errors share no base class.
             if cached:
-                return _from_cache(name, cached.parent)
+                return Checkpoint(name, _files_in(cached.parent).union(_recall(cached.parent.name)), cached.parent.name)
             raise ConfigError(
                 gate_advice(name, error)
                 or f"{name!r} is not a folder, and the Hub did not provide it ({first_line(error)}). Check the name, "
@@ -105,7 +108,10 @@ class Checkpoint:
         paths = self.paths([file for file in sorted(self.files) if file.endswith(_SMALL_FILES) and "/" not in file])
         return paths[0].parent if paths else Path(self.name)
 
-    def weight_files(self) -> list[Path]:
+    def weight_files(self, tensors: str | None = None) -> list[Path]:
+        """With a regex of the tensors that are wanted, the Hub's other files need not be downloaded."""
+        if tensors and self.commit and (indexed := self.indexed_tensors()):
+            return self.paths(sorted({file for name, file in indexed.items() if re.search(tensors, name)}))
         return self.paths(self.weight_names())
 
     def indexed_tensors(self) -> dict[str, str] | None:
@@ -131,12 +137,17 @@ class _LoneConfig(Checkpoint):
         return Path(self.name) if file in self.files else super().path(file)
 
 
-def _from_cache(name: str, snapshot: Path) -> Checkpoint:
-    """Without the Hub's list of files. Other nodes may hold the weights that this one lacks."""
-    found = Checkpoint(name, _files_in(snapshot), snapshot.name)
-    if not any(file.endswith((".safetensors", ".bin", _INDEX)) for file in found.files):
-        return replace(found, files=found.files | {_SINGLE})
-    return replace(found, files=found.files | {*(found.indexed_tensors() or {}).values()})
+def _remember(commit: str, files: frozenset[str]) -> None:
+    """For when the Hub cannot be reached. This node's cache may lack the weights, which other nodes load."""
+    with contextlib.suppress(OSError):
+        (path := cache_folder() / "listings" / commit).parent.mkdir(parents=True, exist_ok=True)
+        path.write_text("\n".join(sorted(files)), "utf-8")
+
+
+def _recall(commit: str) -> list[str]:
+    with contextlib.suppress(OSError):
+        return (cache_folder() / "listings" / commit).read_text("utf-8").splitlines()
+    return []
 
 
 def _cached_config(name: str, revision: str | None) -> Path | None:

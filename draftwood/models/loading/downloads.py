@@ -3,8 +3,10 @@
 import contextlib
 import logging
 import socket
+import threading
+from collections import deque
 from collections.abc import Callable, Iterator, Sequence
-from concurrent.futures import FIRST_EXCEPTION, ThreadPoolExecutor, wait
+from concurrent.futures import FIRST_EXCEPTION, Future, wait
 from contextvars import ContextVar
 from pathlib import Path
 
@@ -43,9 +45,21 @@ def download(name: str, commit: str, file: str) -> Path:
 
 
 def download_all(name: str, commit: str, files: Sequence[str]) -> list[Path]:
-    pool, has_reported = ThreadPoolExecutor(_AT_ONCE, "draftwood-download"), False
+    jobs, has_reported = [Future[Path]() for _ in files], False
+    todo = deque(zip(files, jobs, strict=True))
+
+    def work() -> None:
+        with contextlib.suppress(IndexError):
+            while True:
+                file, job = todo.popleft()
+                try:
+                    job.set_result(download(name, commit, file))
+                except Exception as error:
+                    job.set_exception(error)
+
     try:
-        jobs = [pool.submit(download, name, commit, file) for file in files]
+        for _ in files[:_AT_ONCE]:  # After Ctrl-C, Python would wait for the threads of a pool.
+            threading.Thread(target=work, name="draftwood-download", daemon=True).start()
         while True:
             done, left = wait(jobs, _REPORT_SECONDS, FIRST_EXCEPTION)
             paths = [job.result() for job in done]
@@ -56,7 +70,7 @@ def download_all(name: str, commit: str, files: Sequence[str]) -> list[Path]:
             _report.get()(f"Downloading {name} to {socket.gethostname()}: {progress}.")
             has_reported = True
     finally:
-        pool.shutdown(wait=False, cancel_futures=True)
+        todo.clear()
         if has_reported:
             _report.get()("")
 

@@ -93,3 +93,23 @@ def test_nobody_is_preempted_for_a_request_that_would_not_fit_even_so():
     add(scheduler, [3] * 200, 1)
     steps_until(pipeline, lambda: big.sequence.has_ended or small.sequence.has_ended)
     assert scheduler.preemptions == 0
+
+
+def test_a_short_prompt_preempts_a_worse_priority_while_a_long_one_of_its_own_is_read():
+    scheduler, pipeline = running(400)
+    worse = [add(scheduler, [number], 900, ends=(), priority=5) for number in range(SLOTS - 1)]
+    steps_until(pipeline, lambda: all(entry.sequence.generated for entry in worse))
+    long = add(scheduler, [50] * 1200, 1)
+    steps_until(pipeline, lambda: long.computed > 50)
+    short = add(scheduler, [7, 8], 1)
+    assert steps_until(pipeline, lambda: short.sequence.has_ended) <= 3
+
+
+def test_ever_shorter_long_prompts_leave_a_slot_for_a_short_one():
+    scheduler, pipeline = running(400)
+    for length in range(1200, 500, -100):
+        add(scheduler, [length // 100] * length, 1)
+        pipeline.plan()
+        pipeline.commit()
+    short = add(scheduler, [70, 80], 1)
+    assert steps_until(pipeline, lambda: short.sequence.has_ended) <= 2

@@ -15,7 +15,7 @@ def drain(scheduler, worker):
     Pipeline(scheduler, worker.run).drain()
 
 
-@pytest.mark.parametrize("seed", range(30))
+@pytest.mark.parametrize("seed", range(45))  # From 30 on, with priorities.
 @pytest.mark.parametrize("states", [0, 6, 30])
 def test_random_arrivals_stops_and_aborts_share_no_page_and_change_no_answer(seed, states):
     rng, ends = random.Random(seed), (END, 1)
@@ -44,7 +44,7 @@ def test_random_arrivals_stops_and_aborts_share_no_page_and_change_no_answer(see
                 prompt = rng.choice([prompt, list(rng.choice(ended))])
                 while len(prompt) < 70 and prompt[-1] not in (7, *preambles[0]):  # As the workers went on with it.
                     prompt.append(next_token(prompt))
-            fields = {"priority": rng.randrange(3) if seed % 2 else 0}
+            fields = {"priority": rng.randrange(3) if seed >= 30 else 0}
             entries += [
                 add(scheduler, prompt, rng.randint(1, 70), ends, **fields) for _ in range(rng.choice([1, 1, 3]))
             ]

@@ -1,14 +1,15 @@
 """Lists and columns of prompts, as Ray Data gives them."""
 
 import asyncio
+import contextlib
 
 import numpy as np
 import pandas as pd
 import pyarrow as pa
 import pytest
 
-from draftwood import RequestError
-from tests.support.engines import assert_drains, start, tokens_of, user
+from draftwood import QueueFullError, RequestError
+from tests.support.engines import assert_drains, start, tokens_of, user, wait_until
 
 FIELDS = {"max_tokens": 4, "seed": 1}
 COLUMNS = {
@@ -82,3 +83,21 @@ def test_the_prompt_at_fault_is_named_and_the_others_end(engine, fourth, own, fi
 def test_fields_that_do_not_fit_the_prompts_are_refused(engine, per_prompt):
     with pytest.raises(RequestError, match="per_prompt"):
         engine.generate(["a", "b"], per_prompt=per_prompt)
+
+
+def test_a_list_gets_its_turn_in_a_queue_that_others_keep_over_half_full(tiny_chat):
+    async def ask():
+        async def keep_asking():
+            while not listed.done():
+                with contextlib.suppress(QueueFullError):
+                    await engine.agenerate("a", max_tokens=30, ignore_eos=True)
+
+        listed = asyncio.Future()
+        others = asyncio.gather(*(keep_asking() for _ in range(9)))
+        await asyncio.to_thread(wait_until, lambda: engine.stats()["queued"] > 5)
+        listed = asyncio.ensure_future(engine.agenerate(["a", "b"], **FIELDS))
+        await asyncio.wait_for(others, 60)
+        return listed.result()
+
+    with start(tiny_chat, max_running_requests=1, max_queued_requests=8) as engine:
+        assert len(asyncio.run(ask())) == 2

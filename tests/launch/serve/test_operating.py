@@ -84,7 +84,9 @@ def test_rays_own_port_has_the_metrics(cluster):
         return {(each.name, each.labels.get("le"), each.labels.get("status")): each.value for each in samples}
 
     assert cluster.server.send("/v1/completions", {})[0] == 400
+    assert cluster.server.send("/v1/completions", b" " * (33 << 20))[0] == 413
     wanted = {
+        ("ray_draftwood_http_responses_total", None, "413"): 1,
         ("ray_draftwood_http_responses_total", None, "400"): 1,
         ("ray_draftwood_prompt_length_bucket", "+Inf", None): 1,
     }

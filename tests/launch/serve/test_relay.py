@@ -26,7 +26,7 @@ def server():
 
     async def app(scope, receive, send):
         scope["headers"].append((b"x-request-id", b"mine"))
-        await Relay(scope, (await receive())["body"], receive, send).run(proxy)
+        await Relay(scope, (await receive())["body"], receive, send, lambda *_: None).run(proxy)
 
     with listen("127.0.0.1", 0) as listener:
         server, runner = (

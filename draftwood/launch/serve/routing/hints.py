@@ -33,15 +33,19 @@ def read_hint(headers: Headers, body: bytes) -> Hint:
         return Hint()
     try:
         given = msgspec.json.decode(body, type=_Body)
-    except (ValueError, RecursionError):  # The replica will say what is wrong with it.
+    except (msgspec.DecodeError, ValueError, RecursionError):  # The replica will say what is wrong with it.
         return Hint()
     if given.previous_response_id:
         return Hint(tag=given.previous_response_id.removeprefix(ID_PREFIX)[: len(tag_of(""))])
     scope = ascii([headers.get("authorization"), headers.get("x-api-key"), bytes(given.cache_salt)]).encode()
-    if not (turns := bytes(given.messages or given.input)):
+    if not (turns := _first(given.messages, given.input)):
         # A raw prompt's last block will not be the same once it has grown.
-        return Hint(digests_of(scope, [bytes(given.prompt or given.text or given.input_ids)])[:-1])
+        return Hint(digests_of(scope, [_first(given.prompt, given.text, given.input_ids)])[:-1])
     is_list = turns.startswith(b"[") and turns.count(b",") <= _MOST_COMMAS
     messages = map(bytes, msgspec.json.decode(turns, type=list[msgspec.Raw])) if is_list else [turns]
-    system = _ATTRIBUTION.sub(b"", bytes(given.system or given.instructions))
+    system = _ATTRIBUTION.sub(b"", _first(given.system, given.instructions))
     return Hint(digests_of(scope, [bytes(given.tools), system, *messages]))
+
+
+def _first(*fields: msgspec.Raw) -> bytes:
+    return next((value for value in map(bytes, fields) if value not in (b"", b"null")), b"")

@@ -44,7 +44,7 @@ SHAPES = {
     "responses": lambda turns: {"input": [user(turn)[0] for turn in turns], "instructions": SYSTEM},
     "claude code": as_claude_code,
     "completions": lambda turns: {"prompt": SYSTEM + "".join(turns)},
-    "token ids": lambda turns: {"input_ids": [*(SYSTEM + "".join(turns)).encode()]},
+    "token ids": lambda turns: {"text": None, "input_ids": [*(SYSTEM + "".join(turns)).encode()]},
 }
 
 
