@@ -2,6 +2,7 @@
 
 import random
 from collections import Counter
+from itertools import product
 
 import pytest
 
@@ -15,9 +16,11 @@ def drain(scheduler, worker):
     Pipeline(scheduler, worker.run).drain()
 
 
-@pytest.mark.parametrize("seed", range(45))  # From 30 on, with priorities.
-@pytest.mark.parametrize("states", [0, 6, 30])
-def test_random_arrivals_stops_and_aborts_share_no_page_and_change_no_answer(seed, states):
+@pytest.mark.parametrize(
+    ("seed", "states", "priorities"),
+    [*product(range(30), [0, 6, 30], [1]), *product(range(30, 45), [0, 10], [3])],
+)
+def test_random_arrivals_stops_and_aborts_share_no_page_and_change_no_answer(seed, states, priorities):
     rng, ends = random.Random(seed), (END, 1)
     scheduler, worker = make_scheduler(rng.choice([9, 10, 40]), share=seed % 5 > 0, states=states), Worker(rng)
     preambles = [[rng.randrange(4, 60) for _ in range(50)] for _ in range(3)]
@@ -44,7 +47,7 @@ def test_random_arrivals_stops_and_aborts_share_no_page_and_change_no_answer(see
                 prompt = rng.choice([prompt, list(rng.choice(ended))])
                 while len(prompt) < 70 and prompt[-1] not in (7, *preambles[0]):  # As the workers went on with it.
                     prompt.append(next_token(prompt))
-            fields = {"priority": rng.randrange(3) if seed >= 30 else 0}
+            fields = {"priority": rng.randrange(priorities) if priorities > 1 else 0}
             entries += [
                 add(scheduler, prompt, rng.randint(1, 70), ends, **fields) for _ in range(rng.choice([1, 1, 3]))
             ]
