@@ -1,7 +1,12 @@
 """Tunes the Python interpreter in the processes that Draftwood owns."""
 
+import faulthandler
 import gc
+import os
+import signal
 import sys
+import threading
+from collections.abc import Callable
 
 
 def freeze_gc() -> None:
@@ -13,3 +18,19 @@ def freeze_gc() -> None:
 def shorten_gil_turns() -> None:
     """By default, each system call waits 5 ms for the GIL while another thread parses a large request."""
     sys.setswitchinterval(0.0002)
+
+
+def exit_on_sigterm(last_words: Callable[[], object] = lambda: None) -> None:
+    """For an actor. Ray would wait up to a minute for processes that have had the same signal, while callers hang."""
+    signals, sink = os.pipe()
+
+    def watch() -> None:
+        os.read(signals, 1)
+        try:
+            last_words()
+        finally:
+            os._exit(1)
+
+    threading.Thread(target=watch, name="draftwood-exit", daemon=True).start()
+    # An async actor does not run on the main thread, which alone may call `signal.signal`.
+    faulthandler.register(signal.SIGTERM, sink)

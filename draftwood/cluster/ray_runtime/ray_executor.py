@@ -14,9 +14,9 @@ import torch
 from ray.exceptions import RayError
 
 from draftwood.cluster.executor.connection import Rank
-from draftwood.cluster.ray_runtime import ray_internals
 from draftwood.cluster.ray_runtime.actors import START_SECONDS, actor_options, did_not_start
 from draftwood.cluster.ray_runtime.placement import Placement
+from draftwood.core.interpreter import exit_on_sigterm
 from draftwood.core.messages.lifecycle import Hello
 from draftwood.models.loading.hub_token import HubToken
 from draftwood.workers.distributed.channel import Address, Channel, Listener, connect
@@ -57,7 +57,7 @@ class RayExecutor:
     """Lives in the controller, which thus owns the workers: Ray ends them if it dies."""
 
     def __init__(self, group: Any, placement: Placement, token: HubToken) -> None:
-        ray_internals.exit_with_event_loop()
+        exit_on_sigterm()
         token.install()  # The controller downloads the tokenizer.
         self._group, self._placement = group, placement
         self._actors: dict[Rank, Any] = {}

@@ -1,7 +1,5 @@
 """Every use of a private name of Ray."""
 
-import os
-import threading
 from collections.abc import Callable, MutableMapping
 from typing import Any
 
@@ -17,24 +15,6 @@ def constants() -> MutableMapping[str, Any]:
 
 def session_folder() -> str:
     return worker.global_worker.node.get_session_dir_path()
-
-
-def exit_with_event_loop(last_words: Callable[[], object] = lambda: None) -> None:
-    """For an async actor. On SIGTERM, Ray stops its loop and then waits a minute for a head that may be gone too.
-
-    All that time its sockets would stay open, and its callers would hang.
-    """
-
-    def watch(loop_thread: threading.Thread) -> None:
-        loop_thread.join()
-        try:
-            last_words()
-        finally:
-            os._exit(1)
-
-    for thread in threading.enumerate():
-        if thread.name == "AsyncIO Thread: default":
-            threading.Thread(target=watch, args=(thread,), name="draftwood-exit", daemon=True).start()
 
 
 def serve_http_options() -> Any:

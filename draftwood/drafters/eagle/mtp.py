@@ -24,7 +24,7 @@ class MtpSpec(DrafterSpec):
 
     def load(self, kernels: Kernels) -> Drafter:
         names = self.target.architecture.mtp
-        weights = self.target.open_weights(kernels.device, names and f"{names.tensors}|{VOCABULARY_TENSORS}")
+        weights = self.target.open_weights(kernels.device, f"{names.tensors}|{VOCABULARY_TENSORS}" if names else None)
         model = Mtp(self.target, loader := light_loader(weights, kernels, self.compression), self.compression)
         if names and isinstance(weights, StoredWeights):
             elsewhere, copies = rf"^(?!.*{re.escape(names.layer)}\.)", r"(embed_tokens|shared_head\.head)\.weight$"

@@ -24,7 +24,8 @@ def plain(value: Any) -> Any:
 
 def rows_of(per_prompt: PerPrompt, count: int) -> list[dict[str, Any]]:
     """From a mapping for each prompt, or a column for each field. A gap leaves the call's own value in force."""
-    given = plain(per_prompt.to_dict("records") if hasattr(per_prompt, "iterrows") else per_prompt)  # A data frame.
+    frame: Any = per_prompt
+    given = plain(frame.to_dict("records") if hasattr(frame, "iterrows") else per_prompt)
     if isinstance(given, Mapping):
         columns = {name: _sized(column, count, f"per_prompt[{name!r}]") for name, column in given.items()}
         given = [{name: column[row] for name, column in columns.items()} for row in range(count)]

@@ -20,7 +20,7 @@ from draftwood.cluster.ray_runtime.ray_head import find_heads
 from draftwood.core.config import EngineConfig
 from draftwood.core.environment import hub_settings, nccl_settings
 from draftwood.core.errors import ConfigError, EngineError
-from draftwood.core.interpreter import freeze_gc, shorten_gil_turns
+from draftwood.core.interpreter import exit_on_sigterm, freeze_gc, shorten_gil_turns
 from draftwood.core.requests.notices import warn_once
 from draftwood.core.requests.outputs import Delta
 from draftwood.launch.api.logs import log_to_stderr
@@ -44,7 +44,7 @@ class Replica:
 
     def __init__(self, config: EngineConfig, token: HubToken) -> None:
         log_to_stderr(is_stamped=True, is_alone=True)
-        ray_internals.exit_with_event_loop()
+        exit_on_sigterm()
         token.install()
         if config.otlp_traces_endpoint:
             exporter_class()  # Before the weights load.

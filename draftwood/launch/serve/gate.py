@@ -15,8 +15,8 @@ from starlette.middleware import Middleware
 from starlette.responses import Response
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from draftwood.cluster.ray_runtime import ray_internals
 from draftwood.core.errors import EngineError
+from draftwood.core.interpreter import exit_on_sigterm
 from draftwood.launch.api.logs import log_to_stderr
 from draftwood.launch.serve import autoscaling
 from draftwood.launch.serve.bodies import receive_body
@@ -59,7 +59,7 @@ class Gate:
         self._relays: set[Relay] = set()
         self._failures = Counter("draftwood_http_responses", "Answers to HTTP requests.", ("engine", "route", "status"))
         loop = asyncio.get_running_loop()
-        ray_internals.exit_with_event_loop(lambda: loop.run_until_complete(self._fail_all()))
+        exit_on_sigterm(lambda: asyncio.run_coroutine_threadsafe(self._fail_all(), loop).result(_PARTING_SECONDS))
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         root = scope.get("root_path", "")
@@ -95,7 +95,7 @@ class Gate:
         self._failures.inc(tags={"engine": "proxy", "route": "proxy", "status": str(status)})
 
     async def _fail_all(self) -> None:
-        await asyncio.wait_for(asyncio.gather(*(relay.give_up() for relay in self._relays)), _PARTING_SECONDS)
+        await asyncio.gather(*(relay.give_up() for relay in self._relays))
         await asyncio.sleep(0.05)  # For the transports to write.
 
     async def _health_without_replicas(self, scope: Scope) -> Response | None:
