@@ -75,7 +75,7 @@ class AbsentTarget(Architecture):
         _replay_through(launch)
         head = SimpleNamespace(vocab_size=self.vocab_size, tokens=slice(0, TOKEN + 1))
         cache = _NoCache(self.is_recurrent)
-        return SimpleNamespace(caches=[cache], allocate=cache.allocate, head=head, forward=forward)
+        return SimpleNamespace(caches=[cache], allocate=cache.allocate, split=None, head=head, forward=forward)
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -25,5 +25,4 @@ applications:
       tool_call_parser: kimi_k2
       mem_fraction_static: 0.94  # The weights take three quarters of each GPU.
       kv_cache_dtype: fp8_e4m3
-      context_length: 65536  # `draftwood plan` says what a longer one would take.
       max_running_requests: 32

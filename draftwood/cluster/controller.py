@@ -19,6 +19,8 @@ from draftwood.cluster.requests.outbox import Outbox
 from draftwood.cluster.scheduling.pages import PagePool
 from draftwood.cluster.scheduling.recurrent_states import StatePool
 from draftwood.cluster.scheduling.scheduler import Scheduler
+from draftwood.cluster.scheduling.split_pages import SplitPagePool
+from draftwood.cluster.scheduling.splitting import remark_on_setting
 from draftwood.cluster.speculation.control import SpeculationControl
 from draftwood.cluster.speculation.swap import Swap, choose_replacement
 from draftwood.cluster.step_loop import StepLoop
@@ -65,6 +67,12 @@ class Controller:
     async def waiting_for(self) -> str:
         """What holds up its start, as a sentence, which is empty once it is over."""
         return "" if self._is_ready else self._supervisor.waiting_for
+
+    async def cache_note(self) -> str:
+        """Why the cache is split or not, and its size. It is empty if there was no choice."""
+        self._require_alive()
+        reason, tokens = self._supervisor.split.reason, self._supervisor.size.total_pages * PAGE_SIZE
+        return reason and f"{reason} It holds {tokens:,} tokens."
 
     async def health(self) -> None:
         """Raises unless it can take a step now."""
@@ -208,16 +216,19 @@ class Controller:
         self._drafter_shares_memory = memories.pop(None, None) in memories.values()
         vocab_size = resolved.target.architecture.vocab_size
         grammars = GrammarStore(config, inputs.tokenizer, vocab_size, self._metrics.compiles.observe)
-        pool = PagePool(size.num_pages, share_prefixes=not config.disable_radix_cache)
-        states = StatePool(size.num_states, not config.disable_radix_cache) if size.num_states else None
+        shares_prefixes = not config.disable_radix_cache
+        pool = SplitPagePool(size.shares, shares_prefixes) if size.shares else PagePool(size.num_pages, shares_prefixes)
+        states = StatePool(size.num_states, shares_prefixes) if size.num_states else None
         scheduler = Scheduler(pool, self._speculation, config.max_running_requests, resolved.prefill_size, states)
-        context_length = min(resolved.context_length, size.num_pages * PAGE_SIZE)
+        context_length = min(resolved.context_length, pool.total * PAGE_SIZE)
         requests = RequestManager(config, inputs, scheduler, grammars, self._metrics, self._outbox, context_length)
         self._loop = StepLoop(
             config, scheduler, requests, self._worker_group, self._supervisor, self._metrics, self._timeline
         )
 
         warnings = sorted({fallback for report in self._supervisor.reports.values() for fallback in report.fallbacks})
+        if remark := remark_on_setting(resolved):
+            warnings.append(remark)
         if context_length < resolved.context_length:
             warnings.append(
                 f"The cache holds {context_length} tokens, so that is the context length and not "

@@ -122,6 +122,7 @@ class StepLoop:
             "free_pages": scheduler.free_pages,
             "total_pages": scheduler.pool.total,
             "touched_pages": scheduler.pool.touched,
+            "dcp_size": len(self.supervisor.size.shares) or 1,
             "context_length": self.requests.context_length,
             "preemptions": scheduler.preemptions,
             "node_budget": nodes,

@@ -15,6 +15,7 @@ from draftwood.core.errors import ConfigError
 from draftwood.core.foreign_settings import REASONS, is_harmless
 from draftwood.core.setting_types import (
     Count,
+    CountOrAuto,
     CountOrZero,
     Folders,
     JsonObject,
@@ -77,6 +78,11 @@ class EngineConfig:
     load_format: str = _setting("auto", "`dummy` gives seeded random weights.", choices="auto dummy")
 
     tp_size: Count = _setting(1, "Verifier ranks.", aliases="tp tensor_parallel_size")
+    dcp_size: CountOrAuto | None = _setting(
+        None,
+        "Ranks among which a latent cache is split: 1 or all. Default: auto, which splits if copies are too small.",
+        aliases="dcp decode_context_parallel_size",
+    )
     device: str = _setting("auto", "`auto` takes GPUs where there are some.", choices="auto cpu cuda")
     dtype: str = _setting(
         "auto",
@@ -189,6 +195,8 @@ class EngineConfig:
             object.__setattr__(self, setting.name, checked(setting, getattr(self, setting.name)))
         if self.executor == "local" and self.tp_size > 1:
             raise ConfigError(f"--executor local runs one rank, not {self.tp_size}; use --executor ray or --tp-size 1.")
+        if (self.dcp_size or 1) > self.tp_size:
+            raise ConfigError(f"--dcp-size {self.dcp_size} is more than the {self.tp_size} of --tp-size; use auto.")
 
     @property
     def taps(self) -> tuple[int, ...] | None:

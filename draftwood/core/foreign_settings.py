@@ -29,7 +29,7 @@ WITHOUT_EFFECT = """
     flashinfer_allreduce_fusion_backend enable_fused_moe_sum_all_reduce enable_pcie_oneshot_allreduce enable_symm_mem
     enable_nccl_nvls enable_p2p_check nccl_port dist_timeout dist_init_addr ep ep_size expert_parallel_size
     moe_dense_tp_size use_ray numa_node enable_ep_weight_filter enable_eplb eplb_config expert_placement_strategy
-    enable_dbo decode_context_parallel_size dcp_comm_backend dcp_kv_cache_interleave_size cp_kv_cache_interleave_size
+    enable_dbo dcp_comm_backend dcp_kv_cache_interleave_size cp_kv_cache_interleave_size
     data_parallel_backend distributed_timeout_seconds numa_bind
 
     disable_overlap_schedule enable_single_batch_overlap enable_two_batch_overlap schedule_policy

@@ -71,6 +71,7 @@ _Key = Annotated[str, StringConstraints(strip_whitespace=True, min_length=1)]
 
 Switch = Annotated[bool, "true or false"]
 Count = Annotated[int, Field(gt=0), "a whole number above 0"]
+CountOrAuto = Annotated[int, Field(gt=0), "auto or a whole number above 0"]
 CountOrZero = Annotated[int, Field(ge=0), "a whole number of 0 or more"]
 Seconds = Annotated[float, Field(gt=0), "a number above 0"]
 Share = Annotated[float, Field(gt=0, le=1), "a share above 0 and of at most 1"]
@@ -109,6 +110,8 @@ def is_repeatable(setting: dataclasses.Field[Any]) -> bool:
 
 def checked(setting: dataclasses.Field[Any], value: Any, spelling: str = "") -> Any:
     if value is None and setting.default is None:
+        return None
+    if _annotation(setting) is CountOrAuto and str(value).strip().lower() == "auto":
         return None
     try:
         return _adapter(setting).validate_python(value, strict=True)

@@ -35,6 +35,9 @@ class Drafter:
     is_catching_up = False  # Its latest `propose` also made up for steps that it missed.
     idle_bytes = 0  # Of a GPU, that it may take while the engine is idle.
 
+    def limit_pages(self, count: int | None) -> None:
+        """Before `allocate`: keep entries for at most so many of the target's pages."""
+
     def allocate(self, requests: RequestTable, num_pages: int) -> None:
         """Make room for the pages of the target's cache, which the drafter's follows. Earlier pages and graphs go."""
         self.requests = requests

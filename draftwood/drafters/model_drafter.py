@@ -17,14 +17,14 @@ from draftwood.drafters.base import Drafter, DrafterSpec, DraftRows
 from draftwood.drafters.batches import TextFacts, blank_text, lay_out_entries, lay_out_text
 from draftwood.drafters.coverage import Coverage
 from draftwood.drafters.light.text_rows import TextRows
+from draftwood.drafters.pages import DraftPages, PooledPages
 from draftwood.drafters.trees.depth import DepthPolicy
 from draftwood.drafters.trees.growth import unpack_trees
 from draftwood.drafters.trees.ranking import Ranker, Search
 from draftwood.kernels import moments
 from draftwood.kernels.graphs import Graphs, bucket_for, sizes_up_to
 from draftwood.kernels.interface import Kernels
-from draftwood.kernels.layout import Arrays, Tensors, stage
-from draftwood.kernels.page_tables import PageTables
+from draftwood.kernels.layout import Arrays, Tensors, stage, upload
 from draftwood.models.layers.caches import LayerCache, total_costs
 
 GRAPH_TOKENS = 512  # In a drafter's pass. Each has a row of logits.
@@ -33,6 +33,8 @@ SURPLUS = 4  # Under a grammar, this many times the candidates, so that legal on
 
 class ModelDrafter(Drafter):
     _grows = True  # Each depth takes a pass.
+    _is_gapless = False  # It cannot attend around positions that have no entries.
+    _most_pages: int | None = None
 
     def __init__(
         self,
@@ -52,18 +54,22 @@ class ModelDrafter(Drafter):
         self._vocabulary, self._text_rows, self._pass_tokens = (vocab_size, token_ids), text_rows, spec.width
         self.cache_costs = total_costs(caches)
 
+    def limit_pages(self, count: int | None) -> None:
+        self._most_pages = count
+
     def allocate(self, requests: RequestTable, num_pages: int) -> None:
         super().allocate(requests, num_pages)
         self.graphs = Graphs(self._kernels)  # The old ones hold the addresses of the old caches.
         self._row_sizes: Sequence[int] = ()
-        self._spare_page, self._first_scratch_slot = num_pages, (num_pages + 1) * PAGE_SIZE
-        self._pages = PageTables(self._kernels, requests, self._spare_page)
+        given, most = (self._kernels, requests, num_pages), self._most_pages
+        self._pages = PooledPages(*given, most, is_gapless=self._is_gapless) if most else DraftPages(*given)
+        self._spare_page, self._first_scratch_slot = self._pages.num_places - 1, self._pages.num_places * PAGE_SIZE
         spec = self._spec
         self._ranker = Ranker(
             self._kernels, requests, *self._vocabulary, self._text_rows, spec.shares_noise, spec.depth
         )
         self._depth = DepthPolicy(self._spec.depth, self._grows and self._kernels.is_asynchronous)
-        self._allocate_caches(num_pages + 1, self._pages.spare * self._row_scratch)
+        self._allocate_caches(self._pages.num_places, self._pages.spare * self._row_scratch)
 
     def _allocate_caches(self, num_pages: int, num_nodes: int) -> None:
         for cache in self._caches:
@@ -83,9 +89,25 @@ class ModelDrafter(Drafter):
             blanks |= {**self._ranker.blanks(size, depth), **self._blanks(size)}
             self.graphs.capture((size, depth, adjusts), blanks, functools.partial(self._propose, search))
 
+    def release(self, slot: int, length: int) -> None:
+        self._pages.release(slot, length)
+
     def follow(self, plan: StepPlan) -> None:
         self._pages.follow(plan)
         self._ranker.follow(plan)
+        if places := self._pages.blanked(plan):
+            self._forget(places)
+
+    def _claim(self, slots: NDArray, positions: NDArray) -> NDArray | None:
+        """Before these are written: which of them can be, unless all can."""
+        has_place, places = self._pages.claim(slots, positions)
+        if places:
+            self._forget(places)
+        return has_place
+
+    def _forget(self, places: Sequence[int]) -> None:
+        """These pages of its cache are to hold another text."""
+        raise NotImplementedError
 
     def extend(self, slots: NDArray, positions: NDArray, tokens: NDArray) -> None:
         self._ranker.extend(slots, tokens)
@@ -151,7 +173,7 @@ class TappedDrafter(ModelDrafter):
 
     def allocate(self, requests: RequestTable, num_pages: int) -> None:
         super().allocate(requests, num_pages)
-        self._coverage = Coverage(self._kernels, self._pages, num_pages + 1)
+        self._coverage = Coverage(self._kernels, self._pages, self._pages.num_places)
         self._text_sizes: Sequence[int] = ()
 
     def capture(self, rows: int) -> None:
@@ -165,11 +187,14 @@ class TappedDrafter(ModelDrafter):
             store = functools.partial(self._stored, TextFacts(self._pages.width, size), self._hidden[:size])
             self.graphs.capture(size, blank_text(size, min(size, rows), self._pages.spare), store)
 
-    def follow(self, plan: StepPlan) -> None:
-        super().follow(plan)
-        self._coverage.forget(plan.blank_pages)
+    def _forget(self, places: Sequence[int]) -> None:
+        self._coverage.forget(places)
 
     def ingest(self, slots: NDArray, positions: NDArray, hidden: Tensor) -> None:
+        if (has_place := self._claim(slots, positions)) is not None:
+            if not len(kept := has_place.nonzero()[0]):
+                return
+            slots, positions, hidden = slots[kept], positions[kept], hidden[upload(kept, np.int64, hidden.device)]
         arrays, facts = lay_out_entries(self.requests, slots, positions), TextFacts(0, 0)
         if self._stores_by_attending:
             arrays, facts = lay_out_text(self.requests, Spans.joining(slots, positions))

@@ -1,7 +1,7 @@
 """A small model of the same vocabulary that grows a best-first tree, one pass for each depth."""
 
 import dataclasses
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -9,7 +9,7 @@ from msgspec.structs import replace
 from numpy.typing import NDArray
 from torch import Tensor
 
-from draftwood.core.config import PAGE_SIZE, pages_for
+from draftwood.core.config import PAGE_SIZE
 from draftwood.core.drafts import NO_DRAFTS, Drafts
 from draftwood.core.messages.step import Budget, StepPlan
 from draftwood.core.request_table import RequestTable, Spans
@@ -44,6 +44,7 @@ class StandaloneDrafter(ModelDrafter):
     """It has a gapless prefix of each request, which the first pass of a proposal brings up to the root."""
 
     _text: TextFacts  # Of that pass.
+    _is_gapless = True
 
     def __init__(self, spec: StandaloneSpec, kernels: Kernels) -> None:
         arch = spec.model.architecture
@@ -62,14 +63,22 @@ class StandaloneDrafter(ModelDrafter):
 
     def allocate(self, requests: RequestTable, num_pages: int) -> None:
         super().allocate(requests, num_pages)
-        self._filled = np.zeros(num_pages, np.int32)  # How many of each page's first positions have entries.
+        self._filled = np.zeros(
+            self._pages.num_places, np.int32
+        )  # How many of each one's first positions have entries.
+        self._whole = np.zeros_like(requests.lengths)  # By slot: how many of its first pages are known to be full.
 
     def _allocate_caches(self, num_pages: int, num_nodes: int) -> None:
         self._model.allocate(num_pages, num_nodes)
 
     def follow(self, plan: StepPlan) -> None:
         super().follow(plan)
-        self._filled[[*plan.blank_pages]] = 0
+        for row in plan.rows:
+            if row.pages:  # A new request's start at 0.
+                self._whole[row.slot] = min(self._whole[row.slot], row.first_page)
+
+    def _forget(self, places: Sequence[int]) -> None:
+        self._filled[[*places]] = 0
 
     def read_prompts(self, spans: Spans) -> None:
         fits = self.requests.lengths[spans.slots] < self._window
@@ -132,12 +141,8 @@ class StandaloneDrafter(ModelDrafter):
 
     def _catch_up(self, slots: NDArray, ends: NDArray) -> tuple[NDArray, Spans]:
         """Which of these requests to bring how far towards their ends, within one step's allowance, nearest first."""
-        requests = self.requests
-        filled = np.zeros((len(slots), pages_for(int(ends.max(initial=0))) + 1), np.int32)
-        filled[:, :-1] = self._filled[requests.pages[slots, : filled.shape[1] - 1]]
-        whole = (filled < PAGE_SIZE).argmax(axis=1)
         # The newest position never counts, since its logits are needed.
-        starts = np.minimum(whole * PAGE_SIZE + filled[np.arange(len(slots)), whole], requests.lengths[slots] - 1)
+        starts = np.minimum(self._reached_in_pages(slots, ends), self.requests.lengths[slots] - 1)
         starts = self._resume(slots, starts, ends)
         order = (gaps := np.maximum(ends - starts, 0)).argsort(kind="stable")
         allowance = self._max_catch_up + len(slots) * (self._spec.depth + 1)
@@ -145,8 +150,23 @@ class StandaloneDrafter(ModelDrafter):
         chosen = order[counts > 0]
         spans = Spans(slots[chosen], starts[chosen], starts[chosen] + counts[counts > 0])
         owners, positions = spans.positions()
-        np.maximum.at(self._filled, requests.pages[owners, positions // PAGE_SIZE], positions % PAGE_SIZE + 1)
+        if (has_place := self._claim(owners, positions)) is not None:  # Running requests fill the pool.
+            is_left = ~np.isin(spans.slots, owners[~has_place])
+            chosen, spans = chosen[is_left], Spans(*(field[is_left] for field in spans))
+            owners, positions = spans.positions()
+        places = self._pages.places(self.requests.pages[owners, positions // PAGE_SIZE])
+        np.maximum.at(self._filled, places, positions % PAGE_SIZE + 1)
         return chosen, spans
+
+    def _reached_in_pages(self, slots: NDArray, ends: NDArray) -> NDArray:
+        """The length of each one's gapless prefix, looking no further than the page of its end."""
+        known, counts = self._whole[slots], -(-ends // PAGE_SIZE)
+        numbers = known[:, None] + np.arange(int((counts - known).max(initial=0)) + 1)  # [rows, pages]
+        pages = self.requests.pages[slots[:, None], numbers.clip(max=self._pages.width - 1)]
+        filled = self._filled[self._pages.places(pages)] * (numbers < counts[:, None])
+        more = (filled < PAGE_SIZE).argmax(axis=1)
+        self._whole[slots] = known + more
+        return (known + more) * PAGE_SIZE + filled[np.arange(len(slots)), more]
 
 
 def _load_lightly(spec: ModelSpec, kernels: Kernels, light: Compression, vocab_size: int) -> tuple[Model, Head, int]:

@@ -31,6 +31,10 @@ class Group:
         """Every rank's tensor, as [ranks, ...]."""
         return tensor[None]
 
+    def all_to_all(self, parts: Tensor) -> Tensor:
+        """From [ranks, ...] with a part for each rank, to the parts that each had for this one."""
+        return self.all_gather(parts)[:, self.rank].contiguous()
+
     def slowest(self, seconds: Sequence[float]) -> list[float]:
         """The maximum of each time over the ranks, by which they all choose alike. All must call it."""
         times = torch.tensor(seconds, dtype=torch.float32, device=self.device)
@@ -45,6 +49,9 @@ class LoneRank(Group):
 
     def all_gather(self, tensor: Tensor) -> Tensor:
         return tensor.expand(self.size, *tensor.shape)
+
+    def all_to_all(self, parts: Tensor) -> Tensor:
+        return parts
 
 
 class TorchGroup(Group):
@@ -73,6 +80,11 @@ class TorchGroup(Group):
         else:
             self._backend.allgather([list(gathered)], [tensor.contiguous()]).wait()
         return gathered
+
+    def all_to_all(self, parts: Tensor) -> Tensor:
+        received = parts.new_empty(parts.shape)
+        self._backend.alltoall_base(received, parts.contiguous(), [], []).wait()
+        return received
 
 
 def latency(group: Group, tensor: Tensor, rounds: int = 20) -> float:

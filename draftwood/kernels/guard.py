@@ -19,6 +19,7 @@ from torch import Tensor
 from draftwood.core.errors import EngineError, first_line, last_line
 from draftwood.kernels.check import error_of, tolerance
 from draftwood.kernels.interface import (
+    SHARE_TAIL,
     DeltaStates,
     Experts,
     Kernels,
@@ -39,14 +40,15 @@ Outcome = tuple[list[Tensor], list[Tensor]]  # What a call returns, and what it 
 
 _PURE = (
     "normalize", "normalize_gated", "linear", "route", "mix_experts", "choose", "top_scores", "penalize", "truncate",
+    "merge_shares",
 )  # fmt: skip
 # Their plain torch versions take no padded batch, and so cannot be in a graph.
 _ON_CACHES = (
     "attend", "attend_gated", "store", "move", "attend_latents", "store_latents", "move_latents", "delta_net",
-    "advance_states",
+    "advance_states", "absorb_queries", "attend_share",
 )  # fmt: skip
 OPERATIONS = (*_PURE, *_ON_CACHES)
-_RANDOMIZED = ("x", "gates", "residual", "qkv", "kv", "entries", "queries", "logits", "cache", "qk_norms")
+_RANDOMIZED = ("x", "gates", "residual", "qkv", "kv", "entries", "queries", "shares", "logits", "cache", "qk_norms")
 _FP8_TOLERANCE = 0.15  # Two roundings of nearly one number can be an eighth of it apart.
 _TIES = 0.02  # The share of rows, besides one, in which a near tie may choose another token or expert.
 
@@ -203,7 +205,15 @@ def _error_of_filters(found: Outcome, expected: Outcome) -> float:
     return math.inf if differs.sum(dim=1).max() > 1 else error_of(ours.where(~differs, theirs), theirs)
 
 
-_ERRORS = {"penalize": _error_of_penalties, "truncate": _error_of_filters}
+def _error_of_shares(found: Outcome, expected: Outcome) -> float:
+    """The latents apart from their log-sum-exps, which are much larger."""
+    (ours, our_tails), (theirs, their_tails) = (
+        each[0][0].float().tensor_split([-SHARE_TAIL], dim=3) for each in (found, expected)
+    )
+    return max(error_of(ours, theirs), error_of(our_tails.sum(dim=3), their_tails.sum(dim=3)))
+
+
+_ERRORS = {"penalize": _error_of_penalties, "truncate": _error_of_filters, "attend_share": _error_of_shares}
 
 
 def _random_like(tensor: Tensor, generator: torch.Generator) -> Tensor:

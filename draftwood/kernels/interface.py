@@ -156,10 +156,16 @@ class LatentRule:
     value_up: Tensor  # [heads, value dim, rank]
     interleaved: bool  # RoPE pairs (2j, 2j + 1). The cache has them as (j, j + width / 2) either way.
     scale: float  # Of the scores.
+    cache_scale: float = 1.0  # Entries are stored divided by it. `scale` and `value_up` make up for that.
 
     @property
     def rank(self) -> int:
         return self.key_up.shape[2]
+
+
+# The columns after a share's latent. Two add up to its log-sum-exp, which one 16-bit number would round too much, and
+# zeros keep the rows aligned. The first is -inf if the share has seen no entry.
+SHARE_TAIL = 8
 
 
 @dataclass(frozen=True, slots=True)
@@ -296,7 +302,10 @@ class Kernels(Protocol):
         """A faster way to the bits that `linear` and `attend` give, if there is one. The caller keeps the layers."""
 
     def store_latents(self, entries: Tensor, rule: LatentRule, cache: Tensor, batch: Batch, rotary: Tensor) -> None:
-        """Normalize each token's latent, rotate the key that follows it, and write both to a cache [slots, widths]."""
+        """Normalize each token's latent, rotate the key that follows it, and write both to a cache [slots, widths].
+
+        A slot of -1 is no write. If there is one, no token may have the cache's last slot.
+        """
 
     def attend_latents(
         self, queries: Tensor, entries: Tensor, rule: LatentRule, cache: Tensor, batch: Batch, rotary: Tensor
@@ -305,6 +314,20 @@ class Kernels(Protocol):
 
         Returns [tokens, heads * value dim].
         """
+
+    def absorb_queries(
+        self, queries: Tensor, entries: Tensor, rule: LatentRule, cache: Tensor, batch: Batch, rotary: Tensor
+    ) -> Tensor:
+        """The first third of `attend_latents`: it stores, and returns queries [tokens, heads, an entry's width]."""
+
+    def attend_share(self, queries: Tensor, rule: LatentRule, cache: Tensor, batch: Batch) -> Tensor:
+        """Every rank's absorbed queries [ranks, tokens, heads, width] against the entries that this one holds.
+
+        Returns their shares of attention: mixed latents, as [ranks, tokens, heads, latent rank + `SHARE_TAIL`].
+        """
+
+    def merge_shares(self, shares: Tensor, rule: LatentRule) -> Tensor:
+        """From every rank's share for this one's heads, and for any padding, to what `attend_latents` gives."""
 
     def settle_states(self, states: DeltaStates, rule: DeltaRule) -> DeltaStates:
         """Blank states in the form that the next two take. A back end orders each matrix in its own way."""

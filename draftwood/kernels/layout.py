@@ -7,10 +7,11 @@ from typing import Any
 import numpy as np
 import torch
 from msgspec import Struct
+from msgspec.structs import replace
 from numpy.typing import ArrayLike, NDArray
 from torch import Tensor
 
-from draftwood.core.config import PAGE_SIZE
+from draftwood.core.config import PAGE_SIZE, pages_for
 
 Arrays = Mapping[str, NDArray]
 Tensors = Mapping[str, Tensor]
@@ -99,6 +100,7 @@ class Batch(Struct, frozen=True):
     recurrence: Recurrence | None = None
     is_flat: bool = False  # It is known that in each row, all tokens see the same prefix.
     causal_rows: tuple[bool, ...] = ()  # If all other rows are flat: those in which each token sees one more.
+    host_pages: Sequence[NDArray] = ()  # The rows of `page_table`, in a target's batch that has extents.
 
 
 class RowInput(Struct, frozen=True):
@@ -139,7 +141,34 @@ def build_batch(rows: Sequence[RowInput], outputs: Sequence[int], device: torch.
     node_bound, on_host = max(len(row.node_tokens) for row in rows), (counts, arrays["snapshots"].tolist())
     tensors["recurrence"] = None if rows[0].state is None else Recurrence(node_bound, **recurrent, on_host=on_host)
     causal = causal_rows(np.array(counts), ends - firsts)
-    return Batch(tuple(extents), int((ends - firsts).max()), **tensors, causal_rows=causal)
+    return Batch(
+        tuple(extents), int((ends - firsts).max()), **tensors, causal_rows=causal, host_pages=[*arrays["page_table"]]
+    )
+
+
+def rows_of(batch: Batch, rows: slice) -> Batch:
+    """With what attention reads copied, since Triton would compile a kernel again for the alignment of each view."""
+    extents = batch.extents[rows]
+    if len(extents) == len(batch.extents):
+        return batch
+    first, tokens = extents[0][0], slice(extents[0][0], extents[-1][1])
+    return replace(
+        batch,
+        extents=tuple((start - first, end - first, length) for start, end, length in extents),
+        row_bound=max(end - start for start, end, _ in extents),
+        page_table=batch.page_table[rows, : pages_for(max(1, *(length for *_, length in extents)))].clone(),
+        tokens=batch.tokens[tokens],
+        positions=batch.positions[tokens],
+        slots=batch.slots[tokens].clone(),
+        prefix_lengths=batch.prefix_lengths[tokens].clone(),
+        paths=batch.paths[tokens].clone(),
+        row_starts=batch.row_starts[rows.start : rows.stop + 1] - first,
+        row_lengths=batch.row_lengths[rows],
+        outputs=batch.outputs[:0],
+        recurrence=None,
+        causal_rows=batch.causal_rows[rows],
+        host_pages=batch.host_pages[rows],
+    )
 
 
 def causal_rows(counts: NDArray, sizes: NDArray) -> tuple[bool, ...]:

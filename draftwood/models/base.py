@@ -4,16 +4,18 @@ import itertools
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Protocol
+from typing import ClassVar, Protocol
 
 import torch
 from torch import Tensor
 
+from draftwood.kernels.group import Group
 from draftwood.kernels.interface import DenseLayer, FusedLayers, Norm
 from draftwood.kernels.layout import Batch
 from draftwood.models.layers.caches import LayerCache
 from draftwood.models.layers.linear import Loader, VocabularyTable
 from draftwood.models.layers.rope import Rope
+from draftwood.models.layers.sequence_split import SequenceSplit
 from draftwood.models.loading.weights import Weights
 
 
@@ -64,6 +66,7 @@ class Architecture:
     zero_centred: bool = False  # Its norms store their weights less 1.
     is_recurrent: bool = False
     mtp: MtpNames | None = None
+    copies_cache: ClassVar[bool] = False  # Every rank has the same entries, unless `split_caches` is called.
 
     def build(self, loader: Loader) -> "Model":
         return Model(self, loader)
@@ -76,6 +79,10 @@ class Architecture:
 
     def mlp(self, loader: Loader, layer: str, index: int) -> Mlp:
         """An MTP head's has the index `num_layers`."""
+        raise NotImplementedError
+
+    def split_caches(self, mixers: Sequence[Mixer], group: Group, context_length: int) -> SequenceSplit:
+        """Gives the mixers caches that are split along the sequence."""
         raise NotImplementedError
 
     def as_dense(self, mixer: Mixer, mlp: Mlp) -> DenseLayer | None:
@@ -103,6 +110,7 @@ class Model:
         self._arch, self._kernels, self._group = arch, loader.kernels, loader.group
         self.fuses = True  # Whether `allocate` may make one call of a run of dense layers.
         self._fused: FusedLayers | None = None
+        self.split: SequenceSplit | None = None
         self.overlaps_from = math.inf  # A pass of so many tokens overlaps its all-reduces. All ranks must agree on it.
         self._embedding = VocabularyTable(loader, "model.embed_tokens", arch.vocab_size, hidden)
         self._layers = []
@@ -116,9 +124,17 @@ class Model:
         )
         self.caches, self.final_tap = [mixer.cache for mixer, _ in self._layers], arch.num_layers
 
-    def allocate(self, num_pages: int, num_nodes: int, num_states: int = 0) -> None:
-        """New caches. See `LayerCache.allocate`."""
+    def split_caches(self, context_length: int) -> None:
+        """Before `allocate`, and on all ranks or none."""
+        mixers = [mixer for mixer, _ in self._layers]
+        self.split = self._arch.split_caches(mixers, self._group, context_length)
+        self.caches = [mixer.cache for mixer in mixers]
+
+    def allocate(self, num_pages: int, num_nodes: int, num_states: int = 0, shares: Sequence[int] = ()) -> None:
+        """New caches. See `LayerCache.allocate` and `SequenceSplit.resize`."""
         self._fused = None
+        if self.split:
+            self.split.resize(num_pages, shares)
         for cache in self.caches:
             cache.allocate(num_pages, num_nodes, num_states)
         dense = [*filter(None, itertools.starmap(self._arch.as_dense, self._layers))]

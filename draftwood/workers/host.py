@@ -41,6 +41,13 @@ def await_others(controller: Channel) -> None:
     controller.receive()
 
 
+def await_split(controller: Channel, kernels: Kernels, weight_bytes: int, costs: CacheCosts) -> bool:
+    """Whether the cache is split. It waits for all to load, or a collective could time out on a slow disk."""
+    await_others(controller)
+    controller.send(describe(kernels, weight_bytes, costs, None))
+    return controller.receive().is_split
+
+
 def taking_turns(resolved: ResolvedConfig) -> contextlib.AbstractContextManager[object]:
     """Threads that share a GPU would break each other's graphs, and count each other's memory."""
     is_shared = resolved.device == "cuda" and resolved.config.executor == "local" and resolved.config.tp_size == 1

@@ -106,6 +106,8 @@ def warm_up_rank(resolved: ResolvedConfig, model: Model, guard: Guard, group: Gr
     rows = min(resolved.config.max_running_requests, -(-_MANY_TOKENS // tree_size))
     made = _Requests(resolved, (rows + 1) * is_recurrent)
     size = Allocate(made.num_pages, (rows + 2) * is_recurrent)
+    if split := model.split:
+        size = Allocate.dealt([-(-made.num_pages // group.size)] * group.size)
     allow_all = b"\xff" * 4 * mask_words(model.head.vocab_size)
 
     def step(runner: StepRunner, decoding: list[_Request], nodes: int, *prompts: int, masked: bool = False) -> None:
@@ -123,6 +125,9 @@ def warm_up_rank(resolved: ResolvedConfig, model: Model, guard: Guard, group: Gr
             step(runner, made.decoding(1, _PLAIN), nodes)
             step(runner, made.decoding(1, _PLAIN), nodes, min(made.longest_prompt, _PROMPT_SIZES[-1]))
         step(runner, made.decoding(rows, _COSTLY), tree_size, masked=True)
+        if split:
+            with split.without_gathering():
+                step(runner, [], 1, min(made.longest_prompt, _PROMPT_SIZES[-1]))
     if kernels.device.type != "cuda":
         return None
 
@@ -134,7 +139,12 @@ def warm_up_rank(resolved: ResolvedConfig, model: Model, guard: Guard, group: Gr
     prompts = [*[made.longest_prompt] * whole, *[rest] * bool(rest)][: made.most_rows]
     step(runner, made.decoding(made.most_rows, _COSTLY), tree_size, masked=True)
     step(runner, made.decoding(made.most_rows, _COSTLY), tree_size, *prompts, masked=True)
+    if split:
+        with split.without_gathering():  # As when the prompts continue long contexts.
+            step(runner, made.decoding(made.most_rows, _COSTLY), tree_size, *prompts, masked=True)
     working_bytes = peak.bytes() + 2 * WINDOW_BYTES["cuda"] * bool(taps)  # The window, and a backlog from it.
+    if split:  # One layer's entries of the longest context, and this rank's part of them.
+        working_bytes += (group.size + 1) * split.most_sent * PAGE_SIZE * model.caches[0].costs.token
     kernels.end_tuning()
     del runner
     model.allocate(1, 0, 1)

@@ -11,7 +11,7 @@ import torch
 
 from draftwood.kernels.graphs import Graph
 from tests.support.drafters import Scripted
-from tests.support.engines import accepted, assert_drains, run_command, start, tokens_of
+from tests.support.engines import accepted, assert_drains, run_command, split_among_one, start, tokens_of
 from tests.support.models.checkpoints import FAMILIES, oracle, oracle_greedy, random_prompts, write_model
 from tests.support.models.oracles import write_random_drafter
 from tests.support.models.quantized import CASES, by_definition, write_quantized
@@ -116,6 +116,19 @@ def test_weights_that_are_rounded_as_they_load(serve, quantization, tmp_path):
 @pytest.mark.parametrize("family", ["qwen3_5_moe", "kimi"])
 def test_a_rank_on_every_gpu(serve, family, tmp_path):
     assert_serves(serve, model := write_model(tmp_path, family, **SMOOTH), model, executor="ray", tp_size=GPUS)
+
+
+@needs_several_gpus
+@pytest.mark.ray
+def test_a_latent_cache_that_is_split_among_every_gpu(serve, tmp_path):
+    model = write_model(tmp_path, "kimi", **SMOOTH)
+    assert_serves(serve, model, model, executor="ray", tp_size=GPUS, dcp_size=GPUS)
+
+
+def test_the_kernels_and_graphs_of_a_split_cache_on_one_gpu(serve, tmp_path):
+    model = write_model(tmp_path, "kimi", **SMOOTH)
+    with split_among_one():
+        assert_serves(serve, model, model)
 
 
 @pytest.mark.parametrize("executor", ["local", pytest.param("ray", marks=[pytest.mark.ray, needs_several_gpus])])

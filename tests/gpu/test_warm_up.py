@@ -1,5 +1,6 @@
 """A warm-up of full length on the simulated GPU. Triton's launches are noted and not run, which is far quicker."""
 
+import contextlib
 import random
 import threading
 from collections import Counter
@@ -13,7 +14,7 @@ from draftwood.kernels.cuda import launching
 from draftwood.kernels.guard import Guard
 from draftwood.workers.draft.loop import DrafterLoop
 from draftwood.workers.target.runner import StepRunner
-from tests.support.engines import accepted, start
+from tests.support.engines import accepted, split_among_one, start
 from tests.support.models.checkpoints import random_prompts, write_model
 from tests.support.models.oracles import write_random_drafter
 from tests.support.models.releases import write_release
@@ -75,6 +76,7 @@ def allowed_waits(monkeypatch):
         ("qwen3_5_moe", "MTP"),
         ("deepseek_v3", "MTP"),
         ("kimi", "NGRAM"),
+        ("deepseek_v3 split", "MTP"),
         ("llama", "DDTREE"),
         ("llama", "EAGLE3"),
         ("llama", "STANDALONE"),
@@ -83,6 +85,7 @@ def allowed_waits(monkeypatch):
 def test_no_request_needs_a_kernel_that_is_not_compiled_and_a_step_waits_for_the_device_once(
     family, algorithm, byte_tokenizer_path, tmp_path, binaries, allowed_waits
 ):
+    family, _, is_split = family.partition(" ")
     model, rng = write_model(tmp_path / "target", family, max_position_embeddings=2048), random.Random(0)
     settings = {"speculative_algorithm": algorithm, "max_running_requests": 8, "chunked_prefill_size": 512}
     if algorithm == "MTP":
@@ -94,6 +97,7 @@ def test_no_request_needs_a_kernel_that_is_not_compiled_and_a_step_waits_for_the
     prompts += [[*prompt, 1, 2, 3] for prompt in prompts[:8]]  # Prefix hits.
     fields = [{"temperature": 1, "seed": 1, "max_tokens": rng.randint(1, 30)} | rng.choice(EXTRAS) for _ in prompts]
     with (
+        split_among_one() if is_split else contextlib.nullcontext(),
         start(model, device="cuda", dtype="bfloat16", tokenizer_path=byte_tokenizer_path, **settings) as engine,
         ThreadPoolExecutor(8) as clients,
     ):

@@ -83,7 +83,7 @@ def test_ray_config_passes_the_plan(plan, configs):
     assert status == 0 and "with MTP drafts" in text and "One full context of 262,144 fits" in text
     assert [row[1] for row in rows] == [*(f"rank {rank}" for rank in range(7)), "rank 7, drafter"]
     assert all(float(row[2]) == pytest.approx(27.8, rel=0.01) for row in rows)
-    assert sum(map(float, rows[7][2:])) + 2 == pytest.approx(0.85 * 95, abs=0.05)
+    assert sum(map(float, rows[7][2:])) + 2 == pytest.approx(0.97 * 95 - 6, abs=0.05)
     drafted, alone = (
         int(count.replace(",", "")) for count in re.search(r"(\S+) tokens with.* (\S+) without", text).groups()
     )
@@ -112,7 +112,7 @@ def test_the_kimi_example_passes_the_plan_and_what_does_not_fit_gets_remedies(pl
     status, text, _ = plan("--config", ROOT / "examples/kimi_ddtree.yaml", *models)
     assert status == 0 and "with DDTREE drafts" in text and "What would fit" not in text
 
-    models.append("--disable-light-drafter")
+    models += ["--disable-light-drafter", "--dcp-size", 1, "--mem-fraction-static", 0.85]
     status, text, _ = plan(*models, "--tp", 8, "--context-length", 100000)
     assert status == 2 and "no room for a cache" in text
     remedies = re.findall(r"^  (--.*): [\d,]+ tokens", text, re.MULTILINE)
@@ -122,7 +122,51 @@ def test_the_kimi_example_passes_the_plan_and_what_does_not_fit_gets_remedies(pl
         assert "fits." in plan(*models, "--tp", 8, "--context-length", 100000, *flags.split(), "--gpus", gpus or 8)[1]
 
     status, text, _ = plan("--model", configs["kimi"], "--tp", 4)
-    assert status == 2 and "--tp-size 16 on 16 GPUs" in text
+    assert status == 2 and "--tp-size 8 on 8 GPUs" in text
+
+
+def tokens_in(text):
+    return int(re.search(r"The cache holds (\S+) tokens", text)[1].replace(",", ""))
+
+
+def test_kimis_cache_is_split_by_default_and_the_drafters_neighbour_holds_less(plan, configs):
+    kimi = ["--model", configs["kimi"], "--tp", 8]
+    status, text, rows = plan(*kimi, "--speculative-draft-model-path", configs["eagle"])
+    assert status == 0 and tokens_in(text) >= 1_500_000 and "too few for 128 running requests of 16,384" in text
+    assert sum(map(float, rows[7][2:])) + 1 == pytest.approx(sum(map(float, rows[0][2:])), abs=0.2)
+    assert tokens_in(plan(*kimi, "--kv-cache-dtype", "fp8", "--mem-fraction-static", 0.94)[1]) >= 3_900_000
+
+    _, text, _ = plan(*kimi, "--speculative-draft-model-path", configs["drafter"])
+    pool = int(re.search(r"its own entries for (\S+) of the tokens", text)[1].replace(",", ""))
+    assert 100_000 < pool < tokens_in(text) / 4
+
+
+@pytest.mark.parametrize(
+    ("flags", "sign"),
+    [
+        ("--max-running-requests 4 --context-length 100000", "a whole copy of the latent cache, since that has room"),
+        ("--max-running-requests 4", "too few for one full context of 262,144"),
+        ("--max-running-requests 4 --dcp-size AUTO --kv-cache-dtype fp8", "room for one full context of 262,144"),
+        ("--max-total-tokens 50000", "since a split one would be no larger"),
+        ("-dcp 1", "\n  --dcp-size 8: 1,7"),
+        ("--decode-context-parallel-size 4 --context-length 1000", "--dcp-size 4 counts as 8"),
+        ("--dcp-size 16", "more than the 8 of --tp-size"),
+        ("--dcp-size all", "--dcp-size must be auto or a whole number above 0"),
+    ],
+)
+def test_the_choice_of_cache_and_its_reason(plan, configs, flags, sign):
+    assert sign in plan("--model", configs["kimi"], "--tp", 8, *flags.split())[1]
+
+
+@pytest.mark.triton
+def test_the_plan_compares_both_kinds_of_cache(plan, configs):
+    text = plan("--model", configs["kimi"], "--tp", 8, has_triton=True)[1]
+    whole, split = (
+        [int(figure.replace(",", "")) for figure in re.search(f"^{name} (.*)", text, re.M)[1].split()[:3]]
+        for name in ("1, whole copies", "8, split")
+    )
+    assert split[0] == pytest.approx(8 * whole[0], rel=0.01) and split[1] < whole[1] and split[2] > whole[2]
+    assert re.search(r"^1 plain( +\S+){3} +246 ", text, re.M), "two more collectives in each of 61 layers"
 
 
 def test_the_plan_is_what_an_engine_then_reports(releases):

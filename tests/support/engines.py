@@ -6,6 +6,7 @@ import signal
 import socket
 import threading
 import time
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from unittest import mock
 
@@ -13,8 +14,9 @@ import torch
 
 import draftwood
 from draftwood.cluster import startup
-from draftwood.cluster.executor import local
+from draftwood.cluster.executor import local, supervisor
 from draftwood.cluster.speculation.budget import BudgetPolicy, DraftDecision
+from draftwood.core.messages.lifecycle import Split
 from draftwood.core.messages.step import Budget
 from draftwood.kernels.group import Group
 from draftwood.launch.cli.main import main
@@ -56,7 +58,14 @@ class _ThreadGroup(Group):
         return self.all_gather(tensor).sum(dim=0)
 
 
-def start_on_threads(model, tp_size, edit=lambda resolved: resolved, **settings):
+def on_threads(size, work):
+    """The results of `work`, which takes a group, on each of so many ranks."""
+    offers, barrier = [None] * size, threading.Barrier(size)
+    with ThreadPoolExecutor(size) as ranks:
+        return [*ranks.map(work, (_ThreadGroup(rank, offers, barrier) for rank in range(size)))]
+
+
+def start_on_threads(model, tp_size, edit=lambda resolved: resolved, dcp_size=None, **settings):
     """Several ranks in this process, which saves the ten seconds that their own take to start."""
 
     def all_connections(resolved):
@@ -66,11 +75,18 @@ def start_on_threads(model, tp_size, edit=lambda resolved: resolved, **settings)
         return wired | {n: Connections(_ThreadGroup(n, offers, barrier), [far]) for n, (_, far) in enumerate(pairs, 1)}
 
     def sharded(resolved):
-        return replace(edit(resolved), config=replace(resolved.config, executor="ray", tp_size=tp_size))
+        return replace(
+            edit(resolved), config=replace(resolved.config, executor="ray", tp_size=tp_size, dcp_size=dcp_size)
+        )
 
     wire = local._connect_workers
     with mock.patch.object(local, "_connect_workers", all_connections):
         return start(model, edit=sharded, **settings)
+
+
+def split_among_one():
+    """A lone rank then takes the way of a split cache, and its drafter that of a pool."""
+    return mock.patch.object(supervisor, "choose_split", lambda *_: Split(True))
 
 
 @contextlib.contextmanager

@@ -43,13 +43,27 @@ def attend(kernels, batch, **options):
     return kernels.attend_latents(queries, entries, rule, cache, batch, rotary), cache
 
 
-def traced(rows, operation="attend_latents", cache_dtype=torch.bfloat16):
-    """At Kimi's shapes, after a first layer has planned the batch."""
+def _at_kimis_shapes(rows, cache_dtype):
     kernels, batch = TritonKernels(META, torch.bfloat16), build_batch(rows, [], META)
     count, empty = len(batch.tokens), lambda *shape: torch.empty(shape, dtype=torch.bfloat16, device=META)
     rule = LatentRule(Norm(empty(512), 1e-6), empty(8, 128, 512), empty(8, 128, 512), True, 0.1)
     queries, entries, cache = empty(count, 8, 192), empty(count, 2112)[:, 1536:], empty(2**19, 576).to(cache_dtype)
-    arguments = queries, entries, rule, cache, batch, empty(count, 64).float()
+    return kernels, (queries, entries, rule, cache, batch, empty(count, 64).float())
+
+
+def traced_split(rows, cache_dtype=torch.bfloat16):
+    """One of 8 ranks."""
+    kernels, arguments = _at_kimis_shapes(rows, cache_dtype)
+    with launches.Trace() as trace:
+        queries = kernels.absorb_queries(*arguments)
+        shares = kernels.attend_share(queries.new_empty(8, *queries.shape), *arguments[2:5])
+        kernels.merge_shares(shares, arguments[2])
+    return trace
+
+
+def traced(rows, operation="attend_latents", cache_dtype=torch.bfloat16):
+    """After a first layer has planned the batch."""
+    kernels, arguments = _at_kimis_shapes(rows, cache_dtype)
     kernels.attend_latents(*arguments)
     with launches.Trace() as trace:
         getattr(kernels, operation)(*arguments[operation == "store_latents" :])
@@ -61,6 +75,8 @@ def main():
     for dtype in torch.bfloat16, torch.float8_e4m3fn:
         for operation, count in ("store_latents", 1), *(("attend_latents", count) for count in (1, 64, 1024)):
             whole.calls += traced([RowInput(range(128), 1000, [0] * count)], operation, dtype).calls
+        for count in 1, 64:
+            whole.calls += traced_split([RowInput(range(128), 1000, [0] * count)], dtype).calls
     print("kernel target shared_bytes registers spilled_bytes")
     for kernel, *rest in launches.specializations(whole):
         for target in 90, 120:

@@ -5,9 +5,10 @@ from types import SimpleNamespace
 
 from draftwood import EngineConfig
 from draftwood.cluster.requests.sequence import Sequence
-from draftwood.cluster.scheduling.pages import PagePool
+from draftwood.cluster.scheduling.pages import Match, PagePool
 from draftwood.cluster.scheduling.recurrent_states import BLANK, StatePool
 from draftwood.cluster.scheduling.scheduler import Scheduler
+from draftwood.cluster.scheduling.split_pages import SplitPagePool
 from draftwood.cluster.speculation.control import SpeculationControl
 from draftwood.core.messages.step import Run, Sampling, StepOutcome
 from draftwood.core.request_table import RequestTable
@@ -28,7 +29,13 @@ def next_token(tokens):
 def make_scheduler(pages, share=True, prefill_size=24, states=0):
     resolved = SimpleNamespace(config=EngineConfig(speculative_fixed_budget=True), drafter=Scripted(tree_size=7))
     pool = StatePool(states, share) if states else None
-    return Scheduler(PagePool(pages, share), SpeculationControl(resolved), SLOTS, prefill_size, pool)
+    kind = PagePool if isinstance(pages, int) else SplitPagePool
+    return Scheduler(kind(pages, share), SpeculationControl(resolved), SLOTS, prefill_size, pool)
+
+
+def matched(pool, tokens):
+    pool.match(found := Match(), tokens, len(tokens) - 1, b"")
+    return found.pages
 
 
 def add(scheduler, prompt, max_tokens, ends=(END,), index=0, **fields):

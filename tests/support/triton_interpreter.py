@@ -1,6 +1,7 @@
 """Mends Triton 3.9's interpreter, which runs the kernels where there is no GPU."""
 
 import functools
+import threading
 from typing import Any
 
 import numpy as np
@@ -16,7 +17,8 @@ HAS_DOT_SCALED = hasattr(interpreter, "_dot_scaled_scale_to_f32")  # Older inter
 def mend() -> None:
     """It gives a comparison its operands' type, and it computes on the bits of a bfloat16 as if on an integer.
 
-    It also reads every scale of `dot_scaled` as a power of two, though NVFP4's are E4M3.
+    It also reads every scale of `dot_scaled` as a power of two, though NVFP4's are E4M3, and it keeps the running
+    program in a global, so threads have to take turns.
     """
     builder: Any = InterpreterBuilder
     spread, cast, convert = builder.create_splat, builder.cast_impl, builder.create_fp_to_fp
@@ -49,6 +51,12 @@ def mend() -> None:
             return read_scales(scales, *rest)
         return torch.tensor(scales.data & 0x7F).view(torch.float8_e4m3fn).float().numpy()  # On a GPU they have no sign.
 
+    def run_alone(*arguments: Any, **named: Any) -> Any:
+        with turn:
+            return run(*arguments, **named)
+
+    run, turn = interpreter.InterpretedFunction.run, threading.RLock()
+    interpreter.InterpretedFunction.run = run_alone
     interpreter._dot_scaled_scale_to_f32 = scales_as_floats
     for method in create_splat, cast_impl, create_fp_to_fp, binary_op, create_dot:
         setattr(builder, method.__name__, method)

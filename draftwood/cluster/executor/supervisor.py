@@ -13,9 +13,9 @@ from msgspec.structs import replace
 
 from draftwood.cluster.executor.connection import Rank, WorkerConnection
 from draftwood.cluster.executor.worker_group import WorkerGroup
-from draftwood.cluster.scheduling.capacity import size_cache
+from draftwood.cluster.scheduling.splitting import choose_split, size_for
 from draftwood.core.errors import ConfigError, DraftwoodError, EngineError, first_line
-from draftwood.core.messages.lifecycle import Allocate, Barrier, Loaded, Ready, Retap
+from draftwood.core.messages.lifecycle import Allocate, Barrier, Loaded, Ready, Retap, Split
 from draftwood.core.messages.step import StepPlan
 from draftwood.drafters.base import DrafterSpec
 from draftwood.workers.distributed.channel import frame
@@ -71,6 +71,8 @@ class _Swap:
 
 
 class Supervisor:
+    # Workers that start later get the same.
+    split: Split
     size: Allocate
 
     def __init__(
@@ -264,15 +266,24 @@ class Supervisor:
             self._connections[rank] = await WorkerConnection.open(rank, sock, self._worker_group.handle)
         connections = [self._connections[rank] for rank in ranks]
 
-        async def load() -> None:
-            while isinstance((heard := [await connection.inbox.get() for connection in connections])[0], Barrier):
-                for connection in connections:
-                    connection.write(frame(Barrier()))
-            self.workers |= dict(zip(ranks, heard, strict=True))
-            if is_first:
-                self.size = size_cache(self._resolved, self.workers.values())
+        def tell(message: Barrier | Split | Allocate) -> None:
             for connection in connections:
-                connection.write(frame(self.size))
+                connection.write(frame(message))
+
+        async def survey() -> dict[Rank, Loaded]:
+            while isinstance((heard := [await connection.inbox.get() for connection in connections])[0], Barrier):
+                tell(Barrier())
+            return dict(zip(ranks, heard, strict=True))
+
+        async def load() -> None:
+            loaded = await survey()
+            if is_first:
+                self.split = choose_split(self._resolved, loaded)
+            tell(self.split)
+            self.workers |= await survey()
+            if is_first:
+                self.size = size_for(self._resolved, self.workers, self.split.is_split)
+            tell(self.size)
             for connection in connections:
                 report = await connection.inbox.get()
                 self.reports[connection.rank] = replace(report, fallbacks=report.fallbacks + self._nccl_fallbacks)

@@ -27,7 +27,7 @@ class Candidate(NamedTuple):
 
 @dataclass(frozen=True)
 class AdmissionPolicy:
-    """It reads the scheduler's state, and changes none of it."""
+    """It reads the scheduler's state, and changes only the waiting requests' matches."""
 
     pool: PagePool
     states: StatePool | None
@@ -75,7 +75,8 @@ class AdmissionPolicy:
         return needed + len(self.running) - len(without) <= self.pool.free + freed
 
     def _look_up(self, entry: Entry) -> Candidate:
-        matched = self.pool.match(entry.reusable, entry.sequence.cache_scope)
+        self.pool.match(entry.match, entry.sequence.tokens, entry.reusable, entry.sequence.cache_scope)
+        matched = entry.match.pages
         return Candidate(entry, matched, matched[: self.states.resumable(matched)] if self.states else matched)
 
     def _chunks_in_flight(self) -> Iterator[tuple[Entry, int, int]]:
@@ -85,10 +86,10 @@ class AdmissionPolicy:
 
     def _is_being_computed(self, candidate: Candidate, spans: Iterable[tuple[Entry, int, int]]) -> bool:
         """Whether one of these spans of others holds its next page, so that waiting saves computing it twice."""
-        tokens, end = candidate.entry.reusable, (len(candidate.matched) + 1) * PAGE_SIZE
+        tokens, end = candidate.entry.sequence.tokens, (len(candidate.matched) + 1) * PAGE_SIZE
         return (
             self.pool.shares_prefixes
-            and end < len(tokens)
+            and end <= candidate.entry.reusable
             and any(
                 start < end <= stop
                 and other.sequence.cache_scope == candidate.entry.sequence.cache_scope

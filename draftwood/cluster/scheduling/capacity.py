@@ -3,16 +3,27 @@
 from collections import defaultdict
 from collections.abc import Iterable
 
-from draftwood.core.config import PAGE_SIZE
+from draftwood.core.config import PAGE_SIZE, EngineConfig
 from draftwood.core.errors import ConfigError
 from draftwood.core.messages.lifecycle import Allocate, CacheCosts, Loaded
 from draftwood.workers.resolved_config import ResolvedConfig
 
-GPU_STATIC_FRACTION = 0.85  # For a plan, which has no warm-up to measure.
 _GPU_MARGIN = 0.03  # For what torch does not count, such as NCCL's buffers, and for other fragmentation.
+# Until a warm-up has measured it, the work of a step is taken to need so much, but no more than that share of a GPU.
+_WORKING_BYTES, _WORKING_SHARE = 6 << 30, 0.12
 _CPU_SHARE_OF_FREE = 0.25  # The machine has other work to do.
 _STATES_SHARE = 1 / 3  # Of a recurrent model's cache.
 _LEAST_STATES = 2  # The blank one, and one request's.
+
+
+def static_fraction(config: EngineConfig, gpu_bytes: int) -> float:
+    """The share of a GPU for weights and cache, while nothing has been measured."""
+    return config.mem_fraction_static or 1 - _GPU_MARGIN - min(_WORKING_BYTES / max(gpu_bytes, 1), _WORKING_SHARE)
+
+
+def most_tokens(resolved: ResolvedConfig) -> int:
+    config = resolved.config
+    return config.max_total_tokens or config.max_running_requests * (resolved.context_length + PAGE_SIZE)
 
 
 def size_cache(resolved: ResolvedConfig, workers: Iterable[Loaded]) -> Allocate:
@@ -22,10 +33,11 @@ def size_cache(resolved: ResolvedConfig, workers: Iterable[Loaded]) -> Allocate:
     for worker in workers:
         if worker.costs.token or worker.costs.state:
             sharing[worker.memory_id].append(worker)
-    memories = [(each, CacheCosts.total(w.costs for w in each), _usable(resolved, each)) for each in sharing.values()]
+    memories = [
+        (each, CacheCosts.total(w.costs for w in each), usable_bytes(resolved, each)) for each in sharing.values()
+    ]
 
-    tokens = config.max_total_tokens or config.max_running_requests * (resolved.context_length + PAGE_SIZE)
-    states = 0
+    tokens, states = most_tokens(resolved), 0
     if shares := [int(usable * _STATES_SHARE / costs.state) for _, costs, usable in memories if costs.state]:
         running, context = 1 + config.max_running_requests, min(tokens, resolved.context_length + PAGE_SIZE)
         # Snapshots are a luxury beside one full context.
@@ -35,15 +47,19 @@ def size_cache(resolved: ResolvedConfig, workers: Iterable[Loaded]) -> Allocate:
     for neighbours, costs, usable in memories:
         tokens = min(tokens, int((usable - states * costs.state) / max(costs.token, 1)))
         if tokens < PAGE_SIZE:
-            free = min(worker.free_bytes for worker in neighbours)
-            raise ConfigError(
-                f"The weights leave no room for a cache on {neighbours[0].device} ({free / 2**30:.1f} GiB free); "
-                "`draftwood plan` with the same settings says what would fit."
-            )
+            raise no_room(neighbours)
     return Allocate(tokens // PAGE_SIZE, states)
 
 
-def _usable(resolved: ResolvedConfig, neighbours: list[Loaded]) -> float:
+def no_room(neighbours: list[Loaded]) -> ConfigError:
+    free = min(worker.free_bytes for worker in neighbours)
+    return ConfigError(
+        f"The weights leave no room for a cache on {neighbours[0].device} ({free / 2**30:.1f} GiB free); "
+        "`draftwood plan` with the same settings says what would fit."
+    )
+
+
+def usable_bytes(resolved: ResolvedConfig, neighbours: list[Loaded]) -> float:
     """Bytes for pages and states, once the tree nodes have theirs."""
     config = resolved.config
     free, total = min(worker.free_bytes for worker in neighbours), neighbours[0].total_bytes
@@ -51,12 +67,12 @@ def _usable(resolved: ResolvedConfig, neighbours: list[Loaded]) -> float:
     if resolved.device == "cuda" and measured:
         usable = free - max(sum(measured) + total * _GPU_MARGIN, total * (1 - (config.mem_fraction_static or 1)))
     elif config.mem_fraction_static or resolved.device == "cuda":
-        usable = free - total * (1 - (config.mem_fraction_static or GPU_STATIC_FRACTION))
+        usable = free - total * (1 - static_fraction(config, total))
     else:
         usable = free * (1 if config.max_total_tokens else _CPU_SHARE_OF_FREE)
     if resolved.device == "cuda" and config.gpu_memory_utilization:
         # As in vLLM, the share covers all that this engine holds, and nothing that other programs do.
-        unmeasured = total * (1 - (config.mem_fraction_static or GPU_STATIC_FRACTION))
+        unmeasured = total * (1 - static_fraction(config, total))
         working = sum(measured) + total * _GPU_MARGIN if measured else unmeasured
         weights = sum(worker.weight_bytes for worker in neighbours)
         usable = min(usable, total * config.gpu_memory_utilization - weights - working)

@@ -3,6 +3,7 @@
 from typing import NamedTuple
 
 from draftwood.cluster.requests.sequence import Sequence
+from draftwood.cluster.scheduling.pages import Match
 from draftwood.core.config import PAGE_SIZE
 from draftwood.core.messages.step import Admission, Row
 
@@ -27,6 +28,7 @@ class Entry:
         self.preemptions = 0
         self.cached_tokens: int | None = None  # The prefix hit of its first admission.
         self.pages: list[int] = []
+        self.match = Match()  # While it waits.
         self.computed = 0  # Positions that are known to be in the cache.
         self.planned = 0  # And that will be after its rows in flight, even if they accept no draft.
         self.rows_in_flight = 0
@@ -51,11 +53,11 @@ class Entry:
         return length - self.planned if length < sequence.limit or not sequence.wants_answer else 0
 
     @property
-    def reusable(self) -> list[int]:
-        """Its tokens, of which all but the last may come from the prefix cache. A cached position has no logits."""
-        tokens = self.sequence.tokens
-        most = self.sequence.reusable if self.cached_tokens is None else len(tokens)
-        return tokens[: 1 + (min(most, self.unscored.start) if self.unscored else most)]
+    def reusable(self) -> int:
+        """How many of its tokens may come from the prefix cache. A cached position has no logits."""
+        most = len(self.sequence.tokens) - 1
+        most = min(most, self.sequence.reusable) if self.cached_tokens is None else most
+        return min(most, self.unscored.start) if self.unscored else most
 
     @property
     def decodes(self) -> bool:
@@ -70,7 +72,7 @@ class Entry:
     def start(self, slot: int, hit: list[int], states: tuple[int, int] | None) -> None:
         """Begins, or begins again after preemption, from the pages of a cached prefix."""
         sequence, cached = self.sequence, len(hit) * PAGE_SIZE
-        self.pages, self.computed, self.planned = hit, cached, cached
+        self.pages, self.match, self.computed, self.planned = hit, Match(), cached, cached
         self.rows_in_flight = self._promised = self._slack = self._sent_pages = 0
         self.draft_backlog = int(bool(hit))  # The drafter most likely has these pages too, but rank 0 has to check.
         self.cached_tokens = cached if self.cached_tokens is None else self.cached_tokens

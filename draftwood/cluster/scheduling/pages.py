@@ -1,5 +1,7 @@
 """The cache's pages: who holds them, and a radix tree over the full ones so that prefixes are shared."""
 
+import bisect
+import itertools
 from collections import Counter, OrderedDict
 from collections.abc import Callable, Iterable, Sequence
 
@@ -7,6 +9,14 @@ from draftwood.core.config import PAGE_SIZE
 
 # A parent page, and the tokens of its child. Each scope is the root of a tree, so no caller can probe another's texts.
 _Edge = tuple[int | bytes, tuple[int, ...]]
+
+
+class Match:
+    """The pages of a text's longest known prefix. A waiting request keeps it, so that no step searches it all."""
+
+    def __init__(self) -> None:
+        self.pages: list[int] = []
+        self.time = 0  # Of the search. A page that has entered the tree since then holds another text.
 
 
 class PagePool:
@@ -25,7 +35,8 @@ class PagePool:
         self._blank: list[int] = []
         self._never_used = 0  # Pages from here on have taken no memory yet, so used blank ones go first.
         self._children: dict[_Edge, int] = {}
-        self._edges: dict[int, _Edge] = {}
+        self._edges: dict[int, tuple[_Edge, int]] = {}  # With the time at which the page entered the tree.
+        self._clock = itertools.count(1)
 
     @property
     def free(self) -> int:
@@ -37,7 +48,8 @@ class PagePool:
         """Pages that were ever used. On a CPU the others take no memory."""
         return self._never_used
 
-    def allocate(self, count: int) -> list[int]:
+    def allocate(self, count: int, after: Sequence[int] = ()) -> list[int]:
+        """`after` has the pages that these are to follow."""
         assert count <= self.free
         pages = []
         for _ in range(count):
@@ -60,22 +72,24 @@ class PagePool:
 
     def _evict(self) -> int:
         page, _ = self._cached.popitem(last=False)
-        del self._children[self._edges.pop(page)]
+        del self._children[self._edges.pop(page)[0]]
         self.on_evict(page)
         return page
 
-    def match(self, tokens: Sequence[int], scope: bytes) -> list[int]:
-        """The pages of the longest known prefix. It leaves out the last token, which has to yield logits."""
-        pages: list[int] = []
-        for index in range((len(tokens) - 1) // PAGE_SIZE):
+    def match(self, found: Match, tokens: Sequence[int], most: int, scope: bytes) -> None:
+        """Brings a match up to date, within the first `most` tokens."""
+        pages = found.pages
+        while pages and not (pages[-1] in self._edges and self._edges[pages[-1]][1] < found.time):
+            pages.pop()
+        for index in range(len(pages), most // PAGE_SIZE):
             if (page := self._children.get(_edge(pages, tokens, index, scope))) is None:
                 break
             pages.append(page)
-        return pages
+        found.time = next(self._clock)
 
-    def idle(self, pages: Sequence[int]) -> int:
-        """How many of these would stop being free once held."""
-        return sum(page in self._cached for page in pages)
+    def idle(self, prefix: Sequence[int]) -> int:
+        """How many of its pages would stop being free once held. They are its last."""
+        return len(prefix) - bisect.bisect(prefix, False, key=self._cached.__contains__)
 
     def freed_by(self, pages: Iterable[int]) -> int:
         """How many would be free once these holds are released."""
@@ -102,8 +116,9 @@ class PagePool:
             return pages[index]
         edge = _edge(pages, tokens, index, scope)
         page = self._children.setdefault(edge, pages[index])
-        self._edges[page] = edge
-        if page != pages[index]:
+        if page == pages[index]:
+            self._edges[page] = edge, next(self._clock)
+        else:
             self.hold([page])
         return page
 

@@ -248,7 +248,7 @@ class Scheduler:
     def _grow(self, entry: Entry, positions: int) -> bool:
         missing = pages_for(positions) - len(entry.pages)
         if 0 < missing <= self.pool.free:
-            entry.add_pages(pages := self.pool.allocate(missing))
+            entry.add_pages(pages := self.pool.allocate(missing, entry.pages))
             self._blank_pages += pages
         return len(entry.pages) * PAGE_SIZE >= positions
 

@@ -101,7 +101,8 @@ def _bytes(spec: DrafterSpec, started: ResolvedConfig, size: Allocate) -> int:
     kernels = ReferenceKernels(_META, spec.dtype)
     kernels.gains_by_quantizing = started.config.kernel_backend != "reference"
     drafter = spec.load(kernels)
-    caches = drafter.cache_costs.token * size.num_pages * PAGE_SIZE + drafter.cache_costs.node * started.max_nodes
+    pages = size.draft_pages or size.num_pages
+    caches = drafter.cache_costs.token * pages * PAGE_SIZE + drafter.cache_costs.node * started.max_nodes
     return drafter.weight_bytes + drafter.state_bytes(started.config.max_running_requests) + caches
 
 

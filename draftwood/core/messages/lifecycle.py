@@ -1,6 +1,6 @@
 """The messages that start a worker, watch it and report its end."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 from draftwood.core.messages.base import Message, Record
@@ -51,7 +51,10 @@ class Barrier(Message, frozen=True):
 
 
 class Loaded(Message, frozen=True):
-    """A worker holds its weights, and has warmed up. Workers with the same `memory_id` draw on the same memory."""
+    """A worker sends it once it holds its weights, and again once it has warmed up.
+
+    Workers with the same `memory_id` draw on the same memory.
+    """
 
     pid: int
     node: str
@@ -65,9 +68,28 @@ class Loaded(Message, frozen=True):
     working_bytes: int | None = None  # What it needs beside its weights and its cache, if it has measured that.
 
 
+class Split(Message, frozen=True):
+    """The answer to the first `Loaded`: whether the cache is split along the sequence."""
+
+    is_split: bool
+    reason: str = ""  # For the log, if there was a choice.
+
+
 class Allocate(Message, frozen=True):
-    num_pages: int
+    """The answer to the second."""
+
+    num_pages: int  # Every page's number is below it.
     num_states: int
+    shares: tuple[int, ...] = ()  # If the cache is split, the pages of each rank. Page p lies on rank p % ranks.
+    draft_pages: int | None = None  # If the drafter has room for only so many of them.
+
+    @staticmethod
+    def dealt(shares: Sequence[int], draft_pages: int | None = None) -> "Allocate":
+        return Allocate(max(shares) * len(shares), 0, tuple(shares), draft_pages)
+
+    @property
+    def total_pages(self) -> int:
+        return sum(self.shares) or self.num_pages
 
 
 class Retap(Message, frozen=True):

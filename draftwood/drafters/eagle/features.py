@@ -79,14 +79,21 @@ class FeatureDrafter(TappedDrafter):
     def allocate(self, requests: RequestTable, num_pages: int) -> None:
         super().allocate(requests, num_pages)
         self._first_page = self._pages.spare + 1
-        count = self._first_page + num_pages + 1
+        count = self._first_page + self._pages.num_places
         self._features = self._kernels.zeros((count, self._model.width), self._kernels.activation_dtype)
         self._precedes = torch.full([count], -1, dtype=torch.int32, device=self._kernels.device)
 
     def follow(self, plan: StepPlan) -> None:
         super().follow(plan)
-        if stale := [*(new.slot for new in plan.admissions), *(self._first_page + page for page in plan.blank_pages)]:
-            self._precedes.index_fill_(0, upload(stale, np.int64, self._kernels.device), -1)
+        if plan.admissions:
+            self._void([new.slot for new in plan.admissions])
+
+    def _forget(self, places: Sequence[int]) -> None:
+        super()._forget(places)
+        self._void([self._first_page + place for place in places])
+
+    def _void(self, features: Sequence[int]) -> None:
+        self._precedes.index_fill_(0, upload(features, np.int64, self._kernels.device), -1)
 
     def _store(self, facts: TextFacts, inputs: Tensors, hidden: Tensor) -> None:
         attends, fused, spare = self._stores_by_attending, self._model.fuse(hidden), self._pages.spare

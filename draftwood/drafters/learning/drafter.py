@@ -104,6 +104,9 @@ class LearningDrafter(Drafter):
         if self._thread:
             self._thread.join()
 
+    def limit_pages(self, count: int | None) -> None:
+        self._inner.limit_pages(count)
+
     def allocate(self, requests: RequestTable, num_pages: int) -> None:
         super().allocate(requests, num_pages)
         self._inner.allocate(requests, num_pages)

@@ -33,6 +33,9 @@ class MergedDrafter(Drafter):
         self._model, self._lookups = model, LookupDrafter(spec)
         self.weight_bytes, self.cache_costs = model.weight_bytes, model.cache_costs
 
+    def limit_pages(self, count: int | None) -> None:
+        self._model.limit_pages(count)
+
     def allocate(self, requests: RequestTable, num_pages: int) -> None:
         self._model.allocate(requests, num_pages)
         self._lookups.allocate(requests, num_pages)

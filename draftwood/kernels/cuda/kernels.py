@@ -15,7 +15,7 @@ from draftwood.kernels.cuda import attention, delta_net, norms, pointwise, produ
 from draftwood.kernels.cuda.autotune import Autotuner, Trial, random_tensor
 from draftwood.kernels.cuda.dense import DenseKernels
 from draftwood.kernels.cuda.experts import ExpertKernels
-from draftwood.kernels.cuda.latent import LatentKernels
+from draftwood.kernels.cuda.latent import LatentKernels, prepare, split
 from draftwood.kernels.cuda.vllm.flash import FlashPrefix, import_flash_attention
 from draftwood.kernels.interface import (
     DeltaRule,
@@ -121,6 +121,17 @@ class TritonKernels(ReferenceKernels):
         self, queries: Tensor, entries: Tensor, rule: LatentRule, cache: Tensor, batch: Batch, rotary: Tensor
     ) -> Tensor:
         return self.latent.attend(queries, entries, rule, cache, batch, rotary)
+
+    def absorb_queries(
+        self, queries: Tensor, entries: Tensor, rule: LatentRule, cache: Tensor, batch: Batch, rotary: Tensor
+    ) -> Tensor:
+        return prepare.prepare(queries, entries, rule, cache, batch.slots, rotary, 0, absorbs=True)
+
+    def attend_share(self, queries: Tensor, rule: LatentRule, cache: Tensor, batch: Batch) -> Tensor:
+        return split.attend_share(queries, rule, cache, batch)
+
+    def merge_shares(self, shares: Tensor, rule: LatentRule) -> Tensor:
+        return split.merge_shares(shares, rule)
 
     def move(self, cache: KeyValues, sources: Tensor, destinations: Tensor) -> None:
         pointwise.move(cache.keys, cache.values, sources, destinations)

@@ -11,14 +11,17 @@ _MAX_SCORES = 2**25  # Held at once, so that a long prompt cannot exhaust the de
 _LARGEST_FP8 = 448.0
 
 
-def attend(q: Tensor, keys: Tensor, values: Tensor, batch: Batch) -> Tensor:
-    """Scaled float32 queries [tokens, heads, group, dim] against a cache [slots, heads, dim]."""
+def attend(q: Tensor, keys: Tensor, values: Tensor, batch: Batch, *, with_totals: bool = False) -> Tensor:
+    """Scaled float32 queries [tokens, heads, group, dim] against a cache [slots, heads, dim].
+
+    `with_totals` appends a column: the log-sum-exp of each query's scores.
+    """
     outputs = []
     for row, (first, end, length) in enumerate(batch.extents):
         positions = torch.arange(length, device=q.device)
         prefix = batch.page_table[row, positions // PAGE_SIZE] * PAGE_SIZE + positions % PAGE_SIZE
         prefix_keys, prefix_values = keys[prefix].float(), values[prefix].float()
-        step = max(1, _MAX_SCORES // (q.shape[1] * q.shape[2] * (length + batch.paths.shape[1])))
+        step = max(1, _MAX_SCORES // (q.shape[1] * q.shape[2] * max(length + batch.paths.shape[1], 1)))
         for block in (slice(start, min(start + step, end)) for start in range(first, end, step)):
             paths = batch.paths[block]
             hidden = torch.cat([positions >= batch.prefix_lengths[block, None], paths < 0], dim=1)
@@ -27,10 +30,9 @@ def attend(q: Tensor, keys: Tensor, values: Tensor, batch: Batch) -> Tensor:
             on_path = torch.einsum("thgd,tphd->thgp", q[block], keys[paths].float())
             scores = torch.cat([on_prefix, on_path], dim=-1).masked_fill(hidden[:, None, None], -torch.inf)
             on_prefix, on_path = scores.softmax(dim=-1).split([length, paths.shape[1]], dim=-1)
-            outputs.append(
-                torch.einsum("thgp,phd->thgd", on_prefix, prefix_values)
-                + torch.einsum("thgp,tphd->thgd", on_path, values[paths].float())
-            )
+            mixed = torch.einsum("thgp,phd->thgd", on_prefix, prefix_values)
+            mixed = mixed + torch.einsum("thgp,tphd->thgd", on_path, values[paths].float())
+            outputs.append(torch.cat([mixed, scores.logsumexp(dim=-1, keepdim=True)], dim=-1) if with_totals else mixed)
     return torch.cat(outputs)
 
 

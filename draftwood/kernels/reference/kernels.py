@@ -207,6 +207,18 @@ class ReferenceKernels(Kernels):
         self.store_latents(entries, rule, cache, batch, rotary)
         return latent.attend(queries, rule, cache, batch, rotary)
 
+    def absorb_queries(
+        self, queries: Tensor, entries: Tensor, rule: LatentRule, cache: Tensor, batch: Batch, rotary: Tensor
+    ) -> Tensor:
+        self.store_latents(entries, rule, cache, batch, rotary)
+        return latent.absorb(queries, rule, rotary).to(queries.dtype)
+
+    def attend_share(self, queries: Tensor, rule: LatentRule, cache: Tensor, batch: Batch) -> Tensor:
+        return latent.attend_share(queries, rule, cache, batch)
+
+    def merge_shares(self, shares: Tensor, rule: LatentRule) -> Tensor:
+        return latent.merge_shares(shares, rule)
+
     def settle_states(self, states: DeltaStates, rule: DeltaRule) -> DeltaStates:
         return states
 

@@ -41,6 +41,8 @@ class Engine(Client):
                     logger.info(progress)
             for warning in started.result():
                 logger.warning(warning)
+            if note := self._head.call("cache_note").result():
+                logger.info(note)
             self._own_dispatcher = Dispatcher(self._head)
             self._resources = resources.pop_all()
         atexit.register(self.shutdown)

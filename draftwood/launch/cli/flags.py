@@ -14,7 +14,7 @@ from draftwood.core.vllm_settings import of_one_engine
 
 _GROUPS = {
     "model": "model revision tokenizer_path trust_remote_code dtype quantization",
-    "devices": "tp_size device cpu_threads executor ray_address name",
+    "devices": "tp_size dcp_size device cpu_threads executor ray_address name",
     "memory and batching": """context_length kv_cache_dtype max_total_tokens mem_fraction_static gpu_memory_utilization
         max_running_requests max_queued_requests chunked_prefill_size cuda_graph_max_bs disable_radix_cache""",
     "drafting": """speculative_algorithm speculative_draft_model_path speculative_num_draft_tokens speculative_num_steps

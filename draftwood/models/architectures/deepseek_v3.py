@@ -1,19 +1,24 @@
 """DeepSeek-V3 and Kimi K2: latent attention, and experts behind a sigmoid router."""
 
+import math
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
 from torch import Tensor
 
 from draftwood.core.errors import ConfigError
+from draftwood.kernels.group import Group
 from draftwood.kernels.interface import LatentRule, Routing
 from draftwood.kernels.layout import Batch
-from draftwood.models.architectures.llama import Config, read_common
-from draftwood.models.base import Architecture, Mlp, MtpNames, PagedMixer
+from draftwood.models.architectures.llama import Config, cache_scale, read_common
+from draftwood.models.base import Architecture, Mixer, Mlp, MtpNames, PagedMixer
 from draftwood.models.layers.caches import LatentCache
 from draftwood.models.layers.experts import MixtureOfExperts, MoeShape
 from draftwood.models.layers.linear import ColumnLinear, GatedMlp, Loader, RowLinear
+from draftwood.models.layers.sequence_split import SequenceSplit
 from draftwood.models.layers.sharding import length, scaled, share
+from draftwood.models.layers.split_cache import SplitLatentCache
 from draftwood.models.loading.weights import ALL
 
 _FIXED = {"scoring_func": "sigmoid", "topk_method": "noaux_tc", "moe_layer_freq": 1}
@@ -32,9 +37,17 @@ class LatentArchitecture(Architecture):
     interleaved: bool  # RoPE pairs (2j, 2j + 1).
     mlp_width: int
     inner_eps: float = 1e-6  # Of the two latents' norms. Transformers fixes it, whatever the config's is.
+    copies_cache = True
 
     def attention(self, loader: Loader, layer: str) -> PagedMixer:
         return LatentAttention(self, loader, layer)
+
+    def split_caches(self, mixers: Sequence[Mixer], group: Group, context_length: int) -> SequenceSplit:
+        split = SequenceSplit(group, self.heads, context_length)
+        for mixer in mixers:
+            assert isinstance(mixer, LatentAttention)
+            mixer.split_cache(split)
+        return split
 
     def mlp(self, loader: Loader, layer: str, index: int = 0) -> Mlp:
         norm = self.norm(loader, f"{layer}.post_attention_layernorm")
@@ -132,10 +145,16 @@ class LatentAttention:
         key_up, value_up = map(loader.kernels.vector, up_parts)
         loader.loaded_bytes += key_up.nbytes + value_up.nbytes
         loader.track(key_up, value_up)
-        rule = LatentRule(latent_norm, key_up, value_up, arch.interleaved, query_dim**-0.5 * arch.rope.score_scale)
+        divisor = _entry_scale(loader, name) if loader.fp8_cache else 1.0
+        scale = query_dim**-0.5 * arch.rope.score_scale * divisor
+        rule = LatentRule(latent_norm, key_up, value_up.mul_(divisor), arch.interleaved, scale, divisor)
         shape = (arch.hidden_size, arch.heads * arch.value_dim)
         self._out = RowLinear(loader, f"{name}.o_proj", shape, scaled(heads, arch.value_dim))
-        self.cache = LatentCache(loader.kernels, rule, entry, loader.fp8_cache)
+        self._cache_form = loader.kernels, rule, entry, loader.fp8_cache
+        self.cache = LatentCache(*self._cache_form)
+
+    def split_cache(self, split: SequenceSplit) -> None:
+        self.cache = SplitLatentCache(*self._cache_form, split)
 
     def __call__(self, residual: Tensor, batch: Batch, angles: Tensor, inputs: Tensor | None = None) -> Tensor:
         q, entries = self._down(residual if inputs is None else inputs).tensor_split([-self._entry_width], dim=1)
@@ -147,3 +166,8 @@ class LatentAttention:
 
     def store(self, entries: Tensor, batch: Batch, angles: Tensor) -> None:
         self.cache.store(batch, entries, angles)
+
+
+def _entry_scale(loader: Loader, attention: str) -> float:
+    """Rounded up to a power of two, by which `value_up` can be multiplied without rounding."""
+    return 2.0 ** math.ceil(math.log2(cache_scale(loader, attention, "k", "kv_a_proj_with_mqa", "kv_b_proj")))

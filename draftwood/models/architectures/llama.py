@@ -96,7 +96,7 @@ class Attention:
             if arch.qk_norm
             else None
         )
-        scales = (_cache_scale(loader, name, "k"), _cache_scale(loader, name, "v")) if loader.fp8_cache else None
+        scales = (cache_scale(loader, name, "k"), cache_scale(loader, name, "v")) if loader.fp8_cache else None
         self.cache = AttentionCache(loader.kernels, length(heads.kv), dim, scales)
 
     def __call__(self, residual: Tensor, batch: Batch, angles: Tensor, inputs: Tensor | None = None) -> Tensor:
@@ -118,9 +118,12 @@ class Attention:
         self.cache.store(batch, kv, angles, self._qk_norms and self._qk_norms[1])
 
 
-def _cache_scale(loader: Loader, attention: str, part: str) -> float:
-    """What the checkpoint was calibrated to divide its keys or values by, in an FP8 cache."""
-    for name in f"{attention}.{part}_proj.{part}_scale", f"{attention}.{part}_scale":
-        if loader.weights.has(name):
+def cache_scale(loader: Loader, attention: str, part: str, *others: str) -> float:
+    """What the checkpoint was calibrated to divide its keys or values by, in an FP8 cache.
+
+    `others` are further modules under which it may be kept.
+    """
+    for module in f"{attention}.{part}_proj", attention, *(f"{attention}.{each}" for each in others):
+        if loader.weights.has(name := f"{module}.{part}_scale"):
             return scale if (scale := loader.weights.scalar(name).item()) > 0 else 1.0
     return 1.0

@@ -81,7 +81,7 @@ class AttentionCache(LayerCache):
 
 
 class LatentCache(LayerCache):
-    """One entry a token for all heads: its latent, then its rotated key. Every rank holds them all."""
+    """One entry a token for all heads: its latent, then its rotated key. Every rank has a copy."""
 
     entries: Tensor
 

@@ -28,11 +28,15 @@ class Estimate:
 
 
 class CostModel:
-    def __init__(self, resolved: ResolvedConfig, hardware: Hardware, context: int = CONTEXT) -> None:
+    def __init__(
+        self, resolved: ResolvedConfig, hardware: Hardware, context: int = CONTEXT, *, is_split: bool = False
+    ) -> None:
         """`resolved` is hollow, and for GPUs. Each decoding request has `context` tokens in the cache."""
         config, spec = resolved.config, resolved.drafter
         self.hardware, self.context, self._resolved = hardware, context, resolved
-        self._target = TargetCosts(resolved.target, config.tp_size, hardware, fp8_cache=config.fp8_cache)
+        self._target = TargetCosts(
+            resolved.target, config.tp_size, hardware, fp8_cache=config.fp8_cache, is_split=is_split
+        )
         self._taps = len(spec.taps) if spec else 0
         self.drafter = count_drafter(spec, context, hardware) if spec and spec.dtype else None
 

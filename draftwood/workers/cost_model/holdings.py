@@ -10,6 +10,7 @@ from draftwood.kernels.interface import DeltaStates
 from draftwood.kernels.reference.kernels import ReferenceKernels
 from draftwood.kernels.stacks import Stack
 from draftwood.models.layers.caches import DeltaCache, LayerCache
+from draftwood.models.layers.sequence_split import SequenceSplit
 
 
 class Holdings:
@@ -45,11 +46,11 @@ class Holdings:
 
 
 def _reachable(root: object) -> Iterator[Any]:
-    """Through containers and our own objects, but not through the kernels, which every layer shares."""
+    """Through containers and our own objects, but not through the kernels or a split, which every layer shares."""
     seen: dict[int, object] = {}
     pending = [root]
     while pending:
-        if id(value := pending.pop()) in seen or isinstance(value, ReferenceKernels | type):
+        if id(value := pending.pop()) in seen or isinstance(value, ReferenceKernels | SequenceSplit | type):
             continue
         seen[id(value)] = value
         yield value

@@ -46,10 +46,8 @@ class Operation:
         if not (launches := [each for each in self.launches if each.constants is not None]):
             return
         given = tensors_in([*self.arguments.values(), *launches[0].tensors.values()])
-        tokens, batch = (
-            len(next(each for each in given if each.untyped_storage() not in holdings)),
-            self.argument(Batch),
-        )
+        first, batch = next(each for each in given if each.untyped_storage() not in holdings), self.argument(Batch)
+        tokens = first.shape[first.ndim == 4]  # Those of a split cache come from each of the ranks.
         readers = [each for each in launches if batch and batch.page_table.untyped_storage() in each.sizes]
         expanders = [each for each in readers if any(map(holdings.weights.get, each.sizes))]
         for launch in launches:
@@ -99,7 +97,8 @@ class Operation:
         """For one token and one entry that it sees, over all heads."""
         if self.argument(KeyValues):
             return 4 * self.results[0].shape[1]
-        rule, (_, heads, key_dim) = self.argument(LatentRule), self.arguments["queries"].shape
+        # On a split cache a rank has all the ranks' heads and its part of the entries, which comes to the same.
+        rule, (*_, heads, key_dim) = self.argument(LatentRule), self.arguments["queries"].shape
         assert rule
         widths = key_dim + rule.value_up.shape[1] if is_expanded else self.arguments["cache"].shape[1] + rule.rank
         return 2 * heads * widths

@@ -47,16 +47,16 @@ class Tally:
             function()
         return self._costs
 
-    def start_collective(self, tensor: Tensor, *, reduces: bool) -> Callable[[], Tensor]:
+    def start_collective(self, name: str, tensor: Tensor) -> Callable[[], Tensor]:
         """Returns the wait for it. Launches go on meanwhile, but the link takes one collective at a time."""
         if self.group.size == 1:
             return lambda: tensor
-        sent, seconds = self.hardware.collective(self.group.size, tensor.nbytes, reduces=reduces)
+        sent, seconds = self.hardware.collective(self.group.size, tensor.nbytes, reduces=name == "all-reduce")
         done = self._link_is_free = max(self._now, self._link_is_free) + seconds
 
         def wait() -> Tensor:
             cost = Cost(collectives=1, sent_bytes=sent, seconds=max(done - self._now, 0))
-            self._add("all-reduce" if reduces else "all-gather", cost)
+            self._add(name, cost)
             return tensor
 
         return wait
@@ -122,7 +122,11 @@ class _Rank(LoneRank):
         return self.start_all_reduce(tensor)()
 
     def start_all_reduce(self, tensor: Tensor) -> Callable[[], Tensor]:
-        return self._tally.start_collective(tensor, reduces=True)
+        return self._tally.start_collective("all-reduce", tensor)
 
     def all_gather(self, tensor: Tensor) -> Tensor:
-        return super().all_gather(self._tally.start_collective(tensor, reduces=False)())
+        return self._tally.start_collective("all-gather", tensor)().new_empty(self.size, *tensor.shape)
+
+    def all_to_all(self, parts: Tensor) -> Tensor:
+        self._tally.start_collective("all-to-all", parts[0])()
+        return parts

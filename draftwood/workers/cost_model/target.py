@@ -38,9 +38,16 @@ class TargetCosts:
     """Where layers repeat, it traces two short models, and scales the round of layers by which they differ."""
 
     def __init__(
-        self, spec: ModelSpec, tp_size: int, hardware: Hardware, *, fp8_cache: bool = False, scales: bool = True
+        self,
+        spec: ModelSpec,
+        tp_size: int,
+        hardware: Hardware,
+        *,
+        fp8_cache: bool = False,
+        scales: bool = True,
+        is_split: bool = False,
     ) -> None:
-        self._spec, self._fp8_cache = replace(spec, load_format="hollow"), fp8_cache
+        self._spec, self._fp8_cache, self._is_split = replace(spec, load_format="hollow"), fp8_cache, is_split
         self._tally, layers = Tally(hardware, spec.dtype, tp_size), spec.architecture.num_layers
         whole, kinds = self._build(layers)
         factors = _shortened(kinds) if scales else {layers: 1}
@@ -96,6 +103,8 @@ class TargetCosts:
         loader = open_loader(self._spec.open_weights(), tally.kernels, tally.group, self._spec.rounding)
         loader.fp8_cache, loader.report = self._fp8_cache, lambda _: sizes.append(loader.loaded_bytes)
         model = replace(self._spec.architecture, num_layers=layers).build(loader)
+        if self._is_split:
+            model.split_caches(self._spec.architecture.max_positions)
         return model, [*zip(np.diff(sizes).tolist(), (cache.costs for cache in model.caches), strict=True)]
 
 

@@ -27,7 +27,7 @@ from draftwood.workers.distributed.channel import Channel
 from draftwood.workers.distributed.connections import Connections
 from draftwood.workers.distributed.mailbox import Mailbox
 from draftwood.workers.draft.selection import choose_drafts
-from draftwood.workers.host import await_others, describe, taking_turns, usable_cores
+from draftwood.workers.host import await_others, await_split, describe, taking_turns, usable_cores
 from draftwood.workers.resolved_config import ResolvedConfig
 from draftwood.workers.trace import Tracer
 from draftwood.workers.warm_up import warm_up_drafter
@@ -48,17 +48,18 @@ class DrafterLoop:
                 device, graphs = torch.device(resolved.device), not config.disable_cuda_graph
                 self.kernels = choose_kernels(device, spec.dtype, self._threads, config.kernel_backend, graphs)
             self._drafter = drafter = spec.load(self.kernels)
-        await_others(controller)
+        await_split(controller, self.kernels, drafter.weight_bytes, drafter.cache_costs)
         with taking_turns(resolved):
             working_bytes = warm_up_drafter(resolved, drafter, Guard(self.kernels))
         await_others(controller)
         await_others(controller)  # The ranks warm up meanwhile.
         controller.send(describe(self.kernels, drafter.weight_bytes, drafter.cache_costs, working_bytes))
 
-        pages = controller.receive().num_pages
-        self._requests = resolved.request_table(pages)
+        size = controller.receive()
+        self._requests = resolved.request_table(size.total_pages)
         with taking_turns(resolved):
-            drafter.allocate(self._requests, pages)
+            drafter.limit_pages(size.draft_pages)
+            drafter.allocate(self._requests, size.num_pages)
             drafter.capture(resolved.graph_rows)
         self._vocab_size = resolved.target.architecture.vocab_size
         self._taps, self._pass_size = len(spec.taps), resolved.prefill_size

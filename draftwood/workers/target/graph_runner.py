@@ -26,6 +26,7 @@ from draftwood.workers.target.layout import Layout, blank_forward, blank_nodes
 from draftwood.workers.target.runner import StepRunner
 
 _LEAST_MIXED = 16  # Tokens. A pass is no faster with fewer.
+_SPLIT_PROMPT_TOKENS = 128  # Only outside a graph can a prompt gather a split context, which then soon pays.
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -66,7 +67,7 @@ def open_runner(
         rows=resolved.graph_rows,
         tree_size=min(tree_size, 1 + kernels.graph_nodes) if size.num_states else tree_size,
         depth=max(depth, 1),
-        prompt_tokens=resolved.prefill_size,
+        prompt_tokens=min(resolved.prefill_size, _SPLIT_PROMPT_TOKENS) if size.shares else resolved.prefill_size,
     )
     return GraphRunner(model, kernels, group, requests, size, resolved.max_nodes, taps, limits)
 
@@ -103,7 +104,8 @@ class GraphRunner(StepRunner):
         is_mixed, fits = nodes < tokens, len(layout.starts) <= limits.rows and layout.drafted.max() < limits.tree_size
         self._bucket = bucket_for(nodes, self._sizes[False]) if fits else None
         # A pass that scores a prompt has one more tap. Were that in the graphs, all other passes would copy it too.
-        if self._bucket and taps == self.taps and (size := bucket_for(tokens, self._sizes[is_mixed])):
+        is_graphed = self._bucket and taps == self.taps and tokens - nodes <= limits.prompt_tokens
+        if is_graphed and (size := bucket_for(tokens, self._sizes[is_mixed])):
             self.graphs.replay(("forward", size, is_mixed), layout.forward_arrays)
             return self._logits[:nodes], None if self._hidden is None else self._hidden[:tokens]
         logits, hidden = super()._forward(layout, taps)

@@ -38,6 +38,7 @@ class HiddenWindow:
         self._states = torch.empty(count * PAGE_SIZE, *shape, dtype=dtype, device=device)
         self._unused = list(range((count - 1) * PAGE_SIZE, -1, -PAGE_SIZE))
         self._pages: OrderedDict[int, _Page] = OrderedDict()  # The least recently used first.
+        self._may_owe = np.zeros(num_pages, bool)  # So that no step looks up each page of a long request.
 
     def keep(self, spans: Spans, are_sent: NDArray, hidden: Tensor) -> None:
         """`hidden` has the spans' positions."""
@@ -70,8 +71,9 @@ class HiddenWindow:
         slots: list[int] = []
         for request in requests:
             computed = self._requests.computed.item(request)
-            for index, number in enumerate(self._requests.pages[request, : pages_for(computed)].tolist()):
-                first = index * PAGE_SIZE
+            numbers = self._requests.pages[request, : pages_for(computed)]
+            for index in self._may_owe[numbers].nonzero()[0].tolist():
+                first, number = index * PAGE_SIZE, numbers.item(index)
                 if (page := self._pages.get(number)) and page.sent < (end := min(page.end, computed - first)):
                     start = first + page.sent
                     if spans and spans[-1][::2] == (request, start):
@@ -79,12 +81,14 @@ class HiddenWindow:
                     spans.append((request, start, first + end))
                     slots += range(page.first_slot + page.sent, page.first_slot + end)
                     page.sent = end
+                self._may_owe[number] = page is not None and page.sent < page.end
         return Spans.of(spans), self._states[upload(slots, np.int64, self._states.device)]
 
     def unsend(self) -> None:
         """For a new drafter."""
         for page in self._pages.values():
             page.sent = page.start
+        self._may_owe[[*self._pages]] = True
 
     def _write(self, number: int, start: int, end: int, is_sent: bool) -> int:
         if (page := self._pages.pop(number, None)) is None:
@@ -95,4 +99,5 @@ class HiddenWindow:
         self._pages[number], page.end = page, end
         if is_sent:
             page.sent = end
+        self._may_owe[number] = not is_sent
         return page.first_slot

@@ -76,7 +76,7 @@ class StepRunner:
         self._first_scratch_slot, self._max_nodes = size.num_pages * PAGE_SIZE, max_nodes
         self._is_recurrent = size.num_states > 0
         self._uncommitted: Tensor | None = None
-        model.allocate(size.num_pages, max_nodes, size.num_states)
+        model.allocate(size.num_pages, max_nodes, size.num_states, size.shares)
 
     def follow(self, plan: StepPlan) -> StepRows:
         """Takes in what a plan changes. The previous step may still be running, and unread."""
@@ -172,6 +172,7 @@ class StepRunner:
             extents=tuple(zip(bounds, bounds[1:], ends, strict=False)),
             row_bound=int(sizes.max()),
             causal_rows=causal_rows(counts, sizes),
+            host_pages=[self.requests.pages[slot] for slot in layout.rows.slots.tolist()],
         )
         return self._model.forward(batch, taps)
 

@@ -19,7 +19,7 @@ from draftwood.workers.distributed.channel import Channel, frame
 from draftwood.workers.distributed.connections import Connections
 from draftwood.workers.distributed.mailbox import Mailbox
 from draftwood.workers.distributed.nccl_settings import limit_on_peers, writing_to_peers
-from draftwood.workers.host import await_others, describe, taking_turns, usable_cores
+from draftwood.workers.host import await_others, await_split, describe, taking_turns, usable_cores
 from draftwood.workers.resolved_config import ResolvedConfig
 from draftwood.workers.target.drafter_client import DrafterClient
 from draftwood.workers.target.graph_runner import open_runner
@@ -66,10 +66,9 @@ class Verifier:
             model, weight_bytes = resolved.target.load(
                 kernels, group, config.fp8_cache, lambda share: controller.send(Loading(share))
             )
-        await_others(controller)  # Or a collective would time out on a slower disk.
-        await_others(
-            controller
-        )  # The drafter warms up meanwhile. On a shared GPU, each would spoil the other's timings.
+        if await_split(controller, kernels, weight_bytes, total_costs(model.caches)):
+            model.split_caches(resolved.context_length)
+        await_others(controller)  # The drafter warms up first. On a shared GPU, each would spoil the other's timings.
         with taking_turns(resolved):
             working_bytes = warm_up_rank(resolved, model, Guard(kernels), group, taps)
         await_others(controller)  # Until a neighbour on the GPU has given back its warm-up's memory.
@@ -81,7 +80,7 @@ class Verifier:
         size = self._size = controller.receive()
         self._hidden_size = resolved.target.architecture.hidden_size
         with taking_turns(resolved):
-            requests = resolved.request_table(size.num_pages)
+            requests = resolved.request_table(size.total_pages)
             self._runner = open_runner(resolved, model, kernels, group, requests, size, taps)
             window = self._open_window(taps)
         self._drafter = DrafterClient(connections, requests, window, resolved.draft_deadline)

@@ -9,7 +9,7 @@ import pytest
 from draftwood.cluster.executor.drafter_plans import DrafterPlanBuilder
 from draftwood.core.request_table import RequestTable
 from tests.support.engines import random_budgets
-from tests.support.scheduling import END, LONGEST, SLOTS, Pipeline, Worker, add, make_scheduler, next_token
+from tests.support.scheduling import END, LONGEST, SLOTS, Pipeline, Worker, add, make_scheduler, matched, next_token
 
 
 def drain(scheduler, worker):
@@ -18,11 +18,12 @@ def drain(scheduler, worker):
 
 @pytest.mark.parametrize(
     ("seed", "states", "priorities"),
-    [*product(range(30), [0, 6, 30], [1]), *product(range(30, 45), [0, 10], [3])],
+    [*product(range(30), [0, 6, 30], [1]), *product(range(30, 45), [0, 10], [3]), *product(range(45, 60), [0], [1])],
 )
 def test_random_arrivals_stops_and_aborts_share_no_page_and_change_no_answer(seed, states, priorities):
     rng, ends = random.Random(seed), (END, 1)
-    scheduler, worker = make_scheduler(rng.choice([9, 10, 40]), share=seed % 5 > 0, states=states), Worker(rng)
+    pages = rng.choice([9, 10, 40] if seed < 45 else [(4, 4, 1), (5, 5), (17, 0, 17, 6)])  # Or each rank's.
+    scheduler, worker = make_scheduler(pages, share=seed % 5 > 0, states=states), Worker(rng)
     preambles = [[rng.randrange(4, 60) for _ in range(50)] for _ in range(3)]
     entries, aborted, seen = [], set(), Counter()
 
@@ -57,7 +58,9 @@ def test_random_arrivals_stops_and_aborts_share_no_page_and_change_no_answer(see
         maybe_abort()
         pipeline.commit()
 
-    assert sorted(scheduler.pool.allocate(scheduler.pool.total)) == list(range(scheduler.pool.total))
+    shares = [pages] if isinstance(pages, int) else pages
+    everything = [page * len(shares) + rank for rank, share in enumerate(shares) for page in range(share)]
+    assert sorted(scheduler.pool.allocate(scheduler.pool.total)) == sorted(everything)
     assert not states or sorted(scheduler.states._unused) == list(range(1, states))
     assert aborted and any(entry.cached_tokens for entry in entries) == (seed % 5 > 0)
     assert scheduler.preemptions > 0 or scheduler.pool.total == 40
@@ -193,7 +196,7 @@ def test_eviction_takes_the_least_recently_used_prefix_from_its_end():
     for prompt in old, new, [3] * 33:
         add(scheduler, prompt, 1)
         drain(scheduler, worker)
-    assert [len(scheduler.pool.match(prompt, b"")) for prompt in (old, new)] == [2, 3]
+    assert [len(matched(scheduler.pool, prompt)) for prompt in (old, new)] == [2, 3]
 
 
 def test_the_drafter_does_not_read_a_prompt_whose_answer_has_no_room_for_a_draft():

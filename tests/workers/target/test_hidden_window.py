@@ -27,7 +27,8 @@ def test_a_backlog_is_always_true_and_with_room_it_is_whole(seed, pages, monkeyp
     monkeypatch.setattr(hidden_window, "REACH", 16 if pages == 3 else 1024)
     rng, scheduler = random.Random(seed), make_scheduler(total := [12, 40][seed % 2])
     requests, drafter, caught_up = (worker := Worker(rng)).requests, {}, []
-    window = hidden_window.HiddenWindow(requests, min(pages, total), (1, 1), torch.int64, CPU)
+    monkeypatch.setitem(hidden_window.WINDOW_BYTES, "cpu", pages * PAGE_SIZE * 8)
+    window = hidden_window.HiddenWindow(requests, total, (1, 1), torch.int64, CPU)
     scheduler.speculation.is_fixed = False
     for number in range(25):
         add(scheduler, [5] * rng.choice([1, 40]) + [number] * rng.randint(1, 30), rng.randint(1, 50))

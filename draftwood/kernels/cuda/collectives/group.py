@@ -51,6 +51,9 @@ class OneShotGroup(Group):
     def all_gather(self, tensor: Tensor) -> Tensor:
         return self._nccl.all_gather(tensor)
 
+    def all_to_all(self, parts: Tensor) -> Tensor:
+        return self._nccl.all_to_all(parts)
+
     def tune(self, kernels: Kernels, width: int, refusal: str | None = None) -> None:
         """For tokens of so many values. `refusal` is this rank's reason not to try. All ranks must call it."""
         row_bytes = width * kernels.activation_dtype.itemsize

@@ -16,6 +16,7 @@ from draftwood.kernels.cuda.launching import block_for, blocks_in, launch
 from draftwood.kernels.cuda.rows import LOG2_E, LOWEST, PAGE, load_rows, softmax_step, store_rows
 from draftwood.kernels.cuda.split_k import MULTIPROCESSORS, arrives_last
 from draftwood.kernels.interface import LatentRule
+from draftwood.kernels.layout import Batch
 
 _SHORTEST_SPLIT = tl.constexpr(64)  # A shorter one would write more than it reads.
 _TOKENS = tl.constexpr(16)  # In a tile of the merge.
@@ -41,7 +42,7 @@ def _attend_splits(
     partial, log_totals, counts, queries, cache, row_starts, prefix_lengths, page_table, paths, table_stride, depth,
     tokens, rows, wanted, most_splits, scale,
     HEADS: tl.constexpr, RANK: tl.constexpr, ROPE: tl.constexpr, RANK_BLOCK: tl.constexpr, ROPE_BLOCK: tl.constexpr,
-    QUERIES: tl.constexpr, KEYS: tl.constexpr,
+    GROUP: tl.constexpr, QUERIES: tl.constexpr, KEYS: tl.constexpr,
 ):  # fmt: skip
     """The programs divide the work by the rows that are there. Most of a graph's may be empty, or all."""
     _, _, blocks = _locate(0, row_starts, rows, HEADS, QUERIES)
@@ -70,7 +71,7 @@ def _attend_splits(
         span = tl.cdiv(tl.cdiv(stop, page_splits), _SHORTEST_SPLIT) * _SHORTEST_SPLIT
         start, stop = split * span, tl.minimum((split + 1) * span, stop)
 
-    own = queries + (token.to(tl.int64) * HEADS + head) * (RANK + ROPE)
+    own = queries + ((head // GROUP * tokens + token).to(tl.int64) * GROUP + head % GROUP) * (RANK + ROPE)
     q = load_rows(own, is_real & (start < stop), RANK, RANK_BLOCK)
     q_rope = load_rows(own + RANK, is_real & (start < stop), ROPE, ROPE_BLOCK)
     mixed, total = tl.zeros([QUERIES, RANK_BLOCK], tl.float32), tl.zeros([QUERIES], tl.float32)
@@ -133,9 +134,26 @@ def _merge_splits(
 
 def attend(out: Tensor, q: Tensor, rule: LatentRule, cache: Tensor, run: Run) -> None:
     """Fills the run's tokens of `out`, for its absorbed queries. Padding gets zeros."""
-    (heads, value, rank), (tokens, _, width), batch = rule.value_up.shape, q.shape, run.batch
+    (heads, value, rank), tokens, batch = rule.value_up.shape, len(q), run.batch
+    counts, partial, log_totals = attend_splits(q[None], rule, cache, batch)
+    rows, tiles = len(batch.page_table), blocks_in(tokens, _TOKENS.value)
+    # With 32 columns, one token has 128 programs at 8 heads and a rank of 512. Many tokens have few splits.
+    columns, step = (32, 256) if tokens <= FEW_TOKENS else (128, 64)
+    columns = min(columns, block_for(rank))
+    shares = q.new_empty((tokens, heads, parts := blocks_in(rank, columns), value), dtype=torch.float32)
+    launch(
+        _merge_splits, (parts, tiles, heads), out, shares, counts, partial, log_totals, rule.value_up,
+        batch.row_starts, run.first, tokens, rows,
+        HEADS=heads, RANK=rank, VALUE=value, VALUE_BLOCK=block_for(value), COLUMNS=columns, STEP=step, num_stages=1,
+    )  # fmt: skip
+
+
+def attend_splits(q: Tensor, rule: LatentRule, cache: Tensor, batch: Batch) -> tuple[Tensor, Tensor, Tensor]:
+    """For queries [groups, tokens, heads of a group, width]: counts, and each split's mixed latent and log-sum-exp."""
+    (groups, tokens, group, width), rank = q.shape, rule.rank
+    heads = groups * group
     (rows, pages), depth, is_float32 = batch.page_table.shape, batch.paths.shape[1], q.dtype is torch.float32
-    queries, tiles = min(block_for(batch.row_bound * heads), 16 if is_float32 else 32), blocks_in(tokens, _TOKENS.value)
+    queries = min(block_for(batch.row_bound * heads), 16 if is_float32 else 32)
     # The blocks of queries, if the rows are as long as they may be, and at worst.
     blocks = blocks_in(tokens * heads, min(queries, batch.row_bound * heads))
     most_blocks = min(rows * blocks_in(batch.row_bound * heads, queries), tokens * heads // queries + rows)
@@ -146,22 +164,14 @@ def attend(out: Tensor, q: Tensor, rule: LatentRule, cache: Tensor, run: Run) ->
     room = heads * tokens * (most_splits + (depth > 0))  # For [heads, tokens, splits].
     partial, log_totals = q.new_empty(room, rank), q.new_empty(room, dtype=torch.float32)
     # The number of splits, then of the programs that have finished each tile of the merge. The first launch sets them.
-    counts = q.new_empty(1 + tiles * heads, dtype=torch.int32)
+    counts = q.new_empty(1 + blocks_in(tokens, _TOKENS.value) * heads, dtype=torch.int32)
     launch(
         _attend_splits, (programs,), partial, log_totals, counts, q, cache, batch.row_starts, batch.prefix_lengths,
         batch.page_table, batch.paths, batch.page_table.stride(0), depth, tokens, rows, wanted, most_splits, rule.scale,
         HEADS=heads, RANK=rank, ROPE=width - rank, RANK_BLOCK=block_for(rank), ROPE_BLOCK=block_for(width - rank),
-        QUERIES=queries, KEYS=16 if is_float32 else 32, num_warps=8, num_stages=1 if is_float32 else 2,
+        GROUP=group, QUERIES=queries, KEYS=16 if is_float32 else 32, num_warps=8, num_stages=1 if is_float32 else 2,
     )  # fmt: skip
-    # With 32 columns, one token has 128 programs at 8 heads and a rank of 512. Many tokens have few splits.
-    columns, step = (32, 256) if tokens <= FEW_TOKENS else (128, 64)
-    columns = min(columns, block_for(rank))
-    shares = q.new_empty((tokens, heads, parts := blocks_in(rank, columns), value), dtype=torch.float32)
-    launch(
-        _merge_splits, (parts, tiles, heads), out, shares, counts, partial, log_totals, rule.value_up,
-        batch.row_starts, run.first, tokens, rows,
-        HEADS=heads, RANK=rank, VALUE=value, VALUE_BLOCK=block_for(value), COLUMNS=columns, STEP=step, num_stages=1,
-    )  # fmt: skip
+    return counts, partial, log_totals
 
 
 def _programs_on_pages(blocks: int, device: torch.device) -> int:

@@ -5,11 +5,9 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 import numpy as np
-from msgspec.structs import replace
 from torch import Tensor
 
-from draftwood.core.config import pages_for
-from draftwood.kernels.layout import Batch, upload
+from draftwood.kernels.layout import Batch, rows_of, upload
 
 
 @dataclass(frozen=True, slots=True)
@@ -58,7 +56,7 @@ def plan(batch: Batch, heads: int, limits: Limits) -> list[Run]:
     for is_expanded, members in itertools.groupby(range(len(expands)), expands.__getitem__):
         rows = list(members)
         for group in _packed(rows, batch, capacity) if is_expanded else [rows]:
-            own = batch if len(group) == len(expands) else _rows_of(batch, slice(group[0], group[-1] + 1))
+            own = rows_of(batch, slice(group[0], group[-1] + 1))
             pieces = tuple(_pieces(own, capacity)) if is_expanded else ()
             runs.append(Run(batch.extents[group[0]][0], own, pieces, capacity))
     return runs
@@ -90,25 +88,3 @@ def _pieces(batch: Batch, capacity: int) -> Iterator[Piece]:
         sizes = [min(length, stop) - start for length in lengths]
         key_starts = upload(np.cumsum([0, *sizes]), np.int32, batch.slots.device)
         yield Piece(start, key_starts, sum(sizes), max(sizes), stop == max(lengths))
-
-
-def _rows_of(batch: Batch, rows: slice) -> Batch:
-    """With what attention reads copied, since Triton would compile a kernel again for the alignment of each view."""
-    extents = batch.extents[rows]
-    first, tokens = extents[0][0], slice(extents[0][0], extents[-1][1])
-    return replace(
-        batch,
-        extents=tuple((start - first, end - first, length) for start, end, length in extents),
-        row_bound=max(end - start for start, end, _ in extents),
-        page_table=batch.page_table[rows, : pages_for(max(1, *(length for *_, length in extents)))].clone(),
-        tokens=batch.tokens[tokens],
-        positions=batch.positions[tokens],
-        slots=batch.slots[tokens].clone(),
-        prefix_lengths=batch.prefix_lengths[tokens].clone(),
-        paths=batch.paths[tokens].clone(),
-        row_starts=batch.row_starts[rows.start : rows.stop + 1] - first,
-        row_lengths=batch.row_lengths[rows],
-        outputs=batch.outputs[:0],
-        recurrence=None,
-        causal_rows=batch.causal_rows[rows],
-    )

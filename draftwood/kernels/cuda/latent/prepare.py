@@ -29,6 +29,7 @@ def _rotated(rows, is_there, angles, ROPE: tl.constexpr, INTERLEAVED: tl.constex
 @triton.jit(do_not_specialize=["first", "tokens"])
 def _prepare_latents(
     entries, cache, slots, rotary, norm_weight, queries, key_up, out, first, tokens, entry_stride, query_stride, eps,
+    inverse_scale,
     HEADS: tl.constexpr, RANK: tl.constexpr, PLAIN: tl.constexpr, ROPE: tl.constexpr, INTERLEAVED: tl.constexpr,
     HEAD_BLOCK: tl.constexpr, RANK_BLOCK: tl.constexpr, PLAIN_BLOCK: tl.constexpr, ROPE_BLOCK: tl.constexpr,
     TOKENS: tl.constexpr, COLUMNS: tl.constexpr,
@@ -42,9 +43,9 @@ def _prepare_latents(
         latent = tl.load(entry + at, mask=at < RANK, other=0).to(tl.float32)
         latent *= tl.rsqrt(tl.sum(latent * latent) / RANK + eps) * tl.load(norm_weight + at, at < RANK).to(tl.float32)
         place, turns = cache + slot * (RANK + ROPE), later[None, :] < ROPE
-        put(place + at, latent, (at < RANK) & (slot >= 0))
+        put(place + at, latent * inverse_scale, (at < RANK) & (slot >= 0))
         key = _rotated(entry + RANK, turns, angles, ROPE, INTERLEAVED)
-        put(place + RANK + later[None, :], key, turns & (slot >= 0))
+        put(place + RANK + later[None, :], key * inverse_scale, turns & (slot >= 0))
         if queries is not None:
             for first_head in range(0, HEADS, HEAD_BLOCK):
                 heads = first_head + tl.arange(0, HEAD_BLOCK)[:, None]
@@ -104,7 +105,7 @@ def _launch(
     launch(
         _prepare_latents, (tokens + tiles,), entries, cache, slots, rotary, rule.norm.weight, queries, key_up, out,
         first, tokens, entries.stride(0), 0 if queries is None else queries.stride(0), rule.norm.eps,
-        HEADS=heads, RANK=rank, PLAIN=plain, ROPE=rope, INTERLEAVED=rule.interleaved,
+        1 / rule.cache_scale, HEADS=heads, RANK=rank, PLAIN=plain, ROPE=rope, INTERLEAVED=rule.interleaved,
         HEAD_BLOCK=min(block_for(heads, 1), 16), RANK_BLOCK=block_for(rank), PLAIN_BLOCK=block_for(plain),
         ROPE_BLOCK=block_for(rope), **tile,
     )  # fmt: skip

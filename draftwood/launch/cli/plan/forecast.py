@@ -9,10 +9,10 @@ import torch
 from draftwood.cluster.executor.connection import Rank
 from draftwood.cluster.ray_runtime.placement import place
 from draftwood.cluster.resolve import resolve
-from draftwood.cluster.scheduling.capacity import size_cache
+from draftwood.cluster.scheduling.splitting import choose_split, size_for
 from draftwood.core.config import PAGE_SIZE, EngineConfig
 from draftwood.core.errors import ConfigError
-from draftwood.core.messages.lifecycle import Allocate, CacheCosts, Loaded
+from draftwood.core.messages.lifecycle import Allocate, CacheCosts, Loaded, Split
 from draftwood.kernels.group import LoneRank
 from draftwood.kernels.reference.kernels import ReferenceKernels
 from draftwood.models.layers.caches import total_costs
@@ -41,11 +41,12 @@ class Worker:
 class Forecast:
     resolved: ResolvedConfig
     workers: list[Worker]
+    split: Split
     cache: Allocate  # Of size 0 if the engine would not start.
 
     @property
     def tokens(self) -> int:
-        return self.cache.num_pages * PAGE_SIZE
+        return self.cache.total_pages * PAGE_SIZE
 
     @property
     def holds_a_context(self) -> bool:
@@ -53,7 +54,10 @@ class Forecast:
 
     def cache_bytes(self, worker: Worker) -> int:
         costs, nodes = worker.costs, self.resolved.max_nodes * bool(self.tokens)
-        return self.tokens * costs.token + nodes * costs.node + self.cache.num_states * costs.state
+        pages = self.cache.draft_pages or self.cache.total_pages
+        if worker.rank is not None:
+            pages = self.cache.shares[worker.rank] if self.cache.shares else self.cache.num_pages
+        return pages * PAGE_SIZE * costs.token + nodes * costs.node + self.cache.num_states * costs.state
 
 
 def forecast(config: EngineConfig, machine: Machine) -> Forecast:
@@ -69,10 +73,12 @@ def forecast(config: EngineConfig, machine: Machine) -> Forecast:
             drafter = resolved.drafter.load(kernels)
             fixed_bytes = drafter.weight_bytes + drafter.state_bytes(config.max_running_requests)
             workers.append(Worker(None, device, fixed_bytes, drafter.cache_costs))
+    loaded = {worker.rank: _loaded(worker, workers, machine) for worker in workers}
+    split = choose_split(resolved, loaded)
     try:
-        return Forecast(resolved, workers, size_cache(resolved, [_loaded(w, workers, machine) for w in workers]))
+        return Forecast(resolved, workers, split, size_for(resolved, loaded, split.is_split))
     except ConfigError:
-        return Forecast(resolved, workers, Allocate(0, 0))
+        return Forecast(resolved, workers, split, Allocate(0, 0))
 
 
 @functools.cache

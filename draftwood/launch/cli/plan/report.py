@@ -7,7 +7,8 @@ from typing import Any
 
 import torch
 
-from draftwood.cluster.scheduling.capacity import GPU_STATIC_FRACTION
+from draftwood.cluster.scheduling.capacity import static_fraction
+from draftwood.cluster.scheduling.splitting import has_choice, remark_on_setting
 from draftwood.core.config import PAGE_SIZE, EngineConfig
 from draftwood.core.errors import ConfigError
 from draftwood.core.setting_types import flag
@@ -31,7 +32,7 @@ def report(settings: dict[str, Any], gpus: int | None, gpu_gib: float | None) ->
     found = forecast(config, machine)
     print(_heading(found, machine), _table(found), _capacity(found, machine), sep="\n\n", flush=True)
     if machine.gpus and found.tokens:
-        print(f"\n{_speed(found)}")
+        print(f"\n{_speed(found, machine)}")
     if found.holds_a_context:
         return
     remedies = [f"{change}: {other.tokens:,} tokens" for change, other in _alternatives(config, machine, found)]
@@ -55,7 +56,7 @@ def _heading(found: Forecast, machine: Machine) -> str:
     where = f"{machine.gpus} x {machine.gpu_bytes / GIB:.3g} GiB" if machine.gpus else "this machine's CPU"
     text = f"{config.model} at TP={config.tp_size} on {where}, with {drafter.name if drafter else 'no'} drafts."
     if machine.gpus:
-        fraction = config.mem_fraction_static or GPU_STATIC_FRACTION
+        fraction = static_fraction(config, machine.gpu_bytes)
         text += f"\nOf each GPU, {fraction:.0%} is for weights, cache, and about {PROCESS_BYTES // GIB} GiB a process."
         if not config.mem_fraction_static:
             text += "\nThat share is an estimate: the engine measures what its steps need, and caches in the rest."
@@ -74,14 +75,18 @@ def _table(found: Forecast) -> str:
     return aligned(rows, 2)
 
 
-def _speed(found: Forecast) -> str:
+def _speed(found: Forecast, machine: Machine) -> str:
     try:
-        from draftwood.launch.cli.plan.speed import describe_speed
+        from draftwood.launch.cli.plan.speed import compare_choices, describe_speed
     except ImportError as error:
         return (
             f"Speed is not estimated, because Triton cannot be imported ({error}). `pip install triton` needs no GPU."
         )
-    return describe_speed(found.resolved)
+    text, config = describe_speed(found.resolved, is_split=found.split.is_split), found.resolved.config
+    if has_choice(found.resolved):
+        tokens = {size: forecast(replace(config, dcp_size=size), machine).tokens for size in (1, config.tp_size)}
+        text += f"\n\n{compare_choices(found.resolved, tokens)}"
+    return text
 
 
 def _capacity(found: Forecast, machine: Machine) -> str:
@@ -93,7 +98,9 @@ def _capacity(found: Forecast, machine: Machine) -> str:
     text += f". One full context of {resolved.context_length:,} {'fits' if found.holds_a_context else 'does not fit'}."
     if found.cache.num_states:
         text += f"\nIt also holds {found.cache.num_states - 1:,} recurrent states, for running requests and snapshots."
-    return text
+    if found.cache.draft_pages and found.cache.draft_pages < found.cache.total_pages:
+        text += f"\nThe drafter keeps its own entries for {found.cache.draft_pages * PAGE_SIZE:,} of the tokens."
+    return "\n".join(filter(None, [text, found.split.reason, remark_on_setting(resolved)]))
 
 
 def _alternatives(config: EngineConfig, machine: Machine, found: Forecast) -> list[tuple[str, Forecast]]:
@@ -123,6 +130,7 @@ def _trials(config: EngineConfig, machine: Machine, found: Forecast) -> Iterator
     drafts = found.resolved.drafter is not None and found.resolved.drafter.dtype is not None
     levers: list[tuple[bool, dict[str, Any]]] = [
         ((config.max_total_tokens or context) < context, {"max_total_tokens": context + PAGE_SIZE}),
+        (config.dcp_size == 1 and has_choice(found.resolved), {"dcp_size": config.tp_size}),
         (not config.fp8_cache, {"kv_cache_dtype": "fp8_e4m3"}),
         ((config.mem_fraction_static or 0) < _HIGHEST_FRACTION, {"mem_fraction_static": _HIGHEST_FRACTION}),
         (drafts, _NO_DRAFTER),
