@@ -62,6 +62,7 @@ class AbsentTarget(Architecture):
             elif "mask_choices" in arrays:  # What a grammar allows takes the real kernels, which run during the pass.
                 for each in *latest, graph:
                     each.replay()
+                latest.clear()  # The next pass may run outside the graphs.
             elif key[0] == "sample":
                 is_accepted = ((arrays["branches"] == TOKEN) | (arrays["branches"] < 0)).all(axis=1)
                 graph.outputs[0].numpy()[: len(is_accepted)] = np.where(is_accepted, TOKEN, REJECTED)

@@ -15,4 +15,4 @@ def test_host_time_measures_each_drafter():
     done = subprocess.run(line, cwd=Path(__file__).parents[1], capture_output=True, text=True)
     assert done.returncode == 0 and "failed" not in done.stderr, done.stderr
     rows = [line.split(" | ") for line in done.stdout.splitlines() if line.startswith("Qwen3.5")]
-    assert [row[1] for row in rows] == ["n-grams"] * 2 + ["model and n-grams"] * 2 and float(rows[0][3]) > 0
+    assert [row[1] for row in rows] == ["n-grams"] * 2 + ["model and n-grams"] * 2 and float(rows[0][4]) > 0
