@@ -93,7 +93,8 @@ def _capacity(found: Forecast, machine: Machine) -> str:
     resolved = found.resolved
     text = f"The cache holds {found.tokens:,} tokens"
     if resolved.drafter:
-        alone = forecast(replace(resolved.config, **_NO_DRAFTER), machine)
+        same_kind = resolved.config.tp_size if found.split.is_split else 1
+        alone = forecast(replace(resolved.config, dcp_size=same_kind, **_NO_DRAFTER), machine)
         text += f" with the drafter, and {alone.tokens:,} without"
     text += f". One full context of {resolved.context_length:,} {'fits' if found.holds_a_context else 'does not fit'}."
     if found.cache.num_states:
