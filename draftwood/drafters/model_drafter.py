@@ -90,7 +90,7 @@ class ModelDrafter(Drafter):
             self.graphs.capture((size, depth, adjusts), blanks, functools.partial(self._propose, search))
 
     def release(self, slot: int, length: int) -> None:
-        self._pages.release(slot, length)
+        self._pages.release(slot)
 
     def follow(self, plan: StepPlan) -> None:
         self._pages.follow(plan)

@@ -76,6 +76,7 @@ class StandaloneDrafter(ModelDrafter):
         for row in plan.rows:
             if row.pages:  # A new request's start at 0.
                 self._whole[row.slot] = min(self._whole[row.slot], row.first_page)
+        self._whole *= self._pages.is_served
 
     def _forget(self, places: Sequence[int]) -> None:
         self._filled[[*places]] = 0
@@ -141,6 +142,7 @@ class StandaloneDrafter(ModelDrafter):
 
     def _catch_up(self, slots: NDArray, ends: NDArray) -> tuple[NDArray, Spans]:
         """Which of these requests to bring how far towards their ends, within one step's allowance, nearest first."""
+        ends = ends * self._pages.is_served[slots]
         # The newest position never counts, since its logits are needed.
         starts = np.minimum(self._reached_in_pages(slots, ends), self.requests.lengths[slots] - 1)
         starts = self._resume(slots, starts, ends)
@@ -150,10 +152,8 @@ class StandaloneDrafter(ModelDrafter):
         chosen = order[counts > 0]
         spans = Spans(slots[chosen], starts[chosen], starts[chosen] + counts[counts > 0])
         owners, positions = spans.positions()
-        if (has_place := self._claim(owners, positions)) is not None:  # Running requests fill the pool.
-            is_left = ~np.isin(spans.slots, owners[~has_place])
-            chosen, spans = chosen[is_left], Spans(*(field[is_left] for field in spans))
-            owners, positions = spans.positions()
+        has_place = self._claim(owners, positions)
+        assert has_place is None, "the requests that are served fit whole"
         places = self._pages.places(self.requests.pages[owners, positions // PAGE_SIZE])
         np.maximum.at(self._filled, places, positions % PAGE_SIZE + 1)
         return chosen, spans

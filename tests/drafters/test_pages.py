@@ -24,14 +24,14 @@ class Pool:
     def start(self, slot, pages, cached=0):
         new = Admission(slot, (0,) * 16 * len(pages), 1, 1024, Sampling(), 16 * cached)
         self.follow(StepPlan(0, 0, (Row(slot, 0, tuple(pages)),), (new,), blank_pages=tuple(pages[cached:]) * 2))
-        for index in range(cached, len(pages)):
+        for index in range(cached, len(pages)) if self.pages.is_served[slot] else ():
             self.pages.claim(np.array([slot]), np.array([16 * index]))
         on_device = self.pages.rows(torch.tensor([slot]), len(pages))[0]
         assert on_device.tolist() == self.pages.places(np.array(pages)).tolist()
 
     def end(self, slot):
-        self.pages.release(slot, length := int(self.requests.lengths[slot]))
-        self.follow(StepPlan(0, 0, (), released=((slot, length),)))
+        self.pages.release(slot)
+        self.follow(StepPlan(0, 0, (), released=((slot, 0),)))
 
     def held(self):
         places = self.pages.places(np.arange(200))
@@ -63,14 +63,17 @@ def test_running_requests_lose_their_middles_after_idle_pages_are_gone(monkeypat
     assert pool.held() == [0, 1, 5, 6, 7, *range(100, 105)]
 
 
-def test_a_gapless_drafters_running_requests_keep_all_and_a_later_one_waits():
+def test_a_gapless_drafter_serves_the_oldest_requests_that_fit_whole():
     pool = Pool(10, is_gapless=True)
     pool.start(0, range(8))
     pool.start(1, range(20, 25))
-    assert pool.held() == [*range(8), 20, 21]
+    pool.start(2, [0, 1, 2, 30, 31], cached=3)
+    assert pool.held() == [*range(8), 30, 31] and pool.pages.is_served.tolist() == [True, False, True]
+    pool.follow(StepPlan(0, 0, (Row(0, 8, (8,)),), blank_pages=(8,)))  # The oldest grows, and the youngest gives way.
+    assert pool.pages.claim(np.array([0]), np.array([128]))[0] is None and pool.held()[:9] == [*range(9)]
+    assert pool.pages.is_served.tolist() == [True, False, False]
     pool.end(0)
-    has_place, void = pool.pages.claim(np.full(3, 1), np.array([32, 48, 64]))
-    assert has_place is None and len(void) == 3 and pool.held()[-5:] == [*range(20, 25)]
+    assert pool.pages.is_served.all() and pool.pages.claim(np.full(80, 1), np.arange(80))[0] is None
 
 
 @pytest.mark.parametrize("algorithm", ["EAGLE3", "DDTREE"])
@@ -100,6 +103,6 @@ def test_a_small_model_computes_evicted_pages_again_and_skips_a_request_without_
     assert [len(each.tree) > 1 for each in candidates(drafter, [first, second], 3)] == [True, False]
     for ended, (number, request) in zip([0, 1], [(1, second), (0, first)], strict=True):
         drafter.release(ended, 60)
-        drafter.requests.admissions.pop(ended)
+        drafter.follow(StepPlan(0, 0, (), released=((ended, 60),)))
         admit(drafter, [request])
         assert candidates(drafter, [request], 3)[0].tree == expected[number]

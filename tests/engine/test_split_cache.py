@@ -111,6 +111,19 @@ def test_each_drafter_on_a_pool_of_pages_with_a_grammar(releases, random_drafter
         assert not any(process["restarts"] for process in engine.stats()["processes"])
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("algorithm", ["EAGLE3", "STANDALONE"])
+def test_a_small_pool_under_preemption_with_repeated_prompts(releases, random_drafters, algorithm):
+    model, prompts = releases["deepseek_v3"], random_prompts([5, 33, 70, 48], seed=1) * 2
+    settings = {"speculative_draft_model_path": random_drafters.get(algorithm, model), "chunked_prefill_size": 19}
+    with sized((6, 2, 5), 8), start_split(model, 3, **settings) as engine:
+        drafted, stats = engine.generate(prompts, **LOADED_DICE | {"max_tokens": 70}), engine.stats()
+        engine.set_speculation(enabled=False)
+        assert tokens_of(drafted) == tokens_of(engine.generate(prompts, **LOADED_DICE | {"max_tokens": 70}))
+    assert accepted(drafted) > 100 and stats["preemptions"] > 0
+    assert not any(process["restarts"] for process in stats["processes"])
+
+
 def test_an_fp8_cache_is_the_same_whether_it_is_split_or_not(families, ways):
     fields, found = {"max_tokens": 20, **GREEDY}, []
     for dcp_size in 1, 3:

@@ -52,6 +52,7 @@ class Topology:
     group_device: torch.device
     link_device: torch.device  # The CPU if the drafter shares rank 0's GPU, which NCCL refuses.
     timeout: float
+    may_split: bool = False  # A split cache connects every pair of ranks, where an all-reduce needs only a ring.
 
 
 class Host:
@@ -142,6 +143,13 @@ def _group(store: Any, rank: int, host: str, topology: Topology) -> Group:
         lambda: group.all_reduce(torch.ones(_PROBE_SIZE, device=device)),
         group.size,
     )
+
+    def exchange() -> Tensor:
+        peers = torch.arange(group.size, device=device).float()[:, None].expand(-1, _PROBE_SIZE)
+        return group.all_to_all(rank * group.size + peers) - (peers * group.size + rank)
+
+    if topology.may_split:
+        probe("The ranks' first all-to-all", device, exchange, 0)
     return group
 
 

@@ -31,7 +31,7 @@ def threads():
 @pytest.fixture
 def all_connections(threads):
     """Three ranks, then the drafter."""
-    host, topology = Host(LOOPBACK), Topology(3, True, CPU, CPU, timeout=60)
+    host, topology = Host(LOOPBACK), Topology(3, True, CPU, CPU, timeout=60, may_split=True)
     guests = [threads.submit(join, host.rendezvous, rank, LOOPBACK, topology) for rank in (1, 2, None)]
     all_connections = [host.connect_peers(topology), *(guest.result() for guest in guests)]
     yield all_connections
