@@ -27,7 +27,7 @@ class DraftPages(PageTables):
         self.num_places = num_pages + 1
         self.is_served = np.ones(
             self.spare, bool
-        )  # By request slot. Any other must not claim, and may lose its places.
+        )  # By request slot. The others may lose their places.
 
     def places(self, pages: NDArray) -> NDArray:
         return pages

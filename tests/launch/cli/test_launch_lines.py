@@ -58,6 +58,7 @@ PUBLISHED = {
     """: {
         **KIMI,
         "served_model_name": "Kimi-K2.6",
+        "dcp_size": 8,
         "tp_size": 8,
         "gpu_memory_utilization": 0.94,
         "context_length": 150000,
