@@ -65,7 +65,7 @@ def _merge_shares(
     """A program makes some of a head's values, for a tile of tokens."""
     token, head = (tl.program_id(0) * _TOKENS + tl.arange(0, _TOKENS)).to(tl.int64), tl.program_id(1)
     value, is_real = tl.program_id(2) * VALUES + tl.arange(0, VALUES)[None, :], token < tokens
-    first, stride = shares + (token * GROUP + head) * (RANK + _TAIL), tokens * GROUP * (RANK + _TAIL)
+    first, stride = shares + (token * GROUP + head) * (RANK + _TAIL), tokens.to(tl.int64) * GROUP * (RANK + _TAIL)
     total, best = tl.zeros([_TOKENS], tl.float32), tl.full([_TOKENS], LOWEST, tl.float32)
     for sender in tl.static_range(RANKS):
         log = _log_total(first + sender * stride + RANK, is_real)
