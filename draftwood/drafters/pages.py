@@ -25,9 +25,7 @@ class DraftPages(PageTables):
     def __init__(self, kernels: Kernels, requests: RequestTable, num_pages: int) -> None:
         super().__init__(kernels, requests, num_pages)
         self.num_places = num_pages + 1
-        self.is_served = np.ones(
-            self.spare, bool
-        )  # By request slot. The others may lose their places.
+        self.is_served = np.ones(self.spare, bool)  # By request slot. The others may lose their places.
 
     def places(self, pages: NDArray) -> NDArray:
         return pages
@@ -51,7 +49,7 @@ class PooledPages(DraftPages):
     """
 
     def __init__(self, kernels: Kernels, requests: RequestTable, num_pages: int, size: int, *, is_gapless: bool):
-        """If the drafter cannot skip a gap, it serves the oldest requests that fit whole, and they keep their places."""
+        """If the drafter cannot skip a gap, it serves the oldest requests that fit whole, which keep their places."""
         super().__init__(kernels, requests, num_pages)
         self.num_places, self._size, self._requests, self._is_gapless = size + 2, size, requests, is_gapless
         self._place_of = np.append(np.full(num_pages, size), size + 1).astype(np.int32)

@@ -43,14 +43,10 @@ def remark_on_setting(resolved: ResolvedConfig) -> str | None:
     """If `--dcp-size` is not followed to the letter."""
     asked, ranks = resolved.config.dcp_size or 1, resolved.config.tp_size
     if asked > 1 and not has_choice(resolved):
-        return (
-            f"--dcp-size {asked} has no effect: this model's cache is split by heads, and only a latent one by pages."
-        )
-    return (
-        f"--dcp-size {asked} counts as {ranks}: a cache is split among all ranks or none."
-        if 1 < asked < ranks
-        else None
-    )
+        return f"--dcp-size {asked} has no effect, since this model has no latent cache."
+    if 1 < asked < ranks:
+        return f"--dcp-size {asked} counts as {ranks}: a cache is split among all ranks or none."
+    return None
 
 
 def size_for(resolved: ResolvedConfig, workers: Mapping[Rank, Loaded], is_split: bool) -> Allocate:
