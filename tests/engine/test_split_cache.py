@@ -184,7 +184,7 @@ def test_the_log_says_why_and_a_setting_that_cannot_be_followed_is_named(familie
         assert "--dcp-size 2 counts as 3" in caplog.text and "split among the 3 ranks, as --dcp-size" in caplog.text
         caplog.clear()
         start_split(families["qwen3"], 2).shutdown()
-        assert "--dcp-size 2 has no effect" in caplog.text and "latent cache" not in caplog.text
+        assert "--dcp-size 2 has no effect" in caplog.text and "It holds" not in caplog.text
 
 
 @pytest.mark.triton
