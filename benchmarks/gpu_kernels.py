@@ -26,6 +26,7 @@ from draftwood.kernels.quantize import quantize
 from draftwood.kernels.sampling.penalties import PenaltyState
 from draftwood.kernels.stacks import Coding, Stack
 from tests.support import launches
+from tests.support.latent import traced_split
 from tests.support.sampling import build_draw
 
 META = torch.device("meta")
@@ -56,6 +57,8 @@ def trace(every_size: bool) -> launches.Trace:
         logits = torch.empty(8, 248320, device=META)
         kernels.truncate(logits, Filters(logits[:, 0], nodes, logits[:, 0], logits[:, 0]))
         OneShot(0, [0] * 8, META, polls=1).all_reduce(x)
+    for count in 1, 64:
+        traced.calls += traced_split([RowInput(range(128), 1000, [0] * count)]).calls
     return traced
 
 

@@ -33,4 +33,5 @@ def exit_on_sigterm(last_words: Callable[[], object] = lambda: None) -> None:
 
     threading.Thread(target=watch, name="draftwood-exit", daemon=True).start()
     # An async actor does not run on the main thread, which alone may call `signal.signal`.
-    faulthandler.register(signal.SIGTERM, sink)
+    # Only the signalled thread's stack is written, since reading that of a running one can crash.
+    faulthandler.register(signal.SIGTERM, sink, all_threads=False)

@@ -33,7 +33,7 @@ _ROUTES = (
     "server_info", "get_server_info", "model_info", "get_model_info", "version", "openapi.json",
 )  # fmt: skip
 _PREFIX, _SHOWS_ROUTES = "DRAFTWOOD_ROUTE_PREFIX", "DRAFTWOOD_SHOW_ROUTES"
-_READINESS_SECONDS, _PARTING_SECONDS = 3.0, 1.0
+_READINESS_SECONDS, _PARTING_SECONDS = 3.0, 5.0
 
 
 def variables(prefix: str, *, hides_routes: bool) -> dict[str, str]:

@@ -39,7 +39,8 @@ def _join_splits(
         weights, fading = tl.exp2(logs - highest), tl.exp2(best - highest)
         mixed = mixed * fading + tl.sum(parts * weights[:, None], 0)
         total, best = total * fading + tl.sum(weights), highest
-    has_seen, dtype = total > 0, shares.dtype.element_ty
+    dtype: tl.constexpr = shares.dtype.element_ty
+    has_seen = total > 0
     total = tl.where(has_seen, total, 1.0)
     share = shares + ((head // GROUP * tokens + token) * GROUP + head % GROUP) * (RANK + _TAIL)
     tl.store(share + column, (mixed / total).to(dtype), mask=column < RANK)
@@ -109,6 +110,7 @@ def merge_shares(shares: Tensor, rule: LatentRule) -> Tensor:
     launch(
         _merge_shares, (blocks_in(tokens, _TOKENS.value), heads, blocks_in(value, values)), out, shares.contiguous(),
         rule.value_up, tokens,
-        RANKS=ranks, GROUP=group, HEADS=heads, RANK=rank, VALUE=value, VALUES=values, COLUMNS=columns, num_stages=1,
+        RANKS=ranks, GROUP=group, HEADS=heads, RANK=rank, VALUE=value, VALUES=values, COLUMNS=columns, num_warps=8,
+        num_stages=1,
     )  # fmt: skip
     return out
