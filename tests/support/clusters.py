@@ -4,6 +4,7 @@ import contextlib
 import json
 import os
 import secrets
+import signal
 import subprocess
 import sys
 import tempfile
@@ -11,10 +12,11 @@ import textwrap
 import urllib.request
 from pathlib import Path
 
+import psutil
 import yaml
 
 from tests.support.engines import wait_until
-from tests.support.servers import ROOT, Server, free_port, running
+from tests.support.servers import ROOT, Server, free_port, running, signal_all
 
 BIN = Path(sys.executable).parent
 
@@ -77,6 +79,22 @@ class Cluster:
     def await_replicas(self, count, without=frozenset()):
         wait_until(lambda: len(found := self.replicas()) == count and not found & without, seconds=300, pause=0.5)
         return self.replicas()
+
+    @contextlib.contextmanager
+    def terminating(self):
+        """SIGTERM to the actors. The other processes follow later, since a raylet may kill its actors within 50 ms."""
+        family = psutil.Process(self.process.pid).children(recursive=True)
+        actors = []
+        for process in family:
+            with contextlib.suppress(psutil.Error):
+                title = "".join(process.cmdline())
+                actors += [process] * (title.startswith("ray::") and "Agent" not in title)
+        try:
+            signal_all(actors, signal.SIGTERM)
+            yield
+        finally:
+            signal_all([self.process], signal.SIGTERM)
+            signal_all(family, signal.SIGKILL)
 
     def node(self, cpus, gpus, labels=None):
         """With declared GPUs. `ray start` refuses to add a node on loopback."""

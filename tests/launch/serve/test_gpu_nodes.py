@@ -1,16 +1,14 @@
 """A head without GPUs, and nodes that declare some. The tests are one story, and run in order."""
 
 import json
-import signal
 import sys
 from concurrent.futures import ThreadPoolExecutor
 
-import psutil
 import pytest
 
 from tests.support.clusters import started_cluster
 from tests.support.engines import wait_until
-from tests.support.servers import running, signal_all
+from tests.support.servers import running
 
 pytestmark = pytest.mark.ray
 
@@ -55,16 +53,12 @@ def test_an_autoscalers_cluster_is_asked_for_gpus_and_the_server_says_so(cluster
             wait_until(lambda: cluster.python(DEMAND)[0][0] != "PENDING")
 
 
-def test_sigterm_to_every_process_answers_a_request_that_waits_for_a_replica(tiny_chat, tmp_path):
+def test_sigterm_to_every_actor_answers_a_request_that_waits_for_a_replica(tiny_chat, tmp_path):
     with started_cluster(tmp_path) as cluster, ThreadPoolExecutor() as client:
         cluster.deploy({"model": tiny_chat, "device": "cuda"})
         wait_until(lambda: cluster.python(DEMAND) == [["PENDING", 2]])
         answer = client.submit(cluster.server.send, "/v1/messages", {})
         wait_until(lambda: "Waiting for the Ray cluster" in cluster.server.send("/health")[1])
-        family = psutil.Process(cluster.process.pid).children(recursive=True)
-        try:
-            signal_all([*family, cluster.process], signal.SIGTERM)
+        with cluster.terminating():
             status, text = answer.result(20)
-        finally:
-            signal_all(family, signal.SIGKILL)
     assert (status, json.loads(text)["error"]["type"]) == (503, "overloaded_error")

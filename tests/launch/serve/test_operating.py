@@ -5,20 +5,18 @@ import itertools
 import json
 import re
 import shlex
-import signal
 import sys
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
 
-import psutil
 import pytest
 
 from tests.support.clusters import started_cluster
 from tests.support.engines import user, wait_until
 from tests.support.hub import NAME, TOKEN, serving_hub
 from tests.support.models.checkpoints import oracle_greedy, write_model
-from tests.support.servers import ROOT, samples_in, signal_all
+from tests.support.servers import ROOT, samples_in
 
 pytestmark = pytest.mark.ray
 
@@ -138,14 +136,10 @@ def test_the_units_stop_command_waits_for_the_running_requests(cluster):
     wait_until(lambda: "draftwood" not in str(cluster.python(names)))  # The store of responses has gone too.
 
 
-def test_sigterm_to_every_process_ends_a_stream_at_once_with_an_error_event(cluster, settings):
+def test_sigterm_to_every_actor_ends_a_stream_at_once_with_an_error_event(cluster, settings):
     cluster.deploy(settings)
     wait_until(lambda: health(cluster)[0] == 200 and cluster.replicas(), seconds=180, pause=0.5)
-    family = psutil.Process(cluster.process.pid).children(recursive=True)
     with ThreadPoolExecutor() as client:
         stream = client.submit(list, cluster.server.client.completions.create(**ENDLESS, stream=True))
-        try:
-            signal_all([*family, cluster.process], signal.SIGTERM)
+        with cluster.terminating():
             assert stream.exception(20).type == "server_error"
-        finally:
-            signal_all(family, signal.SIGKILL)
