@@ -318,7 +318,7 @@ class Kernels(Protocol):
     def absorb_queries(
         self, queries: Tensor, entries: Tensor, rule: LatentRule, cache: Tensor, batch: Batch, rotary: Tensor
     ) -> Tensor:
-        """The first third of `attend_latents`: it stores, and returns queries [tokens, heads, an entry's width]."""
+        """Store the entries, and return the queries times `key_up` and rotated: [tokens, heads, an entry's width]."""
 
     def attend_share(self, queries: Tensor, rule: LatentRule, cache: Tensor, batch: Batch) -> Tensor:
         """Every rank's absorbed queries [ranks, tokens, heads, width] against the entries that this one holds.

@@ -105,9 +105,7 @@ def warm_up_rank(resolved: ResolvedConfig, model: Model, guard: Guard, group: Gr
     # A state is large, so only the rows that are checked get their own. The others' results do not matter.
     rows = min(resolved.config.max_running_requests, -(-_MANY_TOKENS // tree_size))
     made = _Requests(resolved, (rows + 1) * is_recurrent)
-    size = Allocate(made.num_pages, (rows + 2) * is_recurrent)
-    if split := model.split:
-        size = Allocate.dealt([-(-made.num_pages // group.size)] * group.size)
+    size, split = Allocate(made.num_pages, (rows + 2) * is_recurrent), model.split
     allow_all = b"\xff" * 4 * mask_words(model.head.vocab_size)
 
     def step(runner: StepRunner, decoding: list[_Request], nodes: int, *prompts: int, masked: bool = False) -> None:

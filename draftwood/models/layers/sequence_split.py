@@ -90,9 +90,8 @@ class SequenceSplit:
     def _pages_to_send(self, batch: Batch, row: int) -> NDArray | None:
         """How many each rank holds, if the row is to gather them."""
         first, end, length = batch.extents[row]
-        if not (batch.causal_rows and batch.causal_rows[row]) or length > _ENTRIES_A_QUERY * self._heads * (
-            end - first
-        ):
+        is_prompt, queries = batch.causal_rows and batch.causal_rows[row], self._heads * (end - first)
+        if not is_prompt or length > _ENTRIES_A_QUERY * queries:
             return None
         counts = np.bincount(batch.host_pages[row][: pages_for(length)] % self.group.size, minlength=self.group.size)
         return counts if counts.max() <= self.most_sent else None
@@ -115,7 +114,7 @@ class SequenceSplit:
         return Run(tokens, replace(batch, slots=self._slots(batch.slots)), sent_pages, gathered)
 
     def _local(self, batch: Batch) -> Batch:
-        """Keys carry their positions, so a rank's pages can close ranks, as if they were a shorter text."""
+        """Keys carry their positions, so a rank's pages can be packed together, as if they were a shorter text."""
         (rows, width), size, rank = batch.page_table.shape, self.group.size, self.group.rank
         is_own = batch.page_table % size == rank
         counts = is_own.cumsum(dim=1)

@@ -67,7 +67,7 @@ def open_runner(
         rows=resolved.graph_rows,
         tree_size=min(tree_size, 1 + kernels.graph_nodes) if size.num_states else tree_size,
         depth=max(depth, 1),
-        prompt_tokens=min(resolved.prefill_size, _SPLIT_PROMPT_TOKENS) if size.shares else resolved.prefill_size,
+        prompt_tokens=min(resolved.prefill_size, _SPLIT_PROMPT_TOKENS) if model.split else resolved.prefill_size,
     )
     return GraphRunner(model, kernels, group, requests, size, resolved.max_nodes, taps, limits)
 
