@@ -1,2 +1,3 @@
-# Deploying this deletes every application, once its requests have ended. `serve shutdown` would cut them off.
+# Deploying this deletes every application that `serve deploy` made, once its requests have ended.
+# `serve shutdown` would cut them off.
 applications: []

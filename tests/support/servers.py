@@ -50,6 +50,15 @@ def signal_all(processes, number):
             process.send_signal(number)
 
 
+@contextlib.contextmanager
+def suspended(pid):
+    (process := psutil.Process(pid)).suspend()
+    try:
+        yield
+    finally:
+        signal_all([process], signal.SIGCONT)
+
+
 def is_retried(error):
     """Whether clients take this error of OpenAI's library for a passing one. Within a stream it has no status."""
     if isinstance(error, openai.APIStatusError):

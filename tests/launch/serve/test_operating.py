@@ -8,15 +8,15 @@ import shlex
 import sys
 import threading
 import time
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import FIRST_COMPLETED, ThreadPoolExecutor, wait
 
 import pytest
 
 from tests.support.clusters import started_cluster
-from tests.support.engines import user, wait_until
+from tests.support.engines import processes_of, user, wait_until
 from tests.support.hub import NAME, TOKEN, serving_hub
 from tests.support.models.checkpoints import oracle_greedy, write_model
-from tests.support.servers import ROOT, samples_in
+from tests.support.servers import ROOT, samples_in, suspended
 
 pytestmark = pytest.mark.ray
 
@@ -130,8 +130,13 @@ def test_the_units_stop_command_waits_for_the_running_requests(cluster):
     with ThreadPoolExecutor() as client:
         answer = client.submit(cluster.server.client.completions.create, **ENDLESS)
         wait_until(lambda: cluster.server.stats()["running"] == 1)
-        cluster.run(*shlex.split(command))
-        assert answer.result(5).usage.completion_tokens == 8000
+        with suspended(processes_of(cluster.server.stats())[0]["pid"]):  # The request cannot end meanwhile.
+            stopping = client.submit(cluster.run, *shlex.split(command))
+            wait_until(lambda: cluster.application()["status"] == "DELETING", pause=0.5)
+            assert not wait([answer, stopping], 10, FIRST_COMPLETED).done
+            assert cluster.server.send("/v1/completions", {"prompt": "a"})[0] == 503
+        stopping.result()
+        assert answer.result().usage.completion_tokens == 8000
     names = "print(json.dumps(ray.util.list_named_actors(all_namespaces=True)))"
     wait_until(lambda: "draftwood" not in str(cluster.python(names)))  # The store of responses has gone too.
 
