@@ -173,6 +173,16 @@ def test_worse_weights_never_serve(tiny_chat, distilled, tmp_path, monkeypatch):
     assert stats["adopted"] == 0 and {each.name for each in tmp_path.iterdir()} == RECORDS
 
 
+def test_training_that_keeps_diverging_ends_and_says_so(tiny_chat, distilled, tmp_path, plain, monkeypatch):
+    monkeypatch.setattr(learner, "TUNING_SHARE", float("inf"))
+    with learning(tiny_chat, tmp_path, speculative_draft_model_path=distilled["EAGLE3"]) as engine:
+        traffic(engine, 200)
+        wait_until(lambda: engine.stats()["learning"]["problem"])
+        results, stats = engine.generate(NEW, **FIELDS), engine.stats()["learning"]
+    assert "diverged in 3 rounds" in stats["problem"] and stats["updates"] == 0
+    assert tokens_of(results) == plain and accepted(results) > 0
+
+
 def test_a_lost_folder_ends_the_learning_and_not_the_drafting(tiny_chat, distilled, tmp_path, plain):
     with learning(tiny_chat, tmp_path / "a", speculative_draft_model_path=distilled["DSPARK"]) as engine:
         shutil.rmtree(tmp_path / "a")

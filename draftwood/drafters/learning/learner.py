@@ -30,6 +30,7 @@ LEAST_HELD_OUT, _MOST_HELD_OUT = 500, 2000  # Answer tokens.
 _PASSES = 5  # That an answer is trained on, on average. More would learn it by heart.
 _WARM_UP_STEPS = 3
 TUNING_SHARE = 0.5  # Of the learning rate, for weights that are trained already.
+_MOST_DIVERGED = 3
 _LEAST_GAIN = 1.003
 _MOST_LOSS = 0.9  # Below this share of the serving weights' accept length, training starts again from those.
 
@@ -50,6 +51,7 @@ class Learner:
     learning: Learning
     _trainer: Trainer | None = None
     _spent: float = 0.0  # Of the tokens that the buffer has heard.
+    _diverged: int = 0  # Rounds in a row.
 
     def run(self) -> None:
         while True:
@@ -82,9 +84,13 @@ class Learner:
             try:
                 trainer.step(pack, rate * min((step + 1) / _WARM_UP_STEPS, 1 - step / steps))
             except DivergedError:
-                return
+                self._diverged += 1
+                if self._diverged < _MOST_DIVERGED:
+                    return
+                raise DivergedError(f"Training has diverged in {_MOST_DIVERGED} rounds in a row.") from None
             if self.buffer.clears != clears:  # Its answers are to be forgotten.
                 return
+        self._diverged = 0
         self._catch_up()
         tensors = {name: each.cpu() for name, each in trainer.student.tensors().items()}
         if self._offer(tensors, _newest(held_out), tokens):
