@@ -103,6 +103,7 @@ class DrafterSpec:
     compression: Compression | None = None  # None: its model stays as it is stored.
     has_model: ClassVar[bool] = True
     learns: ClassVar[bool] = False
+    needs_every_page: ClassVar[bool] = False  # A pool of pages will not do, so the target's cache is never split.
     has_lookups: ClassVar[bool] = False  # It drafts even for a budget that does not use a model.
 
     @property

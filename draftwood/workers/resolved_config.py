@@ -34,6 +34,12 @@ class ResolvedConfig:
         drafter = self.drafter
         return self.config.max_running_requests * (drafter.tree_size - 1) + drafter.spare_nodes if drafter else 0
 
+    @property
+    def can_split_cache(self) -> bool:
+        """Along the sequence, whatever `dcp_size` asks."""
+        is_copied = self.target.architecture.copies_cache and self.config.tp_size > 1
+        return is_copied and not (self.drafter and self.drafter.needs_every_page)
+
     def request_table(self, num_pages: int) -> RequestTable:
         return RequestTable(self.config.max_running_requests, min(self.context_length, num_pages * PAGE_SIZE))
 

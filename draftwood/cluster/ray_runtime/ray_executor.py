@@ -43,7 +43,7 @@ class WorkerActor:
         # Ray shows each actor its own GPU as device 0.
         device = torch.device("cuda:0" if self._resolved.device == "cuda" else "cpu")
         link_device = device if self._links_gpus else torch.device("cpu")
-        may_split = self._resolved.target.architecture.copies_cache and config.dcp_size != 1
+        may_split = self._resolved.can_split_cache and config.dcp_size != 1
         topology = Topology(config.tp_size, has_drafter, device, link_device, config.watchdog_timeout, may_split)
         if self._host:
             connect_peers = functools.partial(self._host.connect_peers, topology)

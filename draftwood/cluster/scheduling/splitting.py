@@ -14,14 +14,10 @@ REASONABLE_LENGTH = 16_384  # Tokens for each running request. An agent's prompt
 _DRAFTER_SHARE = 0.5  # The most that its pages take of a memory that it shares with ranks.
 
 
-def has_choice(resolved: ResolvedConfig) -> bool:
-    return resolved.target.architecture.copies_cache and resolved.config.tp_size > 1
-
-
 def choose_split(resolved: ResolvedConfig, workers: Mapping[Rank, Loaded]) -> Split:
     """Whole copies are faster at short contexts, so they stay unless they are too small."""
     config, context = resolved.config, resolved.context_length
-    if not has_choice(resolved):
+    if not resolved.can_split_cache:
         return Split(False)
     split = f"The latent cache is split among the {config.tp_size} ranks"
     whole = "Every rank holds a whole copy of the latent cache"
@@ -42,8 +38,10 @@ def choose_split(resolved: ResolvedConfig, workers: Mapping[Rank, Loaded]) -> Sp
 def remark_on_setting(resolved: ResolvedConfig) -> str | None:
     """If `--dcp-size` is not followed to the letter."""
     asked, ranks = resolved.config.dcp_size or 1, resolved.config.tp_size
-    if asked > 1 and not has_choice(resolved):
+    if asked > 1 and not resolved.target.architecture.copies_cache:
         return f"--dcp-size {asked} has no effect, since this model has no latent cache."
+    if asked > 1 and not resolved.can_split_cache:
+        return f"--dcp-size {asked} has no effect, since recording needs whole copies of the cache."
     if 1 < asked < ranks:
         return f"--dcp-size {asked} counts as {ranks}: a cache is split among all ranks or none."
     return None

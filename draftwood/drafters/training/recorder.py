@@ -27,6 +27,7 @@ class RecorderSpec(DrafterSpec):
     width: int = 0
     recordings: Recordings
     hidden_size: int
+    needs_every_page = True
 
     def load(self, kernels: Kernels) -> Drafter:
         return Recorder(self)

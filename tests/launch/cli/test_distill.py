@@ -17,7 +17,7 @@ from draftwood.launch.cli.offline import Offline
 from draftwood.models.loading.checkpoint import Checkpoint
 from tests.support.drafting import load_drafter, propose, rounds
 from tests.support.engines import start, step_clock
-from tests.support.models.checkpoints import oracle
+from tests.support.models.checkpoints import oracle, write_model
 from tests.support.models.oracles import DFlashOracle, Eagle3Oracle
 
 QUICK = ["--max-tokens", 20, "--record-minutes", 5, "--minutes", 5.001]
@@ -29,6 +29,17 @@ def read(folder, name):
 
 def recorded(folder, model):
     return Recordings.open(Path(folder) / "recordings", Checkpoint.locate(model).identity(), ())
+
+
+def checked_recordings(folder, model):
+    """Their hidden states are those of transformers."""
+    recordings = recorded(folder, model)
+    found = [recordings.load(path, recordings.taps[:-1]) for path in recordings.paths()]
+    for each in found:
+        states = oracle(model)(each.tokens[None, :-1], output_hidden_states=True).hidden_states
+        expected = torch.stack([states[tap][0] for tap in recordings.taps[:-1]], dim=1)
+        torch.testing.assert_close(each.hidden.float(), expected, atol=1e-2, rtol=1e-2)
+    return found
 
 
 def published(folder, model):
@@ -59,13 +70,20 @@ def test_recordings_hold_transformers_hidden_states_even_after_a_prefix_hit(draf
     )
     assert status == 0 and "line 5: This model's maximum context" in err and "Skipping line 6" in err
 
-    recordings = recorded(tmp_path / "out", tiny_chat)
-    found = [recordings.load(path, recordings.taps[:-1]) for path in recordings.paths()]
+    found = checked_recordings(tmp_path / "out", tiny_chat)
     assert len(found) == 6 and min(len(each.tokens) for each in found) == 18
-    for each in found:
-        states = oracle(tiny_chat)(each.tokens[None, :-1], output_hidden_states=True).hidden_states
-        expected = torch.stack([states[tap][0] for tap in recordings.taps[:-1]], dim=1)
-        torch.testing.assert_close(each.hidden.float(), expected, atol=1e-2, rtol=1e-2)
+
+
+@pytest.mark.ray
+@pytest.mark.usefixtures("ray_cluster")
+def test_a_latent_cache_stays_whole_while_it_is_recorded(draftwood, prompt_file, tmp_path):
+    model = write_model(tmp_path / "model", "deepseek_v3", tokenizer=True)
+    flags = ["--model", model, "--executor", "ray", "--tp-size", 2, "--dcp-size", 2, "--dtype", "float32", *QUICK]
+    (tmp_path / "in").write_text("\n".join(prompt_file.read_text().splitlines()[:6]))
+    flags += ["--prompts", tmp_path / "in", "--output", tmp_path / "out"]
+    status, _, err = draftwood("distill", "--algorithm", "dflash", *flags)
+    assert status == 0 and "--dcp-size 2 has no effect, since recording" in err and "--dcp-size asks" not in err, err
+    assert len(checked_recordings(tmp_path / "out", model)) == 6
 
 
 def test_specforge_loads_what_is_written(tiny_chat, distilled):

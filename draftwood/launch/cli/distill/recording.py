@@ -84,7 +84,6 @@ class _RecordingEngine(Engine):
     def __init__(self, recorder: RecorderSpec, settings: Mapping[str, Any]) -> None:
         self._drafter = recorder
         kept = {name: value for name, value in settings.items() if not name.startswith("speculative_")}
-        kept["dcp_size"] = 1  # The recorder keeps hidden states for every page, so its memory bounds the cache.
         # A restarted recorder would lack the start of each running answer.
         super().__init__(**kept | {"speculative_fixed_budget": True, "max_queued_requests": None, "max_restarts": 0})
 

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from draftwood.cluster.scheduling.capacity import static_fraction
-from draftwood.cluster.scheduling.splitting import has_choice, remark_on_setting
+from draftwood.cluster.scheduling.splitting import remark_on_setting
 from draftwood.core.config import PAGE_SIZE, EngineConfig
 from draftwood.core.errors import ConfigError
 from draftwood.core.setting_types import flag
@@ -83,7 +83,7 @@ def _speed(found: Forecast, machine: Machine) -> str:
             f"Speed is not estimated, because Triton cannot be imported ({error}). `pip install triton` needs no GPU."
         )
     text, config = describe_speed(found.resolved, is_split=found.split.is_split), found.resolved.config
-    if has_choice(found.resolved):
+    if found.resolved.can_split_cache:
         tokens = {size: forecast(replace(config, dcp_size=size), machine).tokens for size in (1, config.tp_size)}
         text += f"\n\n{compare_choices(found.resolved, tokens)}"
     return text
@@ -131,7 +131,7 @@ def _trials(config: EngineConfig, machine: Machine, found: Forecast) -> Iterator
     drafts = found.resolved.drafter is not None and found.resolved.drafter.dtype is not None
     levers: list[tuple[bool, dict[str, Any]]] = [
         ((config.max_total_tokens or context) < context, {"max_total_tokens": context + PAGE_SIZE}),
-        (config.dcp_size == 1 and has_choice(found.resolved), {"dcp_size": config.tp_size}),
+        (config.dcp_size == 1 and found.resolved.can_split_cache, {"dcp_size": config.tp_size}),
         (not config.fp8_cache, {"kv_cache_dtype": "fp8_e4m3"}),
         ((config.mem_fraction_static or 0) < _HIGHEST_FRACTION, {"mem_fraction_static": _HIGHEST_FRACTION}),
         (drafts, _NO_DRAFTER),
