@@ -19,7 +19,7 @@ from torch import Tensor
 from draftwood.core.errors import EngineError, first_line, last_line
 from draftwood.kernels.check import error_of, tolerance
 from draftwood.kernels.interface import (
-    SHARE_TAIL,
+    PARTIAL_TAIL,
     DeltaStates,
     Experts,
     Kernels,
@@ -40,12 +40,12 @@ Outcome = tuple[list[Tensor], list[Tensor]]  # What a call returns, and what it 
 
 _PURE = (
     "normalize", "normalize_gated", "linear", "route", "mix_experts", "choose", "top_scores", "penalize", "truncate",
-    "merge_shares",
+    "merge_partials",
 )  # fmt: skip
 # Their plain torch versions take no padded batch, and so cannot be in a graph.
 _ON_CACHES = (
     "attend", "attend_gated", "store", "move", "attend_latents", "store_latents", "move_latents", "delta_net",
-    "advance_states", "absorb_queries", "attend_share",
+    "advance_states", "absorb_queries", "attend_partial",
 )  # fmt: skip
 OPERATIONS = (*_PURE, *_ON_CACHES)
 _RANDOMIZED = ("x", "gates", "residual", "qkv", "kv", "entries", "queries", "shares", "logits", "cache", "qk_norms")
@@ -205,15 +205,15 @@ def _error_of_filters(found: Outcome, expected: Outcome) -> float:
     return math.inf if differs.sum(dim=1).max() > 1 else error_of(ours.where(~differs, theirs), theirs)
 
 
-def _error_of_shares(found: Outcome, expected: Outcome) -> float:
+def _error_of_partials(found: Outcome, expected: Outcome) -> float:
     """The latents apart from their log-sum-exps, which are much larger."""
     (ours, our_tails), (theirs, their_tails) = (
-        each[0][0].float().tensor_split([-SHARE_TAIL], dim=3) for each in (found, expected)
+        each[0][0].float().tensor_split([-PARTIAL_TAIL], dim=3) for each in (found, expected)
     )
     return max(error_of(ours, theirs), error_of(our_tails.sum(dim=3), their_tails.sum(dim=3)))
 
 
-_ERRORS = {"penalize": _error_of_penalties, "truncate": _error_of_filters, "attend_share": _error_of_shares}
+_ERRORS = {"penalize": _error_of_penalties, "truncate": _error_of_filters, "attend_partial": _error_of_partials}
 
 
 def _random_like(tensor: Tensor, generator: torch.Generator) -> Tensor:

@@ -163,9 +163,9 @@ class LatentRule:
         return self.key_up.shape[2]
 
 
-# The columns after a share's latent. Two add up to its log-sum-exp, which one 16-bit number would round too much, and
-# zeros keep the rows aligned. The first is -inf if the share has seen no entry.
-SHARE_TAIL = 8
+# The columns after a partial result's latent. Two add up to its log-sum-exp, which one 16-bit number would round too
+# much, and zeros keep the rows aligned. The first is -inf if its rank has seen no entry.
+PARTIAL_TAIL = 8
 
 
 @dataclass(frozen=True, slots=True)
@@ -320,14 +320,14 @@ class Kernels(Protocol):
     ) -> Tensor:
         """Store the entries, and return the queries times `key_up` and rotated: [tokens, heads, an entry's width]."""
 
-    def attend_share(self, queries: Tensor, rule: LatentRule, cache: Tensor, batch: Batch) -> Tensor:
+    def attend_partial(self, queries: Tensor, rule: LatentRule, cache: Tensor, batch: Batch) -> Tensor:
         """Every rank's absorbed queries [ranks, tokens, heads, width] against the entries that this one holds.
 
-        Returns their shares of attention: mixed latents, as [ranks, tokens, heads, latent rank + `SHARE_TAIL`].
+        Returns their partial results: mixed latents, as [ranks, tokens, heads, latent rank + `PARTIAL_TAIL`].
         """
 
-    def merge_shares(self, shares: Tensor, rule: LatentRule) -> Tensor:
-        """From every rank's share for this one's heads, and for any padding, to what `attend_latents` gives."""
+    def merge_partials(self, partials: Tensor, rule: LatentRule) -> Tensor:
+        """From every rank's partials for this one's heads, and for any padding, to what `attend_latents` gives."""
 
     def settle_states(self, states: DeltaStates, rule: DeltaRule) -> DeltaStates:
         """Blank states in the form that the next two take. A back end orders each matrix in its own way."""

@@ -56,8 +56,8 @@ def traced_split(rows, cache_dtype=torch.bfloat16):
     kernels, arguments = _at_kimis_shapes(rows, cache_dtype)
     with launches.Trace() as trace:
         queries = kernels.absorb_queries(*arguments)
-        shares = kernels.attend_share(queries.new_empty(8, *queries.shape), *arguments[2:5])
-        kernels.merge_shares(shares, arguments[2])
+        partials = kernels.attend_partial(queries.new_empty(8, *queries.shape), *arguments[2:5])
+        kernels.merge_partials(partials, arguments[2])
     return trace
 
 

@@ -127,11 +127,11 @@ class TritonKernels(ReferenceKernels):
     ) -> Tensor:
         return prepare.prepare(queries, entries, rule, cache, batch.slots, rotary, 0, absorbs=True)
 
-    def attend_share(self, queries: Tensor, rule: LatentRule, cache: Tensor, batch: Batch) -> Tensor:
-        return split.attend_share(queries, rule, cache, batch)
+    def attend_partial(self, queries: Tensor, rule: LatentRule, cache: Tensor, batch: Batch) -> Tensor:
+        return split.attend_partial(queries, rule, cache, batch)
 
-    def merge_shares(self, shares: Tensor, rule: LatentRule) -> Tensor:
-        return split.merge_shares(shares, rule)
+    def merge_partials(self, partials: Tensor, rule: LatentRule) -> Tensor:
+        return split.merge_partials(partials, rule)
 
     def move(self, cache: KeyValues, sources: Tensor, destinations: Tensor) -> None:
         pointwise.move(cache.keys, cache.values, sources, destinations)

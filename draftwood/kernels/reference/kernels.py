@@ -213,11 +213,11 @@ class ReferenceKernels(Kernels):
         self.store_latents(entries, rule, cache, batch, rotary)
         return latent.absorb(queries, rule, rotary).to(queries.dtype)
 
-    def attend_share(self, queries: Tensor, rule: LatentRule, cache: Tensor, batch: Batch) -> Tensor:
-        return latent.attend_share(queries, rule, cache, batch)
+    def attend_partial(self, queries: Tensor, rule: LatentRule, cache: Tensor, batch: Batch) -> Tensor:
+        return latent.attend_partial(queries, rule, cache, batch)
 
-    def merge_shares(self, shares: Tensor, rule: LatentRule) -> Tensor:
-        return latent.merge_shares(shares, rule)
+    def merge_partials(self, partials: Tensor, rule: LatentRule) -> Tensor:
+        return latent.merge_partials(partials, rule)
 
     def settle_states(self, states: DeltaStates, rule: DeltaRule) -> DeltaStates:
         return states

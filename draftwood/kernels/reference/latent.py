@@ -4,7 +4,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from draftwood.kernels.interface import SHARE_TAIL, LatentRule
+from draftwood.kernels.interface import PARTIAL_TAIL, LatentRule
 from draftwood.kernels.layout import Batch
 from draftwood.kernels.reference import attention
 
@@ -29,18 +29,18 @@ def attend(queries: Tensor, rule: LatentRule, cache: Tensor, batch: Batch, rotar
     return _values(attention.attend(q, cache[:, None], cache[:, None, : rule.rank], batch)[:, 0], rule)
 
 
-def attend_share(queries: Tensor, rule: LatentRule, cache: Tensor, batch: Batch) -> Tensor:
+def attend_partial(queries: Tensor, rule: LatentRule, cache: Tensor, batch: Batch) -> Tensor:
     q = queries.transpose(0, 1).flatten(1, 2)[:, None].float() * rule.scale
     found = attention.attend(q, cache[:, None], cache[:, None, : rule.rank], batch, with_totals=True)[:, 0]
     mixed, totals = found.tensor_split([-1], dim=2)
     high, is_empty = totals.to(queries.dtype).float(), totals.isneginf()
-    shares = torch.cat([mixed.masked_fill(is_empty, 0), high, (totals - high).masked_fill(is_empty, 0)], dim=2)
-    shares = F.pad(shares, (0, SHARE_TAIL - 2)).to(queries.dtype)
-    return shares.unflatten(1, (len(queries), -1)).transpose(0, 1).contiguous()
+    partials = torch.cat([mixed.masked_fill(is_empty, 0), high, (totals - high).masked_fill(is_empty, 0)], dim=2)
+    partials = F.pad(partials, (0, PARTIAL_TAIL - 2)).to(queries.dtype)
+    return partials.unflatten(1, (len(queries), -1)).transpose(0, 1).contiguous()
 
 
-def merge_shares(shares: Tensor, rule: LatentRule) -> Tensor:
-    mixed, tails = shares[:, :, : len(rule.value_up)].float().tensor_split([rule.rank], dim=3)
+def merge_partials(partials: Tensor, rule: LatentRule) -> Tensor:
+    mixed, tails = partials[:, :, : len(rule.value_up)].float().tensor_split([rule.rank], dim=3)
     totals = tails[..., :2].sum(dim=3, keepdim=True)
     weights = totals.softmax(dim=0).masked_fill(totals.isneginf(), 0)
     return _values((mixed * weights).sum(dim=0), rule)

@@ -42,8 +42,8 @@ class SplitLatentCache(LatentCache):
         absorbed = kernels.absorb_queries(queries, entries, self._rule, self.entries, run.local, rotary)
         if missing := self._split.most_heads - absorbed.shape[1]:
             absorbed = F.pad(absorbed, (0, 0, 0, missing))
-        shares = kernels.attend_share(group.all_gather(absorbed), self._rule, self.entries, run.local)
-        return kernels.merge_shares(group.all_to_all(shares), self._rule)
+        partials = kernels.attend_partial(group.all_gather(absorbed), self._rule, self.entries, run.local)
+        return kernels.merge_partials(group.all_to_all(partials), self._rule)
 
     def _send_pages(self, run: Run, queries: Tensor, entries: Tensor, rotary: Tensor) -> Tensor:
         """Every rank gets a whole copy of these rows' contexts, for as long as it attends to them."""

@@ -204,6 +204,6 @@ def test_each_kernel_compiles_without_spills():
     assert done.returncode == 0, done.stdout + done.stderr
     rows = [line.split() for line in done.stdout.splitlines()[1:]]
     names = "_prepare_latents", "_attend_splits", "_merge_splits", "_expand", "_attend_piece", "_merge_piece"
-    names += "_join_splits", "_merge_shares"
+    names += "_join_splits", "_merge_partials"
     assert {(name, to) for name, to, *_ in rows} == {(name, to) for name in names for to in ("sm_90", "sm_120")}
     assert [row for row in rows if int(row[2]) > SM120_SHARED_BYTES or int(row[4])] == []

@@ -80,7 +80,8 @@ def test_shares_in_16_bits_keep_their_weights_and_pass_the_guard():
     batch, guards = build_batch([ROWS[0], *ROWS[-2:]], [], DEVICE), []
     assert max(map(check.error_of, *split_and_whole(2, batch, dtype=torch.float16, guards=guards))) < 3e-3
     for guard in guards:
-        assert {name for name, _ in guard.errors} == {"absorb_queries", "attend_share", "merge_shares", "move_latents"}
+        checked = {name for name, _ in guard.errors}
+        assert checked == {"absorb_queries", "attend_partial", "merge_partials", "move_latents"}
         assert guard.kernels.fallbacks == []
 
 
