@@ -25,6 +25,8 @@ ENV RAY_SERVE_PROXY_USE_GRPC=1 \
     RAY_SERVE_REPLICA_GRPC_MAX_MESSAGE_LENGTH=1073741824 \
     RAY_SERVE_RUN_ROUTER_IN_SEPARATE_LOOP=0 \
     RAY_SERVE_RUN_USER_CODE_IN_SEPARATE_THREAD=0
+# By default, Ray runs the ranks at a lower priority than other processes.
+ENV RAY_worker_niceness=0
 
 USER 1000
 WORKDIR /home/draftwood
