@@ -13,7 +13,7 @@ import ray
 from ray.exceptions import RayError, RayTaskError
 from ray.util.placement_group import placement_group, remove_placement_group
 
-from draftwood.cluster.ray_runtime import ray_cluster
+from draftwood.cluster.ray_runtime import ray_cluster, ray_internals
 from draftwood.cluster.ray_runtime.actors import START_SECONDS, actor_options, did_not_start
 from draftwood.cluster.ray_runtime.placement import Bundle, BundleSlot, Placement, place, place_in
 from draftwood.cluster.ray_runtime.ray_metrics import mirrored
@@ -34,6 +34,10 @@ _SHUTDOWN_SECONDS = 5.0
 class ActorHead:
     def __init__(self, name: str, actor: Any) -> None:
         self.name, self._actor = name, actor
+
+    def is_alive(self) -> bool:
+        """Until it is, Ray holds back all calls to it."""
+        return ray_internals.is_alive(self._actor)
 
     def call(self, method: str, *arguments: Any) -> Future[Any]:
         if self._actor is None or not ray.is_initialized():  # A call would start Ray again, with its defaults.

@@ -3,7 +3,7 @@
 from collections.abc import Callable, MutableMapping
 from typing import Any
 
-from ray._private import ray_constants, worker
+from ray._private import ray_constants, state, worker
 
 # This makes 127.0.0.1 the node's address. Ray read it from the environment when it was imported.
 LOOPBACK_ONLY = {"ENABLE_RAY_CLUSTER": False}
@@ -15,6 +15,11 @@ def constants() -> MutableMapping[str, Any]:
 
 def session_folder() -> str:
     return worker.global_worker.node.get_session_dir_path()
+
+
+def is_alive(actor: Any) -> bool:
+    """Its constructor has returned. The public way to ask needs the dashboard, which a private cluster lacks."""
+    return bool(state.actors(actor._actor_id.hex()).get("State") == "ALIVE")
 
 
 def serve_http_options() -> Any:

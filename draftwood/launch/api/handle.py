@@ -73,7 +73,7 @@ def _reach(name: str, address: str | None) -> tuple[Dispatcher, EngineConfig]:
     problem: DraftwoodError = ConfigError(
         f"No engine named {name!r} runs on this Ray cluster; start one with --name, or check the name."
     )
-    for head in random.sample(heads, len(heads)):
+    for head in sorted(heads, key=lambda head: (not head.is_alive(), random.random())):
         try:
             return Dispatcher(head), head.call("describe").result()
         except EngineError as error:  # Another replica may be ready.

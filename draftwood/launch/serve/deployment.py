@@ -16,7 +16,7 @@ from starlette.types import Scope
 import draftwood
 from draftwood.cluster.ray_runtime import ray_cluster, ray_internals
 from draftwood.cluster.ray_runtime.placement import Bundle, bundles_for
-from draftwood.cluster.ray_runtime.ray_head import find_heads
+from draftwood.cluster.ray_runtime.ray_head import ActorHead, find_heads
 from draftwood.core.config import EngineConfig
 from draftwood.core.environment import hub_settings, nccl_settings
 from draftwood.core.errors import ConfigError, EngineError
@@ -62,7 +62,7 @@ class Replica:
         )
         self._prefixes: deque[int] = deque(maxlen=_REPORTED_PREFIXES)
         responses, tag = SharedResponses(context.app_name), tag_of(context.replica_id.unique_id)
-        replicas = Replicas(lambda: find_heads(name), responses, tag, self._note_prompt)
+        replicas = Replicas(lambda: [*filter(ActorHead.is_alive, find_heads(name))], responses, tag, self._note_prompt)
         self._api = Api(self._engine._dispatcher, replace(config, name=name), replicas)
         freeze_gc()
         shorten_gil_turns()

@@ -15,6 +15,8 @@ from draftwood.launch.protocol.tokens import read_detokenize, read_tokenize
 from draftwood.launch.serve.routes.service import Routes, Service
 from draftwood.launch.serve.transport import json_response
 
+_SCRAPE_SECONDS = 5.0  # Prometheus gives up after ten, and Ray takes longer than that to notice a lost host.
+
 
 class InformationRoutes:
     def __init__(self, service: Service) -> None:
@@ -51,7 +53,8 @@ class InformationRoutes:
 
     async def _metrics(self, _: Request) -> Response:
         await self._service.counts.flush()
-        return Response(expose(await self._service.call_all("metrics")), media_type=CONTENT_TYPE_LATEST)
+        metrics = await self._service.call_all("metrics", seconds=_SCRAPE_SECONDS)
+        return Response(expose(metrics), media_type=CONTENT_TYPE_LATEST)
 
     async def _stats(self, _: Request) -> Response:
         return json_response(await self._service.call("stats"))

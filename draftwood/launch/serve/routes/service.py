@@ -60,14 +60,15 @@ class Service:
     async def call(self, method: str, *arguments: Any) -> Any:
         return await asyncio.wrap_future(self.dispatcher.head.call(method, *arguments))
 
-    async def call_all(self, method: str, *arguments: Any) -> dict[str | None, Any]:
-        """The answers by engine. Another replica's that is starting or ending is left out."""
+    async def call_all(self, method: str, *arguments: Any, seconds: float | None = None) -> dict[str | None, Any]:
+        """The answers by engine. Another replica's is left out if that is starting or ending, or takes longer."""
         own = self.dispatcher.head
         answers = {own.name: await self.call(method, *arguments)}
         for head in await asyncio.to_thread(self.replicas.find_heads):
             if head.name != own.name:
-                with contextlib.suppress(EngineError):
-                    answers[head.name] = await asyncio.wrap_future(head.call(method, *arguments))
+                with contextlib.suppress(EngineError, TimeoutError):
+                    answer = asyncio.wrap_future(head.call(method, *arguments))
+                    answers[head.name] = await asyncio.wait_for(answer, seconds)
         return answers
 
     async def parse(self, request: Request, reader: Callable[[dict[str, Any]], _Body]) -> _Body:
