@@ -122,13 +122,15 @@ def test_a_replica_without_traffic_takes_over_what_another_has_learned(tiny_chat
 def test_a_flush_ends_the_round_that_trains_on_its_answers(tiny_chat, tmp_path, monkeypatch):
     steps, step, may_go_on = [], Trainer.step, threading.Event()
     monkeypatch.setattr(Trainer, "step", lambda *given: steps.append(0) or (may_go_on.wait(), step(*given)))
+    rounds, run_round = [], learner.Learner._round
+    monkeypatch.setattr(learner.Learner, "_round", lambda *given: rounds.append(run_round(*given)))
     with learning(tiny_chat, tmp_path) as engine:
         traffic(engine)
         wait_until(lambda: steps)
         engine.flush_cache()
         engine.generate("The drafter has the flush before this step.", max_tokens=4)
         may_go_on.set()
-        time.sleep(1)
+        wait_until(lambda: rounds)
         assert len(steps) == 1 and engine.stats()["learning"]["updates"] == 0
 
 
@@ -156,9 +158,10 @@ def test_training_stands_still_while_a_request_runs(tiny_chat, tmp_path, plain, 
         for _ in itertools.islice(stream, 60):
             assert steps == ["began"] or not engine.stats()["running"]
         list(stream)
+        pauses = itertools.count(0.2, 0.01)  # They grow, so that a slow machine gets through it too.
         while engine.stats()["learning"]["updates"] == 0:  # Requests now break into every part of a round.
             assert tokens_of(engine.generate(NEW[:2], **FIELDS)) == plain[:2]
-            time.sleep(0.2)
+            time.sleep(next(pauses))
         assert engine.stats()["learning"]["adopted"] >= 1
 
 

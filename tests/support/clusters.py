@@ -36,6 +36,7 @@ class Cluster:
             "RAY_DASHBOARD_ADDRESS": f"http://127.0.0.1:{self.dashboard}",
             "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",
             "RAY_USAGE_STATS_ENABLED": "0",
+            "RAY_worker_niceness": "0",
             **variables,
         }
 
@@ -65,9 +66,12 @@ class Cluster:
         job = ["ray", "job", "submit", "--working-dir", "examples", "--", "draftwood", "generate"]
         return self.run(BIN / job[0], *job[1:], *flags, status=status)
 
+    def applications(self):
+        """As Serve's REST API describes them."""
+        return json.loads(self.get(self.dashboard, "/api/serve/applications/"))["applications"]
+
     def application(self):
-        """As Serve's REST API describes it."""
-        found = json.loads(self.get(self.dashboard, "/api/serve/applications/"))["applications"]["smol"]
+        found = self.applications()["smol"]
         assert found["status"] != "DEPLOY_FAILED", found
         return found
 
@@ -80,15 +84,19 @@ class Cluster:
         wait_until(lambda: len(found := self.replicas()) == count and not found & without, seconds=300, pause=0.5)
         return self.replicas()
 
+    def actors(self, kind=""):
+        """The processes of those whose class begins so."""
+        found = []
+        for process in psutil.Process(self.process.pid).children(recursive=True):
+            with contextlib.suppress(psutil.Error):
+                title = "".join(process.cmdline())
+                found += [process] * (title.startswith(f"ray::{kind}") and "Agent" not in title)
+        return found
+
     @contextlib.contextmanager
     def terminating(self):
         """SIGTERM to the actors. The other processes follow later, since a raylet may kill its actors within 50 ms."""
-        family = psutil.Process(self.process.pid).children(recursive=True)
-        actors = []
-        for process in family:
-            with contextlib.suppress(psutil.Error):
-                title = "".join(process.cmdline())
-                actors += [process] * (title.startswith("ray::") and "Agent" not in title)
+        family, actors = psutil.Process(self.process.pid).children(recursive=True), self.actors()
         try:
             signal_all(actors, signal.SIGTERM)
             yield

@@ -1,7 +1,9 @@
 """Servers in processes of their own, and plain HTTP to them."""
 
 import contextlib
+import itertools
 import json
+import os
 import re
 import signal
 import socket
@@ -18,14 +20,18 @@ from prometheus_client.parser import text_string_to_metric_families
 
 from draftwood.launch.serve.address import listen
 from draftwood.launch.serve.in_process import server_for
-from tests.support.engines import wait_until
+from tests.support.engines import processes_of, wait_until
 
 ROOT = Path(__file__).parents[2]
+_WORKER = int(os.environ.get("PYTEST_XDIST_WORKER", "gw0").removeprefix("gw"))
+_PORTS = itertools.count(20_000 + 1000 * _WORKER + os.getpid() % 900)
 
 
 def free_port():
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        return probe.getsockname()[1]
+    """Not one of those that the kernel hands out, which another process might get before this one is bound."""
+    for port in _PORTS:
+        with contextlib.suppress(OSError), socket.create_server(("127.0.0.1", port)):
+            return port
 
 
 @contextlib.contextmanager
@@ -51,12 +57,17 @@ def signal_all(processes, number):
 
 
 @contextlib.contextmanager
-def suspended(pid):
-    (process := psutil.Process(pid)).suspend()
+def suspended(process):
+    process.suspend()
     try:
         yield
     finally:
         signal_all([process], signal.SIGCONT)
+
+
+def rank_of(server):
+    """The process of its first rank."""
+    return psutil.Process(processes_of(server.stats())[0]["pid"])
 
 
 def is_retried(error):
@@ -79,7 +90,7 @@ class Server:
         key = self.key if key is ... else key
         request = urllib.request.Request(self.url + path, data, {"Authorization": f"Bearer {key}"} if key else {})
         try:
-            with urllib.request.urlopen(request, timeout=120, context=self._tls) as response:
+            with urllib.request.urlopen(request, timeout=300, context=self._tls) as response:
                 return response.status, response.read().decode()
         except urllib.error.HTTPError as error:
             return error.code, error.read().decode()

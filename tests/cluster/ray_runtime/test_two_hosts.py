@@ -23,6 +23,7 @@ def test_a_stream_outlives_the_host_of_a_rank_and_of_the_drafter(tiny, tmp_path)
     cache = os.environ.get("XDG_CACHE_HOME") or str(Path.home() / ".cache")
     environment = os.environ | {"HOME": str(tmp_path), "XDG_CACHE_HOME": cache, "RAY_USAGE_STATS_ENABLED": "0"}
     environment |= {"RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "1", "RAY_AUTH_TOKEN": os.urandom(32).hex()}
+    environment["RAY_worker_niceness"] = "0"  # Or the other tests would starve its actors.
     command = [*ISOLATED, sys.executable, "-m", "tests.support.two_hosts", shutil.copytree(tiny, tmp_path / "model")]
     done = subprocess.run(command, cwd=ROOT, env=environment, capture_output=True, text=True, timeout=360)
     assert done.returncode == 0 and "The stream ended" in done.stdout, done.stdout[-3000:] + done.stderr[-6000:]

@@ -18,7 +18,7 @@ from openai.lib.streaming.chat import ChatCompletionStreamState
 
 from tests.support.engines import assert_drains, start, user, wait_until
 from tests.support.models.checkpoints import write_thinker
-from tests.support.servers import Server, free_port, running, total
+from tests.support.servers import Server, free_port, rank_of, running, suspended, total
 
 pytestmark = pytest.mark.ray
 
@@ -275,11 +275,12 @@ def test_shutdown_drains_the_running_requests_and_leaves_no_process(server):
         body = {"prompt": "a", "max_tokens": 3000, "ignore_eos": True, "stream_options": {"include_usage": True}}
         events = client.submit(server.events, COMPLETIONS, body)
         wait_until(lambda: server.stats()["running"] == 1)
-        server.process.send_signal(signal.SIGTERM)
-        wait_until(lambda: "Finishing the running requests" in server.log.read_text())
-        wait_until(lambda: server.send("/v1/models")[0] != 200)
-        status, text = server.send(COMPLETIONS, {"prompt": "a"})
-        assert (status, json.loads(text)["error"]["type"]) == (503, "server_error") and not events.done()
+        with suspended(rank_of(server)):  # The request cannot end meanwhile.
+            server.process.send_signal(signal.SIGTERM)
+            wait_until(lambda: "Finishing the running requests" in server.log.read_text())
+            wait_until(lambda: server.send("/v1/models")[0] != 200)
+            status, text = server.send(COMPLETIONS, {"prompt": "a"})
+            assert (status, json.loads(text)["error"]["type"]) == (503, "server_error") and not events.done()
         assert events.result()[-1]["usage"]["completion_tokens"] == 3000
     assert server.process.wait(120) == 0
     assert not [member for member in family if member.is_running() and member.status() != psutil.STATUS_ZOMBIE]

@@ -59,6 +59,7 @@ def test_sigterm_to_every_actor_answers_a_request_that_waits_for_a_replica(tiny_
         wait_until(lambda: cluster.python(DEMAND) == [["PENDING", 2]])
         answer = client.submit(cluster.server.send, "/v1/messages", {})
         wait_until(lambda: "Waiting for the Ray cluster" in cluster.server.send("/health")[1])
+        assert not answer.done()
         with cluster.terminating():
             status, text = answer.result(20)
     assert (status, json.loads(text)["error"]["type"]) == (503, "overloaded_error")

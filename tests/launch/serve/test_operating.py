@@ -1,22 +1,20 @@
 """Scaling, upgrading and stopping on a cluster from `ray start`. The tests are one story, and run in order."""
 
 import contextlib
-import itertools
 import json
 import re
 import shlex
 import sys
 import threading
-import time
 from concurrent.futures import FIRST_COMPLETED, ThreadPoolExecutor, wait
 
 import pytest
 
 from tests.support.clusters import started_cluster
-from tests.support.engines import processes_of, user, wait_until
+from tests.support.engines import user, wait_until
 from tests.support.hub import NAME, TOKEN, serving_hub
 from tests.support.models.checkpoints import oracle_greedy, write_model
-from tests.support.servers import ROOT, samples_in, suspended
+from tests.support.servers import ROOT, rank_of, samples_in, suspended
 
 pytestmark = pytest.mark.ray
 
@@ -68,6 +66,8 @@ def test_a_request_wakes_it_from_zero_replicas_and_a_probe_does_not(cluster, set
     cluster.deploy(settings, num_replicas="auto", **options)
     wait_until(lambda: health(cluster)[0] == 200, seconds=180, pause=0.5)
     assert json.loads(health(cluster)[1])["replicas"] == 0
+    with suspended(*cluster.actors("ServeController")):  # Which is what knows that it sleeps.
+        assert json.loads(health(cluster)[1])["replicas"] == 0
     config = cluster.application()["deployments"]["Draftwood"]["deployment_config"]
     assert config["autoscaling_config"]["target_ongoing_requests"] == 48 and not cluster.replicas()
     with ThreadPoolExecutor() as client:
@@ -91,30 +91,58 @@ def test_rays_own_port_has_the_metrics(cluster):
     wait_until(lambda: wanted.items() <= scraped().items(), pause=1)
 
 
+def test_a_replica_that_has_yet_to_start_holds_up_no_call_to_all_of_them(cluster):
+    code = f"""
+        from draftwood.cluster.controller import Controller
+        from tests.support.servers import Server
+        pending = dict(name="smol/pending", namespace="draftwood", resources=dict(absent=1))
+        controller, server = ray.remote(Controller).options(**pending).remote(None, None), Server({cluster.server.port})
+        assert all(draftwood.connect("smol").generate("a", max_tokens=1).token_ids for _ in range(8))
+        calls = dict(metrics=None, flush_cache=dict(), abort_request=dict(rid="any"), speculation=dict(enabled=False))
+        print(json.dumps([server.send("/" + path, body)[0] for path, body in calls.items()]))
+    """
+    assert cluster.python(code) == [200] * 4
+
+
+def test_the_metrics_leave_out_a_replica_that_does_not_answer(cluster):
+    code = f"""
+        import time
+        from tests.support.servers import Server
+        class Silent:
+            def metrics(self):
+                time.sleep(600)
+        silent = ray.remote(Silent).options(name="smol/silent", namespace="draftwood", num_cpus=0).remote()
+        ray.get(silent.__ray_ready__.remote())
+        print(json.dumps(Server({cluster.server.port}).send("/metrics")))
+    """
+    status, text = cluster.python(code)
+    assert status == 200 and "draftwood_running_requests" in text
+
+
 @pytest.mark.parametrize("surge", [0, 100])
 def test_a_change_of_config_loses_no_request_and_no_stored_response(cluster, settings, surge):
     server, over, before = cluster.server, threading.Event(), cluster.replicas()
     earlier = server.client.responses.create(model="any", input="Hello", max_output_tokens=16)
+    names = {4: set(), 300: set()}  # Of the models that have answered, by the length of the answer.
 
     def ask(max_tokens):
-        body = {"prompt": "a", "seed": 1, "max_tokens": max_tokens, "ignore_eos": True}
-        streams = [
-            server.events("/v1/completions", body)
-            for _ in itertools.takewhile(lambda _: not over.is_set(), itertools.count())
-        ]
-        return {(events[0]["model"], "".join(event["choices"][0]["text"] for event in events)) for events in streams}
+        body, texts = {"prompt": "a", "seed": 1, "max_tokens": max_tokens, "ignore_eos": True}, set()
+        while not over.is_set():
+            events = server.events("/v1/completions", body)
+            names[max_tokens].add(events[0]["model"])
+            texts.add("".join(event["choices"][0]["text"] for event in events))
+        return texts
 
     with ThreadPoolExecutor() as clients:
-        answers = [clients.submit(ask, max_tokens) for max_tokens in (4, 300)]
+        answers = [clients.submit(ask, max_tokens) for max_tokens in names]
         try:
             cluster.deploy(settings | {"served_model_name": f"new-{surge}"}, max_surge_percent=surge)
             cluster.await_replicas(1, without=before)
             wait_until(lambda: server.json("/v1/models")["data"][0]["id"] == f"new-{surge}")
-            time.sleep(2)
+            wait_until(lambda: all(len(each) == 2 for each in names.values()) or any(each.done() for each in answers))
         finally:
             over.set()
-        for names, texts in (zip(*answer.result(), strict=True) for answer in answers):
-            assert len(set(names)) == 2 and len(set(texts)) == 1
+        assert [len(answer.result()) for answer in answers] == [1, 1]
     assert server.client.responses.retrieve(earlier.id).output_text == earlier.output_text
 
 
@@ -130,12 +158,13 @@ def test_the_units_stop_command_waits_for_the_running_requests(cluster):
     with ThreadPoolExecutor() as client:
         answer = client.submit(cluster.server.client.completions.create, **ENDLESS)
         wait_until(lambda: cluster.server.stats()["running"] == 1)
-        with suspended(processes_of(cluster.server.stats())[0]["pid"]):  # The request cannot end meanwhile.
+        with suspended(rank_of(cluster.server)):  # The request cannot end meanwhile.
             stopping = client.submit(cluster.run, *shlex.split(command))
             wait_until(lambda: cluster.application()["status"] == "DELETING", pause=0.5)
             assert not wait([answer, stopping], 10, FIRST_COMPLETED).done
             assert cluster.server.send("/v1/completions", {"prompt": "a"})[0] == 503
         stopping.result()
+        assert not cluster.applications()
         assert answer.result().usage.completion_tokens == 8000
     names = "print(json.dumps(ray.util.list_named_actors(all_namespaces=True)))"
     wait_until(lambda: "draftwood" not in str(cluster.python(names)))  # The store of responses has gone too.

@@ -113,6 +113,6 @@ def test_sigterm_to_every_process_drains_the_running_requests(server):
         answer = clients.submit(server.client.completions.create, **ENDLESS | {"max_tokens": 3000}, prompt="a")
         wait_until(lambda: running_requests(server) == 1)
         signal_all([*family, server.process], signal.SIGTERM)
-        assert answer.result(120).usage.completion_tokens == 3000
+        assert not answer.done() and answer.result(120).usage.completion_tokens == 3000
     assert server.process.wait(120) == 0
     assert not [member for member in family if member.is_running() and member.status() != psutil.STATUS_ZOMBIE]
