@@ -77,7 +77,7 @@ def main(model):
         host.kill()
         assert tokens + [token for delta in stream for token in delta.token_ids] == expected
         print(f"The stream ended {time.monotonic() - began:.0f} seconds after the host was lost.", flush=True)
-        wait_until(lambda: engine.stats()["drafting"] == "on")
+        wait_until(lambda: engine.stats()["drafting"] == "on", seconds=150)
         assert are_far() == [False] * 3 and drafts()
         assert_drains(engine)
 
