@@ -19,6 +19,8 @@ def session_folder() -> str:
 
 def is_alive(actor: Any) -> bool:
     """Its constructor has returned. The public way to ask needs the dashboard, which a private cluster lacks."""
+    if worker.global_worker.mode is None:  # Through Ray Client there is no asking.
+        return True
     return bool(state.actors(actor._actor_id.hex()).get("State") == "ALIVE")
 
 
