@@ -48,7 +48,7 @@ _ON_CACHES = (
     "advance_states", "absorb_queries", "attend_partial",
 )  # fmt: skip
 OPERATIONS = (*_PURE, *_ON_CACHES)
-_RANDOMIZED = ("x", "gates", "residual", "qkv", "kv", "entries", "queries", "shares", "logits", "cache", "qk_norms")
+_RANDOMIZED = ("x", "gates", "residual", "qkv", "kv", "entries", "queries", "partials", "logits", "cache", "qk_norms")
 _FP8_TOLERANCE = 0.15  # Two roundings of nearly one number can be an eighth of it apart.
 _TIES = 0.02  # The share of rows, besides one, in which a near tie may choose another token or expert.
 

@@ -1,5 +1,6 @@
 """What happens when Triton, one of its kernels, the driver or vLLM does not work."""
 
+import inspect
 import sys
 import types
 from dataclasses import replace
@@ -12,8 +13,8 @@ from draftwood.kernels import check, driver
 from draftwood.kernels.choose import choose_kernels
 from draftwood.kernels.cuda import dense, launching, toolchain
 from draftwood.kernels.cuda.kernels import TritonKernels
-from draftwood.kernels.guard import Guard
-from draftwood.kernels.interface import Experts, Filters, Penalties
+from draftwood.kernels.guard import _RANDOMIZED, OPERATIONS, Guard
+from draftwood.kernels.interface import Experts, Filters, Kernels, Penalties
 from draftwood.kernels.layout import RowInput, build_batch
 from draftwood.kernels.reference.kernels import ReferenceKernels
 from draftwood.kernels.stacks import Coding, Stack
@@ -142,3 +143,8 @@ def test_a_driver_too_old_for_vllms_kernels_is_named(sm120, monkeypatch):
     monkeypatch.setattr(driver, "cuda_version", lambda: (13, 0))
     sm120.borrow_from_vllm(trusts_marlin=True)
     assert not sm120.experts.tries_marlin and "supports CUDA 13.0" in sm120.fallbacks[0]
+
+
+def test_every_argument_that_it_randomizes_has_that_name():
+    names = {name for operation in OPERATIONS for name in inspect.signature(getattr(Kernels, operation)).parameters}
+    assert not {*_RANDOMIZED} - names

@@ -76,7 +76,7 @@ def test_many_tokens_on_more_splits_than_a_step_of_the_join():
     assert max(map(check.error_of, *split_and_whole(2, build_batch(rows, [], DEVICE), rank=136))) < 2e-5
 
 
-def test_shares_in_16_bits_keep_their_weights_and_pass_the_guard():
+def test_partials_in_16_bits_keep_their_weights_and_pass_the_guard():
     batch, guards = build_batch([ROWS[0], *ROWS[-2:]], [], DEVICE), []
     assert max(map(check.error_of, *split_and_whole(2, batch, dtype=torch.float16, guards=guards))) < 3e-3
     for guard in guards:
