@@ -66,25 +66,22 @@ class PrefixPolicy:
         self._clock = itertools.count(1)
 
     def rank(self, hint: Hint, replicas: Mapping[str, Status]) -> list[str]:
-        """The best first. Equals take turns."""
+        """The best first. Equals take turns. It counts a branch at once, since a burst comes before any is accepted."""
         order = sorted(
             replicas, key=lambda name: (not replicas[name].is_serving, replicas[name].load, self._turns.get(name, 0))
         )
-        _, prefix = self._longest(hint.digests, replicas)
+        length, prefix = self._longest(hint.digests, replicas)
+        is_shared = prefix.branches >= _SHARED_FROM
+        prefix.branches += length < len(hint.digests)
         if tagged := tuple(name for name in order if hint.tag and tag_of(name) == hint.tag):
-            prefix = _Prefix(tagged)
+            prefix, is_shared = _Prefix(tagged), False
         if holder := next((name for name in order if name in prefix.holders and replicas[name].is_serving), None):
             # A start that many share, such as a system prompt, is worth computing again wherever there is less to do.
-            slack = 0 if prefix.branches >= _SHARED_FROM else max(replicas[holder].capacity // 4, 2)
+            slack = 0 if is_shared else max(replicas[holder].capacity // 4, 2)
             if replicas[holder].load <= replicas[order[0]].load + slack:
                 order.insert(0, order.pop(order.index(holder)))
         self._turns = {name: self._turns.get(name, 0) for name in order} | dict.fromkeys(order[:1], next(self._clock))
         return order
-
-    def note_request(self, digests: Sequence[int], replica: str, live: Collection[str]) -> None:
-        length, prefix = self._longest(digests, live)
-        prefix.branches += length < len(digests)
-        self.note_held(digests, replica, live)
 
     def note_held(self, digests: Iterable[int], replica: str, live: Collection[str]) -> None:
         for digest in digests:
@@ -127,7 +124,7 @@ class PrefixRouter(RequestRouter):
         return [[replicas[name]] for name in self._policy.rank(_hint_of(pending_request), statuses)]
 
     def on_request_routed(self, pending_request: PendingRequest, replica_id: ReplicaID, result: Any) -> None:
-        self._policy.note_request(_hint_of(pending_request).digests, replica_id.unique_id, self._reports)
+        self._policy.note_held(_hint_of(pending_request).digests, replica_id.unique_id, self._reports)
 
     def _status(self, replica: RunningReplica) -> Status:
         """Serve's own count is the more recent, but it forgets that after ten quiet seconds."""

@@ -24,7 +24,7 @@ def hint_of(body, key="key"):
 def send(policy, body, key="key", **loads):
     replicas = {name: Status(abs(load), 64, load >= 0) for name, load in loads.items()}  # Below 0, it is restarting.
     first, *_ = policy.rank(hint := hint_of(body, key), replicas)
-    policy.note_request(hint.digests, first, replicas)
+    policy.note_held(hint.digests, first, replicas)
     return first
 
 
@@ -61,6 +61,15 @@ def test_conversations_with_one_system_prompt_spread_and_then_stay(shape):
             send(policy, SHAPES[shape](conversations[number]), a=rng.randint(0, 9), b=rng.randint(0, 9))
             == homes[number]
         )
+
+
+def test_a_burst_of_new_conversations_spreads_before_any_replica_has_accepted_one():
+    rng, policy, loads = random.Random(2), PrefixPolicy(), {"a": 0, "b": 0}
+    loads[send(policy, SHAPES["chat"]([prose(rng, 150)]), **loads)] += 1
+    for _ in range(15):
+        replicas = {name: Status(load, 64) for name, load in loads.items()}
+        loads[policy.rank(hint_of(SHAPES["chat"]([prose(rng, 150)])), replicas)[0]] += 1
+    assert loads == {"a": 8, "b": 8}
 
 
 @pytest.mark.parametrize(
