@@ -56,7 +56,7 @@ class Gate:
         self._app, self._prefix, self._shows_routes = app, prefix.rstrip("/"), shows_routes
         self._paths = tuple(f"{self._prefix}/{name}" for name in ("v1/", *_ROUTES))
         self._asking: asyncio.Future[Readiness] | None = None  # Probes that come together share an answer.
-        self._known: Readiness | None = None  # The last answer, if it was a good one.
+        self._known: Readiness | None = None  # The last answer, if it was ready or asleep.
         self._relays: set[Relay] = set()
         self._failures = Counter("draftwood_http_responses", "Answers to HTTP requests.", ("engine", "route", "status"))
         loop = asyncio.get_running_loop()
@@ -101,12 +101,17 @@ class Gate:
 
     async def _health_without_replicas(self, scope: Scope) -> Response | None:
         if self._asking is None or self._asking.done():
-            self._asking = asyncio.ensure_future(asyncio.to_thread(readiness))
+            self._asking = asyncio.ensure_future(self._ask())
         # Replicas go on serving without Serve's controller, but to pass a probe on unasked might wake one.
         found, seconds = self._known or Readiness(), _READINESS_SECONDS if self._known else None
         with contextlib.suppress(RayError, TimeoutError):
             found = await asyncio.wait_for(asyncio.shield(self._asking), seconds)
-            self._known = None if found.waits_for else found
         if found.waits_for:
             return http_error(scope, EngineError(f"The server is not ready. {found.waits_for}"))
         return json_response({"status": "ok", "replicas": 0}) if found.is_asleep else None
+
+    async def _ask(self) -> Readiness:
+        """An answer that comes too late for its probe still counts for the next."""
+        found = await asyncio.to_thread(readiness)
+        self._known = None if found.waits_for else found
+        return found
