@@ -71,8 +71,11 @@ class Controller:
     async def cache_note(self) -> str:
         """Why the cache is split or not, and its size. It is empty if there was no choice."""
         self._require_alive()
-        reason, tokens = self._supervisor.split.reason, self._supervisor.size.total_pages * PAGE_SIZE
-        return reason and f"{reason} It holds {tokens:,} tokens."
+        reason, size = self._supervisor.split.reason, self._supervisor.size
+        note = f"{reason} It holds {size.total_pages * PAGE_SIZE:,} tokens."
+        if size.draft_pages and size.draft_pages < size.total_pages:
+            note += f" The drafter has room for {size.draft_pages * PAGE_SIZE:,} of them, and drafts less well beyond."
+        return reason and note
 
     async def health(self) -> None:
         """Raises unless it can take a step now."""

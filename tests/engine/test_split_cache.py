@@ -182,6 +182,10 @@ def test_the_log_says_why_and_a_setting_that_cannot_be_followed_is_named(familie
         assert re.search("a whole copy .* room for 4 running requests of .* It holds [\\d,]+ tokens", caplog.text)
         start_split(families["kimi"], 3, 2).shutdown()
         assert "--dcp-size 2 counts as 3" in caplog.text and "split among the 3 ranks, as --dcp-size" in caplog.text
+        assert "The drafter has room" not in caplog.text
+        with sized((20, 14), 7):
+            start_split(families["kimi"], 2, speculative_draft_model_path=families["kimi"]).shutdown()
+        assert "It holds 544 tokens. The drafter has room for 112 of them" in caplog.text
         caplog.clear()
         start_split(families["qwen3"], 2).shutdown()
         assert "--dcp-size 2 has no effect" in caplog.text and "It holds" not in caplog.text

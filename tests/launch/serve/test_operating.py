@@ -117,6 +117,8 @@ def test_the_metrics_leave_out_a_replica_that_does_not_answer(cluster):
     """
     status, text = cluster.python(code)
     assert status == 200 and "draftwood_running_requests" in text
+    logs = [*cluster.logs.glob("worker-*.err")]
+    wait_until(lambda: any(b"smol/silent gave no metrics within 5 s" in log.read_bytes() for log in logs), pause=0.5)
 
 
 @pytest.mark.parametrize("surge", [0, 100])

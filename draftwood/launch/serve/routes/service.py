@@ -1,7 +1,7 @@
 """What every group of routes has of the engine."""
 
 import asyncio
-import contextlib
+import logging
 from collections.abc import AsyncGenerator, Awaitable, Callable, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, Protocol, TypeVar
@@ -19,6 +19,8 @@ from draftwood.launch.serve.bodies import read_json
 from draftwood.launch.serve.observability.record import RequestRecord
 from draftwood.launch.serve.observability.request_log import ResponseCounts
 from draftwood.launch.serve.routes.response_store import Responses, ResponseStore
+
+logger = logging.getLogger("draftwood")
 
 _SMALL_BODY = 64 << 10
 
@@ -66,9 +68,13 @@ class Service:
         answers = {own.name: await self.call(method, *arguments)}
         for head in await asyncio.to_thread(self.replicas.find_heads):
             if head.name != own.name:
-                with contextlib.suppress(EngineError, TimeoutError):
+                try:
                     answer = asyncio.wrap_future(head.call(method, *arguments))
                     answers[head.name] = await asyncio.wait_for(answer, seconds)
+                except EngineError:
+                    pass
+                except TimeoutError:
+                    logger.warning(f"The replica {head.name} gave no {method} within {seconds:g} s, and is left out.")
         return answers
 
     async def parse(self, request: Request, reader: Callable[[dict[str, Any]], _Body]) -> _Body:
