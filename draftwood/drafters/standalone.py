@@ -63,9 +63,7 @@ class StandaloneDrafter(ModelDrafter):
 
     def allocate(self, requests: RequestTable, num_pages: int) -> None:
         super().allocate(requests, num_pages)
-        self._filled = np.zeros(
-            self._pages.num_places, np.int32
-        )  # How many of each one's first positions have entries.
+        self._filled = np.zeros(self._pages.num_places, np.int32)  # By place: how many first positions have entries.
         self._whole = np.zeros_like(requests.lengths)  # By slot: how many of its first pages are known to be full.
 
     def _allocate_caches(self, num_pages: int, num_nodes: int) -> None:
